@@ -1,0 +1,70 @@
+"""`race` times torchfast and its peers in turn, so that all meet the same machine."""
+
+import statistics
+import time
+
+import pytest
+import torch
+
+import torchfast
+
+THREADS = 2
+
+
+def synchronized(function):
+    if not torch.cuda.is_initialized():
+        return function
+    return lambda: (function(), torch.cuda.synchronize())
+
+
+def seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+@pytest.fixture(autouse=True)
+def _fixed_conditions():
+    torch.set_num_threads(THREADS)
+    torch.manual_seed(0)
+    with torchfast.use_backend("native"):
+        yield
+
+
+@pytest.fixture
+def race(benchmark):
+    """The first peer is the one that `must` and `aim` refer to. `prepare` runs before every call."""
+
+    def run(work, ours, peers, *, must=None, aim=None, rounds=40, prepare=None, moved=None):
+        prepare = synchronized(prepare or (lambda: None))
+        times = {name: [] for name in peers}
+
+        def time_peers():
+            for name, peer in peers.items():
+                prepare()
+                times[name].append(seconds(synchronized(peer)))
+            prepare()
+
+        benchmark.pedantic(synchronized(ours), setup=time_peers, rounds=rounds, warmup_rounds=2)
+        medians = {name: statistics.median(values[2:]) for name, values in times.items()}
+        benchmark.extra_info.update(work=work, peers=medians, must=must, aim=aim, moved=moved)
+
+    return run
+
+
+def copy_bandwidth(device):
+    """Bytes read plus bytes written per second, by `Tensor.copy_` on 1 GiB."""
+    source = torch.ones(1 << 28, device=device)
+    target = source.clone()
+    copy = synchronized(lambda: target.copy_(source))
+    return 2 * source.nbytes / statistics.median(seconds(copy) for _ in range(11))
+
+
+def pytest_benchmark_update_machine_info(machine_info):
+    torch.set_num_threads(THREADS)
+    machine_info["torchfast"] = {
+        "torch": torch.__version__,
+        "threads": THREADS,
+        "isa": torchfast.ops.backends.describe()["instruction set"],
+        "copy": copy_bandwidth("cpu"),
+    }

@@ -1,0 +1,86 @@
+"""Turns pytest-benchmark's JSON into a table, and with --docs into the docs' table and chart."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def verdict(ratio, must, aim):
+    if must is None:
+        return ""
+    goal = f"{must:g}x" + (f", aim {aim:g}x" if aim else "")
+    return goal if ratio >= must else f"**missed** {goal}"
+
+
+def milliseconds(seconds):
+    return f"{1e3 * seconds:.3g}" if seconds < 1 else f"{1e3 * seconds:,.0f}"
+
+
+def rows(results):
+    for result in results["benchmarks"]:
+        info, ours = result["extra_info"], result["stats"]["median"]
+        for position, (peer, theirs) in enumerate(info["peers"].items()):
+            yield {
+                "Work": info["work"],
+                "ms": milliseconds(ours),
+                "GB/s": f"{info['moved'] / ours / 1e9:.0f}" if info["moved"] else "",
+                "Peer": peer,
+                "Peer ms": milliseconds(theirs),
+                "Speed-up": f"{theirs / ours:,.2f}x",
+                "Target": verdict(theirs / ours, info["must"], info["aim"]) * (position == 0),
+            }
+
+
+def markdown(results):
+    machine, setup = results["machine_info"], results["machine_info"]["torchfast"]
+    body = list(rows(results))
+    lines = [
+        f"{setup.get('gpu') or machine['cpu']['brand_raw']}, {setup['threads']} threads, "
+        f"{setup['isa']}, torch {setup['torch']}, Python {machine['python_version']}. "
+        f"`Tensor.copy_` moves {setup['copy'] / 1e9:.0f} GB/s there.",
+        "",
+        "| " + " | ".join(body[0]) + " |",
+        "| --- | ---: | ---: | --- | ---: | ---: | --- |",
+    ]
+    return "\n".join(lines + ["| " + " | ".join(row.values()) + " |" for row in body])
+
+
+def chart(results, path):
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    targets = [row for row in rows(results) if row["Target"]][::-1]
+    ratios = [float(row["Speed-up"][:-1].replace(",", "")) for row in targets]
+    labels = [f"{row['Work']}  vs  {row['Peer']}".replace("`", "") for row in targets]
+    figure = Figure(figsize=(10, 0.3 * len(targets) + 0.8), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#2a7ab9" if ratio >= 1 else "#c4622d" for ratio in ratios]
+    bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.bar_label(bars, [row["Speed-up"] for row in targets], padding=3, fontsize=9)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlabel="speed-up over the peer")
+    axes.set_xlim(min(*ratios, 1) / 3, 3 * max(ratios))
+    axes.spines[["top", "right"]].set_visible(False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "torchfast"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--docs", action="store_true")
+    options = parser.parse_args()
+    results = json.loads(options.results.read_text())
+    print(text := markdown(results))
+    if options.docs:
+        page = DOCS / "performance.md"
+        between = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- /results -->)", re.DOTALL)
+        page.write_text(between.sub(lambda _: text + "\n", page.read_text()))
+        chart(results, DOCS / "speed.svg")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+// torchfast.ops._cpu
+#include "bindings/device.h"
+#include "bindings/watch.h"
+#include "core/isa.h"
+#include "cpu/ema.h"
+#include "cpu/fold.h"
+#include "cpu/rnn.h"
+
+namespace torchfast {
+namespace {
+
+struct CpuDevice {
+  using Ema = cpu::Ema;
+  using Fold = cpu::Fold;
+
+  Gate gate;
+  Place place{dlpack::kCpu, 0};
+
+  template <class Kernel, class... Args>
+  Kernel make(Args&&... args) const {
+    return Kernel(std::forward<Args>(args)...);
+  }
+
+  template <class Kernel, class Method, class... Args>
+  auto run(Kernel& kernel, Method method, const Args&... args) const {
+    const py::gil_scoped_release release;
+    return (kernel.*method)(args...);
+  }
+
+  void count_rnn(const RnnJob& job, int64_t* faults) const {
+    const py::gil_scoped_release release;
+    cpu::count_rnn(job, faults);
+  }
+
+  // Keeps the GIL: it is over in a moment, and two threads may share a meter.
+  void add_tokens(const int64_t* lengths, int64_t size, TokenTotal* total) const {
+    cpu::add_tokens(lengths, size, total);
+  }
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  module.def("set_parallel_for",
+             [](uintptr_t address) { set_parallel_for(reinterpret_cast<ParallelFor>(address)); });
+  module.def("isa", &isa_name);
+  module.def("available_isas", &available_isas);
+  module.def("set_isa", &set_isa);
+
+  py::class_<Watch>(module, "Watch", py::module_local())
+      .def_readonly("rest", &Watch::rest)
+      .def("pin", &Watch::pin);
+
+  py::class_<CpuDevice> device(module, "Device", py::module_local());
+  device.def(py::init([](py::handle tensor_type, py::handle parameter_type) {
+    return CpuDevice{Gate(tensor_type, parameter_type)};
+  }));
+  device.def("watch",
+             [](const CpuDevice& self, const py::list& slots, const py::list& dicts,
+                const py::list& tensors) { return Watch(self.gate, slots, dicts, tensors); });
+  device.def("fingerprint", [](const CpuDevice& self, const py::list& tensors) {
+    return fingerprint(self.gate, tensors);
+  });
+  bind_ema(module, device);
+  bind_fold(module, device);
+  bind_rnn(device);
+}
+
+}  // namespace torchfast

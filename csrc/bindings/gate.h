@@ -1,0 +1,54 @@
+// The gate: the one place that decides whether a tensor may reach a raw pointer.
+//
+// DLPack's exchange table checks almost nothing. It hands out null or dangling pointers for
+// wrapper subclasses and freed storage, and drops the negative bit.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <optional>
+#include <vector>
+
+#include "core/view.h"
+
+namespace torchfast {
+
+namespace py = pybind11;
+
+class Gate {
+ public:
+  Gate(py::handle tensor_type, py::handle parameter_type);
+
+  // Where the tensor claims to be, if it is a plain Tensor or Parameter. Not to be dereferenced.
+  std::optional<View> peek(py::handle tensor) const;
+
+  // A view that is safe to dereference for as long as `*storage`, if asked for, is alive.
+  std::optional<View> admit(py::handle tensor, py::object* storage = nullptr) const;
+  std::optional<View> admit(py::handle tensor, Place place) const;
+
+  void* current_stream(Place place) const;
+
+ private:
+  py::object tensor_type_, parameter_type_;
+  py::object is_neg_, is_conj_, untyped_storage_;
+  py::str data_ptr_{"data_ptr"}, nbytes_{"nbytes"};
+  const dlpack::ExchangeApi* api_;
+};
+
+// The items of a list that native code takes, and the positions of those that it leaves to torch.
+template <class Item>
+struct Selection {
+  std::vector<Item> items;
+  std::vector<size_t> taken, rest;
+
+  template <class Parse>
+  Selection(const py::list& list, Parse parse) {
+    for (size_t i = 0; i < list.size(); ++i) {
+      const std::optional<Item> item = parse(py::tuple(list[i]));
+      if (item) items.push_back(*item);
+      (item ? taken : rest).push_back(i);
+    }
+  }
+};
+
+}  // namespace torchfast

@@ -1,0 +1,127 @@
+// The four float formats, and conversions that give the same bits on the host and on a device.
+// They are free of branches and intrinsics, so that every instruction set can vectorise them.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define TF_INLINE __host__ __device__ __forceinline__
+#else
+#define TF_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace torchfast {
+
+enum class DType : int32_t { kFloat64, kFloat32, kBFloat16, kFloat16, kInt64, kOther };
+
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+TF_INLINE bool is_float(DType dtype) { return dtype <= DType::kFloat16; }
+
+// Calls `f` with a value of the C++ type that the float `dtype` names.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class F>
+TF_INLINE auto with_float_type(DType dtype, F&& f) {
+  switch (dtype) {
+    case DType::kFloat64:
+      return f(double{});
+    case DType::kFloat32:
+      return f(float{});
+    case DType::kBFloat16:
+      return f(BFloat16{});
+    default:
+      return f(Float16{});
+  }
+}
+
+template <class T>
+TF_INLINE T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+TF_INLINE T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class To, class From>
+TF_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+constexpr uint32_t kFloatMagnitude = 0x7fffffff;
+constexpr uint32_t kFloatInfinity = 0x7f800000;
+constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
+
+TF_INLINE double widen(double x) { return x; }
+TF_INLINE float widen(float x) { return x; }
+TF_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
+TF_INLINE float widen(Float16 x) {
+  const int32_t magnitude = x.bits & 0x7fff;
+  const uint32_t shifted = uint32_t(magnitude) << 13;
+  const uint32_t subnormal = bit_cast<uint32_t>(float(magnitude) * 0x1p-24f);
+  const uint32_t other = magnitude >= 0x7c00 ? shifted | kFloatInfinity : shifted + kFloat16Rebias;
+  return bit_cast<float>(uint32_t(x.bits & 0x8000) << 16 | (magnitude < 0x400 ? subnormal : other));
+}
+
+TF_INLINE bool is_finite(double x) { return x - x == 0; }
+TF_INLINE bool is_finite(float x) { return x - x == 0; }
+TF_INLINE bool is_finite(BFloat16 x) { return (x.bits & 0x7f80) != 0x7f80; }
+TF_INLINE bool is_finite(Float16 x) { return (x.bits & 0x7c00) != 0x7c00; }
+
+// Adds `noise` (below 65536) to the bits that bfloat16 has no room for, then drops them.
+TF_INLINE BFloat16 truncate_with(float x, uint32_t noise) {
+  const uint32_t rounded = x == x ? bit_cast<uint32_t>(x) + noise : 0x7fc00000;
+  return {uint16_t(rounded >> 16)};
+}
+
+TF_INLINE BFloat16 to_bfloat16(float x) {
+  return truncate_with(x, 0x7fff + (bit_cast<uint32_t>(x) >> 16 & 1));
+}
+
+TF_INLINE Float16 to_float16(float x) {
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  const uint32_t magnitude = bits & kFloatMagnitude;
+  const uint32_t normal = (magnitude - kFloat16Rebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // The last bit of 0.5f is worth 2^-24, float16's smallest step, so the adder does the rounding.
+  const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) - 0x3f000000;
+  const uint32_t finite = magnitude < 0x38800000 ? subnormal : lesser(normal, uint32_t{0x7c00});
+  return {uint16_t((bits >> 16 & 0x8000) | (magnitude > kFloatInfinity ? 0x7e00 : finite))};
+}
+
+// Truncates, and sets the last bit if anything was lost. Rounding the result to 16 bits then
+// equals rounding `x` directly, which two roundings to nearest do not.
+TF_INLINE float round_to_odd(double x) {
+  const float nearest = float(x);
+  const double back = nearest;
+  const uint32_t overshot = x < 0 ? back < x : back > x;
+  return bit_cast<float>((bit_cast<uint32_t>(nearest) - overshot) | uint32_t(back != x));
+}
+
+// One rounding, to nearest even, from float or double.
+template <class To, class From>
+TF_INLINE To narrow(From x) {
+  if constexpr (std::is_floating_point_v<To>) {
+    return To(x);
+  } else if constexpr (std::is_same_v<From, double>) {
+    return narrow<To>(round_to_odd(x));
+  } else if constexpr (std::is_same_v<To, BFloat16>) {
+    return to_bfloat16(x);
+  } else {
+    return to_float16(x);
+  }
+}
+
+}  // namespace torchfast

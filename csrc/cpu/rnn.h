@@ -1,0 +1,11 @@
+#pragma once
+
+#include "math/rnn.h"
+
+namespace torchfast::cpu {
+
+// Both OR their RnnFault flags into the memory that they are given.
+void count_rnn(const RnnJob& job, int64_t* faults);
+void add_tokens(const int64_t* lengths, int64_t size, TokenTotal* total);
+
+}  // namespace torchfast::cpu

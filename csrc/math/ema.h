@@ -1,0 +1,102 @@
+// average += weight * (source - average), where weight = 1 - decay.
+#pragma once
+
+#include "core/dtype.h"
+
+namespace torchfast {
+
+constexpr int kMaxAverages = 8;
+
+// One source tensor and its averages, all dense and of one layout.
+struct EmaSegment {
+  const void* source;
+  void* averages[kMaxAverages];
+  int64_t size;       // in elements; in bytes if the dtypes are kOther
+  DType source_type;  // kOther on both sides: the bytes are copied
+  DType average_type;
+  uint32_t salt;  // gives each tensor its own rounding noise
+  bool copy;      // follow the source, whatever the weight
+};
+
+// What changes from one update to the next. All doubles, because a captured CUDA graph reads it
+// from a float64 tensor.
+struct EmaStep {
+  double noise;  // a counter that selects the rounding noise; negative rounds to nearest
+  double weights[kMaxAverages];
+};
+
+// Chris Wellons's "lowbias32" integer hash (public domain).
+TF_INLINE uint32_t mix(uint32_t x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}
+
+// The update of one average of one segment. A is the average's type and S the source's.
+template <class A, class S>
+struct Blend {
+  using Wide = decltype(widen(A{}) + widen(S{}));
+
+  Wide weight;
+  bool stochastic;
+  uint32_t key;
+
+  TF_INLINE Blend(const EmaSegment& segment, const EmaStep& step, int average)
+      : weight(segment.copy ? 1 : Wide(step.weights[average])),
+        stochastic(std::is_same_v<A, BFloat16> && step.noise >= 0 && weight != 1),
+        key(stochastic ? mix(mix(mix(uint32_t(int64_t(step.noise))) + segment.salt) + average)
+                       : 0) {}
+
+  // Equal values are kept rather than computed: inf - inf is NaN, and -0 + 0 is +0.
+  TF_INLINE Wide moved(A average, S source) const {
+    const Wide a = widen(average), s = widen(source);
+    return a == s ? a : a + weight * (s - a);
+  }
+
+  // Updates `count` elements, of which the first is number `index` of its tensor. The noise
+  // depends on that number alone, so not on how the work is divided.
+  TF_INLINE void operator()(A* __restrict average, const S* __restrict source, int64_t index,
+                            int64_t count) const {
+    if (weight == 0) return;
+    if (weight == 1) {
+      for (int64_t i = 0; i < count; ++i) average[i] = narrow<A>(widen(source[i]));
+    } else if (!stochastic) {
+      for (int64_t i = 0; i < count; ++i) average[i] = narrow<A>(moved(average[i], source[i]));
+    } else if constexpr (std::is_same_v<A, BFloat16>) {
+      uint32_t counter = key + uint32_t(index);
+      for (int64_t i = 0; i < count; ++i, ++counter) {
+        average[i] = truncate_with(float(moved(average[i], source[i])), mix(counter) >> 16);
+      }
+    }
+  }
+};
+
+// Integer and boolean tensors.
+template <>
+struct Blend<uint8_t, uint8_t> {
+  TF_INLINE Blend(const EmaSegment&, const EmaStep&, int) {}
+
+  TF_INLINE void operator()(uint8_t* __restrict average, const uint8_t* __restrict source, int64_t,
+                            int64_t count) const {
+    for (int64_t i = 0; i < count; ++i) average[i] = source[i];
+  }
+};
+
+template <class S>
+TF_INLINE bool all_finite(const S* values, int64_t count) {
+  int bad = 0;
+  if constexpr (!std::is_same_v<S, uint8_t>) {
+    for (int64_t i = 0; i < count; ++i) bad |= !is_finite(values[i]);
+  }
+  return !bad;
+}
+
+// Calls `f(A{}, S{})` with the types of the segment's averages and source.
+template <class F>
+void with_segment_types(const EmaSegment& segment, F&& f) {
+  if (!is_float(segment.source_type)) return f(uint8_t{}, uint8_t{});
+  with_float_type(segment.average_type,
+                  [&](auto a) { with_float_type(segment.source_type, [&](auto s) { f(a, s); }); });
+}
+
+}  // namespace torchfast

@@ -1,0 +1,140 @@
+// Per output channel: scale = gamma / sqrt(var + eps), weight *= scale and
+// bias = scale * (bias - mean) + beta, in double and rounded once.
+//
+// A fold takes two passes over the index range [0, size()): the channels, then the weight's
+// elements in memory order. The check pass writes only scratch memory, so that a fault in any
+// layer is found before any layer changes.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "core/dtype.h"
+
+namespace torchfast {
+
+// One value per channel, in any float type.
+struct ChannelValues {
+  void* data;  // may be null
+  int64_t stride;
+  DType dtype;
+
+  TF_INLINE double get(int64_t channel, double absent = 0) const {
+    if (data == nullptr) return absent;
+    return with_float_type(dtype, [&](auto type) -> double {
+      return widen(static_cast<const decltype(type)*>(data)[channel * stride]);
+    });
+  }
+};
+
+// In the order in which they are reported. Python has the messages, in ops/fold.py.
+enum FoldFault : int { kBadStatistic, kFoldOverflow, kNoFoldFault };
+
+// A subnormal float32 weight slows inference several times, so it becomes zero.
+template <class T>
+TF_INLINE T round_folded(double x) {
+  const T rounded = narrow<T>(x);
+  if constexpr (std::is_same_v<T, float>) return fabsf(rounded) < FLT_MIN ? 0.0f : rounded;
+  return rounded;
+}
+
+struct FoldJob {
+  void* weight;  // dense
+  DType dtype;
+  ChannelValues bias, mean, var, gamma, beta;
+  double eps;
+  int64_t numel;
+  // Element i has channel (i / group_stride % groups) * width + i / channel_stride % width.
+  // Only a transposed convolution needs more than one group here.
+  int64_t groups, group_stride, width, channel_stride;
+  int64_t first_channel;  // of this job, in the scratch memory
+
+  struct Scratch {
+    double scale, bias;
+  };
+
+  TF_INLINE int64_t channels() const { return groups * width; }
+  TF_INLINE int64_t size() const { return channels() + numel; }
+
+  TF_INLINE FoldFault check(int64_t begin, int64_t end, Scratch* scratch) const {
+    FoldFault fault = kNoFoldFault;
+    for (int64_t c = begin; c < lesser(end, channels()); ++c) {
+      fault = lesser(fault, check_channel(c, scratch[first_channel + c]));
+    }
+    for_each_run(begin, end, [&](int64_t channel, auto* values, int64_t count) {
+      if (overflows(values, count, scale_of(channel))) fault = lesser(fault, kFoldOverflow);
+    });
+    return fault;
+  }
+
+  TF_INLINE void apply(int64_t begin, int64_t end, const Scratch* scratch) const {
+    scratch += first_channel;
+    for (int64_t c = begin; c < lesser(end, channels()); ++c) {
+      with_float_type(bias.dtype, [&](auto type) {
+        using T = decltype(type);
+        static_cast<T*>(bias.data)[c * bias.stride] = round_folded<T>(scratch[c].bias);
+      });
+    }
+    for_each_run(begin, end, [&](int64_t channel, auto* values, int64_t count) {
+      using T = std::remove_pointer_t<decltype(values)>;
+      const double scale = scratch[channel].scale;
+      for (int64_t i = 0; i < count; ++i) values[i] = round_folded<T>(scale * widen(values[i]));
+    });
+  }
+
+ private:
+  TF_INLINE double scale_of(int64_t c) const { return gamma.get(c, 1) / sqrt(var.get(c) + eps); }
+
+  TF_INLINE FoldFault check_channel(int64_t c, Scratch& out) const {
+    const double old_bias = bias.get(c), mu = mean.get(c), shift = beta.get(c);
+    out.scale = scale_of(c);
+    out.bias = out.scale * (old_bias - mu) + shift;
+    if (!is_finite(out.scale) || !is_finite(var.get(c)) || !is_finite(mu) || !is_finite(shift)) {
+      return kBadStatistic;
+    }
+    const bool fits = with_float_type(
+        bias.dtype, [&](auto type) { return is_finite(narrow<decltype(type)>(out.bias)); });
+    return fits || !is_finite(old_bias) ? kNoFoldFault : kFoldOverflow;
+  }
+
+  // True if a finite value becomes infinite. Rounding is monotonic, so the largest one decides.
+  template <class T>
+  TF_INLINE static bool overflows(const T* values, int64_t count, double scale) {
+    if (fabs(scale) <= 1) return false;
+    // Magnitudes order as their bits do, and an integer maximum vectorises.
+    using Bits = std::conditional_t<sizeof(T) == 8, int64_t,
+                                    std::conditional_t<sizeof(T) == 4, int32_t, int16_t>>;
+    constexpr Bits kMagnitude = Bits(~uint64_t{0} >> (65 - 8 * sizeof(T)));
+    const Bits infinity = bit_cast<Bits>(narrow<T>(HUGE_VALF));
+    Bits largest = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const Bits magnitude = bit_cast<Bits>(values[i]) & kMagnitude;
+      largest = greater(largest, Bits(magnitude & -Bits(magnitude < infinity)));
+    }
+    return !is_finite(narrow<T>(scale * widen(bit_cast<T>(largest))));
+  }
+
+  // Calls `f(channel, values, count)` on the stretches of weights that have one channel.
+  template <class F>
+  TF_INLINE void for_each_run(int64_t begin, int64_t end, F&& f) const {
+    begin = greater(begin - channels(), int64_t{0});
+    end -= channels();
+    if (begin >= end) return;
+    const int64_t run = lesser(group_stride, channel_stride);
+    with_float_type(dtype, [&](auto type) {
+      int64_t column = begin / channel_stride % width;
+      for (int64_t i = begin, stop = begin - begin % run + run; i < end; i = stop, stop += run) {
+        const int64_t channel =  // the usual layer is spared the divisions
+            groups == 1 ? column : i / group_stride % groups * width + i / channel_stride % width;
+        f(channel, static_cast<decltype(type)*>(weight) + i, lesser(stop, end) - i);
+        column = column + 1 == width ? 0 : column + 1;
+      }
+    });
+  }
+};
+
+// Orders faults by job, then by kind, so that a minimum picks the same one on every backend.
+TF_INLINE int64_t fault_code(int64_t job, FoldFault fault) { return job * kNoFoldFault + fault; }
+constexpr int64_t kNoFaultCode = INT64_MAX;
+
+}  // namespace torchfast

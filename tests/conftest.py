@@ -1,0 +1,32 @@
+"""Every op's tests take `device`, and so run once per backend and device."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import torchfast
+
+settings.register_profile(
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=3000)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["native-cpu", "torch-cpu"])
+def device(request):
+    """`use_backend("native")` raises if the extension did not load, which fails the test."""
+    backend, name = request.param.split("-")
+    with torchfast.use_backend(backend):
+        assert torchfast.backend(name) == backend
+        yield torch.device(name)

@@ -1,0 +1,43 @@
+import re
+
+import pytest
+from support import ROOT, run_python
+
+import torchfast
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+def test_the_code_of_each_page_runs(page, tmp_path, monkeypatch):
+    pytest.importorskip("torchvision")
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "page"}
+    for block in code_of(page):
+        exec(compile(block, page.name, "exec"), namespace)
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_public_name_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [name for name in torchfast.__all__ if name not in text] == []
+
+
+def test_the_demo_learns_and_folds():
+    pytest.importorskip("sklearn")
+    output = run_python(f"""
+        import runpy, sys
+        sys.argv = ["digits.py", "--epochs", "3"]
+        runpy.run_path({str(ROOT / "examples/digits.py")!r}, run_name="__main__")
+    """)
+    raw, averaged, folded = map(float, re.findall(r"accuracy, \w+\D+([\d.]+)%", output))
+    assert min(raw, averaged) > 85 and folded == averaged

@@ -1,0 +1,21 @@
+"""Native weight EMA, conv-BN folding and exact FLOP counting for PyTorch."""
+
+from torchfast.ema import ModelEMA
+from torchfast.flops import RNNFlopMeter, RNNFlops, rnn_flops, rnn_flops_array
+from torchfast.fold import fuse_conv_and_bn, fuse_pairs_
+from torchfast.ops import backend, ema_update_, use_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ModelEMA",
+    "RNNFlopMeter",
+    "RNNFlops",
+    "backend",
+    "ema_update_",
+    "fuse_conv_and_bn",
+    "fuse_pairs_",
+    "rnn_flops",
+    "rnn_flops_array",
+    "use_backend",
+]

@@ -1,0 +1,3 @@
+from torchfast.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,99 @@
+"""Unwrapping and copying of models."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+# Where each wrapper class is defined, and the child that it wraps. The classes are looked up only
+# in modules that are already imported: importing torch._dynamo takes a second.
+_WRAPPERS = (
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel", "DataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    (
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+        "ActivationWrapper",
+        "_checkpoint_wrapped_module",
+    ),
+)
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """The name of the child that `module` only wraps, if it is a wrapper."""
+    for home, name, child in _WRAPPERS:
+        if child in module._modules and isinstance(
+            module, getattr(sys.modules.get(home), name, ())
+        ):
+            return child
+    return None
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any DDP, DataParallel, `torch.compile` and checkpoint wrappers."""
+    require_module(model)
+    while child := wrapped_child(model):
+        model = model.get_submodule(child)
+    return model
+
+
+def require_module(model: object, name: str = "model") -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def named_tensors(model: nn.Module, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+    yield from model.named_parameters(recurse=recurse)
+    yield from model.named_buffers(recurse=recurse)
+
+
+def require_initialised(model: nn.Module) -> None:
+    for name, tensor in named_tensors(model):
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} is lazy and has no shape yet; run the model once first")
+
+
+def like(original: Tensor, values: Tensor, requires_grad: bool = False) -> Tensor:
+    """`values` as a parameter if `original` is one."""
+    return nn.Parameter(values, requires_grad) if isinstance(original, nn.Parameter) else values
+
+
+class _DetachComputedTensors(TorchFunctionMode):
+    """Lets deepcopy pass tensors that have a history, which weight_norm and pruning leave."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    return like(tensor, tensor.detach().clone(), tensor.requires_grad)
+
+
+def copy_model(model: nn.Module, copy_tensor: Callable[[Tensor], Tensor] = _clone) -> Any:
+    """A deep copy without wrappers at any depth. Tied tensors stay tied.
+
+    `copy_tensor` makes the copy of each parameter and buffer.
+    """
+    require_module(model)
+    require_initialised(model)
+    with torch.inference_mode(False):
+        memo: dict[int, Any] = {}
+        originals = [tensor for _, tensor in named_tensors(model)]
+        for tensor in originals:
+            memo[id(tensor)] = copy_tensor(tensor)
+        with _DetachComputedTensors():
+            for tensor in originals:  # marks that libraries leave, such as `_no_weight_decay`
+                if type(tensor) in (Tensor, nn.Parameter) and tensor.__dict__:
+                    memo[id(tensor)].__dict__.update(copy.deepcopy(tensor.__dict__, memo))
+            wrappers = [module for module in model.modules() if wrapped_child(module)]
+            for wrapper in reversed(wrappers):  # inner ones first
+                memo[id(wrapper)] = copy.deepcopy(unwrap(wrapper), memo)
+            return copy.deepcopy(model, memo)

@@ -1,0 +1,43 @@
+"""Tables and lists for people to read."""
+
+import io
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> str:
+    """Lays out rows as plain text. Numbers go to the right, and no cell is read as markup."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    rows = list(rows)
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(header))
+    for column, name in enumerate(header):
+        numeric = any(_is_number(row[column]) for row in rows)
+        grid.add_column(Text(name), justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(_cell(value)) for value in row))
+    output = io.StringIO()
+    Console(file=output, width=160, color_system=None, force_jupyter=False).print(grid)
+    lines = [title] * bool(title) + output.getvalue().splitlines()
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
+    if _is_number(value):
+        return f"{value:,}"
+    return "" if value is None else str(value)
+
+
+def some(names: Collection[str], limit: int = 8) -> str:
+    """The first few of `names`, for an error message."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(islice(names, limit)) + more

@@ -1,0 +1,24 @@
+"""The `torchfast` command. Each subcommand is a module with `configure` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from torchfast.cli import info
+
+_COMMANDS = {"info": info}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="torchfast")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        summary = command.__doc__
+        command.configure(subparsers.add_parser(name, help=summary, description=summary))
+    options = parser.parse_args(argv)
+    try:
+        _COMMANDS[options.command].run(options)
+    except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
+        print(f"torchfast {options.command}: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,24 @@
+"""Print the versions, the backend in use, and the reason for any fallback."""
+
+import argparse
+import platform
+
+import torch
+
+import torchfast
+from torchfast import _text
+from torchfast.ops import backends
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It has no options."""
+
+
+def run(options: argparse.Namespace) -> None:
+    rows = {
+        "torchfast": torchfast.__version__,
+        "torch": torch.__version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        **backends.describe(),
+    }
+    print(_text.table(("", ""), rows.items()))

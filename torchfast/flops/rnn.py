@@ -1,0 +1,181 @@
+"""The cost of RNNs, GRUs and LSTMs, without running them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from torchfast import _checks, _text
+from torchfast._modules import unwrap
+from torchfast.ops import library
+from torchfast.ops.rnn import CELLS, Cell, Config, cost, cost_array, raise_faults
+
+Count = TypeVar("Count", int, Tensor)
+Integers = int | Sequence[Any] | np.ndarray | Tensor
+
+
+@dataclass(frozen=True)
+class RNNFlops(Generic[Count]):
+    """Multiply-accumulates of the matrix products, and apart from them the elementwise work."""
+
+    macs: Count
+    elementwise: Count
+
+    @property
+    def flops(self) -> Count:
+        return 2 * self.macs
+
+    def to_dict(self) -> dict[str, Count]:
+        return {"macs": self.macs, "flops": self.flops, "elementwise": self.elementwise}
+
+    def __str__(self) -> str:
+        counts = self.to_dict()
+        return _text.table(list(counts), [list(counts.values())])
+
+
+_KINDS = {
+    "LSTM": (nn.LSTM, nn.LSTMCell),
+    "GRU": (nn.GRU, nn.GRUCell),
+    "RNN": (nn.RNN, nn.RNNCell),
+}
+
+
+def _describe(module: Any) -> tuple[Cell, Config]:
+    for kind, (stack, cell) in _KINDS.items():
+        if isinstance(module, stack | cell):
+            config = Config(module.input_size, module.hidden_size, bias=int(module.bias))
+            if isinstance(module, stack):
+                config = config._replace(
+                    num_layers=module.num_layers,
+                    bidirectional=int(module.bidirectional),
+                    proj_size=module.proj_size,
+                )
+            return CELLS[kind], config
+    raise TypeError(f"module must be an RNN, GRU, LSTM or their cell, not {type(module).__name__}")
+
+
+def _tokens_in(module: Any, input: Any) -> int:
+    ranks = (1, 2) if isinstance(module, nn.RNNCellBase) else (2, 3)
+    if isinstance(input, PackedSequence):
+        input, ranks = input.data, (2, 2)
+    shape = getattr(input, "shape", input)
+    if not isinstance(shape, tuple | list):
+        raise TypeError(f"input must be a tensor, a shape or a PackedSequence, not {input!r}")
+    shape = tuple(_checks.integer("each size in the input's shape", size) for size in shape)
+    if len(shape) not in ranks or shape[-1] != module.input_size:
+        raise ValueError(
+            f"this {type(module).__name__} needs {ranks[0]} or {ranks[1]} axes, the last of width "
+            f"{module.input_size}, but the input has shape {shape}"
+        )
+    return math.prod(shape[:-1])
+
+
+def _integers(name: str, values: Integers, flags: bool = False) -> Tensor:
+    """`values` as an int64 tensor. Booleans pass only as `flags`: a mask is not a length."""
+    if not isinstance(values, Tensor):
+        array = np.asarray(values)
+        if array.size and array.dtype.kind not in "iub":
+            raise TypeError(f"{name} must be integers that fit int64, not {array.dtype}")
+        if array.size and array.dtype.kind == "u" and array.max() >= 2**63:
+            raise OverflowError(f"{name} must fit int64, but has {array.max()}")
+        values = torch.from_numpy(
+            np.require(array, bool if array.dtype == bool else np.int64, "CW")
+        )
+    if values.is_floating_point() or values.is_complex() or (values.dtype is torch.bool) > flags:
+        raise TypeError(f"{name} must be integers, not {values.dtype}")
+    return values.long()
+
+
+def rnn_flops(
+    module: nn.Module,
+    input: Tensor | PackedSequence | Sequence[int] | None = None,
+    *,
+    lengths: Integers | None = None,
+) -> RNNFlops[int]:
+    """The cost of one forward pass, from an input, its shape, or the lengths of its sequences.
+
+    A `PackedSequence` costs its real tokens; a padded tensor costs its padding too.
+    """
+    if (input is None) == (lengths is None):
+        raise TypeError("rnn_flops needs either an input or lengths=, and not both")
+    module = unwrap(module)
+    cell, config = _describe(module)
+    if lengths is None:
+        tokens = _tokens_in(module, input)
+    else:
+        each = _integers("lengths", lengths).flatten().tolist()
+        _checks.integer("each sequence length", min(each, default=0))
+        tokens = sum(each)
+    return RNNFlops(*cost(cell, config, tokens))
+
+
+def rnn_flops_array(
+    kind: str,
+    input_size: Integers,
+    hidden_size: Integers,
+    lengths: Integers,
+    *,
+    num_layers: Integers = 1,
+    bidirectional: Integers = False,
+    bias: Integers = True,
+    proj_size: Integers = 0,
+) -> RNNFlops[Tensor]:
+    """The cost of many configurations and lengths at once, as int64 tensors.
+
+    `kind` is "RNN", "GRU" or "LSTM". All other arguments broadcast against each other. A count
+    that does not fit int64 raises OverflowError.
+    """
+    cell = CELLS.get(kind.upper()) if isinstance(kind, str) else None
+    if cell is None:
+        raise ValueError(f"kind is {kind!r}; it must be one of {', '.join(CELLS)}")
+    given = Config(input_size, hidden_size, num_layers, bidirectional, bias, proj_size)._asdict()
+    arrays = {
+        name: _integers(name, values, flags=name in ("bidirectional", "bias"))
+        for name, values in (given | {"lengths": lengths}).items()
+    }
+    try:
+        np.broadcast_shapes(*(array.shape for array in arrays.values()))
+    except ValueError:
+        shapes = ", ".join(f"{name} {tuple(a.shape)}" for name, a in arrays.items() if a.ndim)
+        raise ValueError(f"the shapes do not broadcast: {shapes}") from None
+    device = next((array.device for array in arrays.values() if not array.is_cpu), "cpu")
+    *config, tokens = (array.to(device) for array in arrays.values())
+    return RNNFlops(*cost_array(cell, Config(*config), tokens))
+
+
+class RNNFlopMeter:
+    """A running total of a recurrent module's forward cost."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._cell, self._config = _describe(unwrap(module))
+        self._totals: dict[torch.device, Tensor] = {}
+
+    def add(self, lengths: Integers) -> None:
+        """Counts a batch of sequences on the device of `lengths`, without a sync.
+
+        A negative length raises here if it is on the CPU, and otherwise in `total`.
+        """
+        lengths = _integers("lengths", lengths)
+        if lengths.is_cpu and lengths.numel() and not torch.compiler.is_compiling():
+            _checks.integer("each sequence length", int(lengths.min()))
+        if lengths.device not in self._totals:
+            with torch.inference_mode(False):
+                self._totals[lengths.device] = lengths.new_zeros(2)
+        library.add_tokens_(self._totals[lengths.device], lengths)
+
+    def total(self) -> RNNFlops[int]:
+        tokens = 0
+        for total in self._totals.values():
+            count, faults = total.tolist()
+            raise_faults(faults)
+            tokens += count
+        return RNNFlops(*cost(self._cell, self._config, tokens))
+
+    def reset(self) -> None:
+        for total in self._totals.values():
+            total.zero_()

@@ -1,0 +1,96 @@
+"""Folding of (layer, BatchNorm) pairs that the caller names."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torch import nn
+
+from torchfast._modules import copy_model, require_module
+from torchfast.fold import probe
+from torchfast.fold.plain import become, plain
+from torchfast.ops.fold import Fold, FoldError, fold_
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
+
+def fuse_conv_and_bn(conv: Layer, bn: nn.Module) -> Layer:
+    """A new layer, without gradients, that computes `bn(conv(x))` as in eval mode.
+
+    `conv` is a convolution, a transposed convolution or a Linear.
+    """
+    require_module(conv, "conv")
+    fused = copy_model(plain(conv))
+    _fuse([(fused, bn)], numbered=False)
+    return fused.requires_grad_(False)
+
+
+def fuse_pairs_(pairs: Iterable[tuple[nn.Module, nn.Module]]) -> None:
+    """Folds each BatchNorm into its layer, in place, in one native call.
+
+    The caller then takes the BatchNorms out of the model. On an error no layer has changed.
+    """
+    _fuse(list(pairs), numbered=True)
+
+
+def _fuse(pairs: list[Any], numbered: bool) -> None:
+    def located(index: int, reason: object) -> str:
+        return f"cannot fold{f' pair {index}' if numbered else ''}: {reason}"
+
+    twins: dict[nn.Module, nn.Module] = {}
+    folds = []
+    for index, pair in enumerate(pairs):
+        try:
+            if not isinstance(pair, tuple | list | nn.Sequential) or len(pair) != 2:
+                raise TypeError(f"it must be (layer, bn), not a {type(pair).__name__}")
+            layer, bn = pair
+            if not isinstance(layer, probe.LAYERS):
+                raise TypeError(f"the layer is a {type(layer).__name__}, not a conv or a Linear")
+            if layer in twins:
+                raise ValueError("its layer is given twice")
+            twins[layer] = plain(layer)
+            folds.append(_fold_of(twins[layer], bn))
+        except (TypeError, ValueError) as error:
+            raise type(error)(located(index, error)) from None
+    try:
+        fold_(folds)
+    except FoldError as error:
+        raise ValueError(located(error.index, error.reason)) from None
+
+    for (layer, twin), fold in zip(twins.items(), folds, strict=True):
+        if twin is not layer:
+            become(layer, twin)
+        if layer._parameters.get("bias") is None and "bias" not in layer._buffers:
+            layer._parameters["bias"] = nn.Parameter(fold.bias, fold.weight.requires_grad)
+
+
+def stored(module: nn.Module, *names: str) -> list[Any]:
+    """`getattr(module, name, None)` for each name, without the slow `Module.__getattr__`."""
+    tensors = {**module._parameters, **module._buffers}
+    return [tensors[name] if name in tensors else getattr(module, name, None) for name in names]
+
+
+def _fold_of(layer: Any, bn: Any) -> Fold:
+    require_module(bn, "the BatchNorm")
+    bn = plain(bn)
+    weight, bias = stored(layer, "weight", "bias")
+    mean, var, gamma, beta = stored(bn, "running_mean", "running_var", "weight", "bias")
+    if mean is None or var is None:
+        raise ValueError(f"the {type(bn).__name__} has no running statistics")
+    if type(weight) is nn.UninitializedParameter or type(mean) is nn.UninitializedBuffer:
+        raise ValueError("a lazy module has no weights yet; run the model once first")
+    if not weight.is_floating_point():
+        raise TypeError(f"the layer's weight is {weight.dtype}, not floating point")
+
+    groups = layer.groups if vars(layer).get("transposed") else 0
+    channels = weight.shape[1] * groups if groups else weight.shape[0]
+    if mean.shape != (channels,):
+        raise ValueError(
+            f"the layer has {channels} output channels, but the BatchNorm has {mean.numel()}"
+        )
+    if (eps := probe.batch_norm_eps(bn)) is None:
+        raise TypeError(f"{type(bn).__name__} does more than normalise; fuse_model keeps the rest")
+    if not probe.is_linear(layer):
+        raise TypeError(f"the output of {type(layer).__name__} is not linear in its weight")
+    if bias is None:
+        bias = weight.new_zeros(channels)
+    return Fold(weight, bias, mean, var, gamma, beta, eps, groups)

@@ -1,0 +1,79 @@
+"""Turns a layer whose weight is computed into one that stores it."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from torchfast._modules import copy_model, like
+
+# The hooks that compute a weight before each call, and how each is made permanent.
+_REMOVERS: dict[type, Callable[[nn.Module, Any], object]] = {
+    WeightNorm: lambda module, hook: nn.utils.remove_weight_norm(module, hook.name),
+    SpectralNorm: lambda module, hook: nn.utils.remove_spectral_norm(module, hook.name),
+    prune.BasePruningMethod: lambda module, hook: prune.remove(module, hook._tensor_name),
+}
+WEIGHT_HOOKS = tuple(_REMOVERS)
+
+
+def is_computed(module: nn.Module) -> bool:
+    hooks = module._forward_pre_hooks
+    return "parametrizations" in module._modules or (
+        bool(hooks) and any(isinstance(hook, WEIGHT_HOOKS) for hook in hooks.values())
+    )
+
+
+def stand_in(module: nn.Module, copy_tensor: Callable[[Tensor], Tensor] = Tensor.clone) -> Any:
+    """A twin with tensors and tables of its own, which shares children, hooks and the rest."""
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+    tables: list[dict[str, Any]] = [twin._parameters, twin._buffers]
+    for table in tables:
+        for name, tensor in table.items():
+            if tensor is not None:
+                values = copy_tensor(tensor.detach())
+                table[name] = like(tensor, values, tensor.requires_grad)
+    return twin
+
+
+def plain(module: nn.Module) -> Any:
+    """`module`, or if it computes a weight, a stand-in that stores what eval mode would compute."""
+    if not is_computed(module):
+        return module
+    trainable = any(parameter.requires_grad for parameter in module.parameters())
+    twin = stand_in(module)
+    with torch.no_grad():
+        if parametrize.is_parametrized(twin):
+            # torch's remove_parametrizations edits the class, which all copies of a layer share.
+            twin.__class__ = parametrize.type_before_parametrizations(module)
+            for name, compute in copy_model(twin._modules.pop("parametrizations")).eval().items():
+                twin._parameters[name] = nn.Parameter(compute(), trainable)
+        for hook in reversed(list(twin._forward_pre_hooks.values())):
+            for kind, remove in _REMOVERS.items():
+                if isinstance(hook, kind):
+                    remove(twin, hook)
+    # torch leaves these behind, and they would ask a state_dict for the tensors that are gone.
+    for key, loader in list(twin._load_state_dict_pre_hooks.items()):
+        if getattr(loader, "hook", loader).__module__.startswith("torch.nn.utils."):
+            del twin._load_state_dict_pre_hooks[key]
+    return twin.requires_grad_(False) if not trainable else twin
+
+
+def become(module: nn.Module, twin: nn.Module) -> None:
+    """Gives `module` the class and state of its stand-in. Handles of its hooks stay valid."""
+    module.__class__ = type(twin)
+    state = vars(module)
+    for name in state.keys() - vars(twin).keys():
+        del state[name]
+    for name, value in vars(twin).items():
+        if isinstance(value, dict) and isinstance(state.get(name), dict):
+            state[name].clear()
+            state[name].update(value)
+        else:
+            state[name] = value

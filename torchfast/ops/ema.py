@@ -1,0 +1,169 @@
+"""average += weight * (source - average), where weight = 1 - decay. See csrc/math/ema.h."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchfast.ops import backends
+from torchfast.ops.memory import is_plain, writing
+from torchfast.ops.rounding import narrow
+
+if TYPE_CHECKING:
+    from torchfast.ops import _cpu
+
+
+class Track(NamedTuple):
+    """A tensor and its averages, all of one shape."""
+
+    source: Tensor
+    averages: tuple[Tensor, ...]
+    copy: bool = False  # follow the source exactly, whatever the weight
+    salt: int = 0  # gives each tensor its own rounding noise
+    parameter: bool = False  # unlike a buffer, it does not turn into a mask of -inf
+
+
+def blend_(average: Tensor, source: Tensor, weight: float) -> None:
+    """The reference: any dtypes, layouts and devices, and the kernels' result bit for bit."""
+    if weight == 0:
+        return
+    source = source.to(average.device)
+    if weight == 1:
+        average.copy_(narrow(source, average.dtype) if average.is_floating_point() else source)
+        return
+    a, s = (t.to(_wide(average.dtype, source.dtype)) for t in (average, source))
+    # Equal values are kept rather than computed: inf - inf is NaN, and -0 + 0 is +0.
+    average.copy_(narrow(torch.where(a == s, a, (s - a).mul_(weight).add_(a)), average.dtype))
+
+
+def _wide(*dtypes: torch.dtype) -> torch.dtype:
+    wide = torch.float32
+    for dtype in dtypes:
+        wide = torch.promote_types(wide, dtype) if dtype.itemsize > 2 else wide
+    return wide
+
+
+class EmaPlan:
+    """Tracks sorted by who updates them. No average may overlap another, or any source.
+
+    The native part holds raw pointers and no tensors. The caller sees to it that they have not
+    moved, and that autograd learns of the writes if `native` is not empty.
+    """
+
+    def __init__(self, tracks: Sequence[Track]) -> None:
+        averages = len(tracks[0].averages) if tracks else 0
+        by_device = defaultdict(list)
+        for track in tracks:
+            by_device[track.averages[0].device].append(track)
+
+        self.native: list[_cpu.EmaPlan] = []
+        self.rest: list[Track] = []
+        for device, group in by_device.items():
+            if kernels := backends.kernels(device):
+                self.native.append(kernels.plan_ema(group, averages))
+                group = [group[i] for i in self.native[-1].rest]
+            self.rest += group
+        self._twins = [_ForeachEma(self.rest, k) for k in range(averages if self.rest else 0)]
+        self._inference = any(a.is_inference() for track in self.rest for a in track.averages)
+
+    def update(self, weights: Sequence[float]) -> None:
+        if self._twins:
+            with writing(self._inference):
+                for twin, weight in zip(self._twins, weights, strict=True):
+                    twin.update(weight)
+        for plan in self.native:
+            plan.update(weights, -1)
+
+
+class _ForeachEma:
+    """`blend_` for many tensors, at the speed of torch's multi-tensor operators.
+
+    `lerp` spoils infinities and negative zeros, and guarding it takes several more passes. So it
+    gets only the parameters whose averages hold neither, which are found again whenever someone
+    else has written to one. Vectors are packed, and guarded together.
+    """
+
+    _PACKED_SIZE = 8192
+
+    def __init__(self, tracks: list[Track], index: int) -> None:
+        self._copied = [(t.averages[index], t.source) for t in tracks if t.copy]
+        self._pairs = [(t.averages[index], t.source) for t in tracks if not t.copy]
+        self._irregular, self._large = [], []
+        vectors = defaultdict(list)
+        for track in (track for track in tracks if not track.copy):
+            pair = average, _ = track.averages[index], track.source
+            if not self._alike(*pair) or average.dtype not in (torch.float32, torch.float64):
+                self._irregular.append(pair)
+            elif average.ndim == 1 and len(average) <= self._PACKED_SIZE:
+                vectors[average.device, average.dtype].append(pair)
+            else:
+                (self._large if track.parameter else self._irregular).append(pair)
+        self._packs = [_Pack(pairs) for pairs in vectors.values()]
+        self._copies = _columns([pair for pair in self._copied if self._alike(*pair)])
+        self._conversions = [pair for pair in self._copied if not self._alike(*pair)]
+        self._versions: list[int] | None = None
+
+    @staticmethod
+    def _alike(average: Tensor, source: Tensor) -> bool:
+        plain = is_plain(average) and is_plain(source) and not average.is_inference()
+        return plain and average.dtype == source.dtype and average.device == source.device
+
+    def _current_versions(self) -> list[int]:
+        return [average._version for average, _ in self._large]
+
+    def _find_special_values(self) -> None:
+        self._guarded, smooth = list(self._irregular), []
+        for pair in self._large:
+            (self._guarded if _has_special_values(pair[0]) else smooth).append(pair)
+        self._smooth = _columns(smooth)
+
+    def update(self, weight: float) -> None:
+        if self._copies[0]:
+            torch._foreach_copy_(*self._copies)
+        for pair in self._conversions:
+            blend_(*pair, 1)
+        if weight in (0, 1):
+            for pair in self._pairs:
+                blend_(*pair, weight)
+            return
+        if self._current_versions() != self._versions:
+            self._find_special_values()
+        for pack in self._packs:
+            pack.update(weight)
+        for pair in self._guarded:
+            blend_(*pair, weight)
+        if self._smooth[0]:
+            torch._foreach_lerp_(*self._smooth, weight)
+        self._versions = self._current_versions()
+
+
+class _Pack:
+    """Vectors of one dtype, updated as one through memory that is kept between updates."""
+
+    def __init__(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+        self._averages, self._sources = _columns(pairs)
+        sizes = [len(average) for average in self._averages]
+        with torch.inference_mode(False):
+            self._old, self._new = (self._averages[0].new_empty(sum(sizes)) for _ in range(2))
+            self._equal = torch.empty_like(self._old, dtype=torch.bool)
+            self._parts = self._new.split(sizes)
+
+    def update(self, weight: float) -> None:
+        old, new = torch.cat(self._averages, out=self._old), torch.cat(self._sources, out=self._new)
+        torch.eq(old, new, out=self._equal)
+        torch.where(self._equal, old, new.sub_(old).mul_(weight).add_(old), out=new)
+        torch._foreach_copy_(self._averages, self._parts)
+
+
+def _columns(pairs: list[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+
+
+def _has_special_values(tensor: Tensor) -> bool:
+    """Two reductions, which allocate nothing. -0 has the bits of the smallest integer."""
+    if tensor.numel() == 0 or tensor.is_neg():
+        return True
+    bits = tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int64)
+    return bool(~tensor.sum().isfinite() | (bits.amin() == torch.iinfo(bits.dtype).min))

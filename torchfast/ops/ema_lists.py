@@ -1,0 +1,87 @@
+"""The EMA of two lists that may be anything: checks them, and remembers their plans."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from torchfast.ops import backends, memory
+from torchfast.ops.ema import EmaPlan, Track, blend_
+
+_REMEMBERED = 16
+_plans: dict[bytes, EmaPlan] = {}
+
+
+def check_pairs(averages: list[Any], tensors: list[Any]) -> None:
+    """The checks that need no memory, and so can run while torch.compile traces."""
+    if len(averages) != len(tensors):
+        raise ValueError(f"there are {len(averages)} averages for {len(tensors)} tensors")
+    for i, (average, tensor) in enumerate(zip(averages, tensors, strict=True)):
+        for name, value in ((f"averages[{i}]", average), (f"tensors[{i}]", tensor)):
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+            if not (value.is_floating_point() or value.is_complex()):
+                raise TypeError(f"{name} is {value.dtype}; only floating point can be averaged")
+        if tensor.is_complex() and not average.is_complex():
+            raise TypeError(f"tensors[{i}] is complex, but averages[{i}] is {average.dtype}")
+        if average.shape != tensor.shape:
+            raise ValueError(
+                f"averages[{i}] has shape {tuple(average.shape)}, "
+                f"but tensors[{i}] has {tuple(tensor.shape)}"
+            )
+        if average.is_meta != tensor.is_meta:
+            raise ValueError(
+                f"averages[{i}] is on {average.device}, tensors[{i}] on {tensor.device}"
+            )
+
+
+def update_lists_(averages: list[Any], tensors: list[Any], weight: float) -> None:
+    key = _fingerprint(averages, tensors)
+    plan, by_hand = _plans.get(key) if key else None, list[Track]()
+    if plan is None:
+        check_pairs(averages, tensors)
+        apart, by_hand = _split_by_overlap(_distinct_tracks(averages, tensors))
+        if backends.kernels(backends.CPU) is None:  # a plan for the twin pays off only if reused
+            apart, by_hand = [], apart + by_hand
+        plan = EmaPlan(apart)
+        if key and not plan.rest and not by_hand:  # then it holds no tensors
+            if len(_plans) >= _REMEMBERED:
+                _plans.clear()
+            _plans[key] = plan
+
+    plan.update([weight])
+    if plan.native:
+        increment_version(averages)
+    for source, (average,), *_ in by_hand:
+        with memory.writing(average.is_inference()):
+            blend_(average, source.clone() if weight == 1 else source, weight)
+
+
+def _fingerprint(averages: list[Any], tensors: list[Any]) -> bytes | None:
+    kernels = backends.kernels(backends.CPU)
+    if kernels is None or len(averages) != len(tensors):
+        return None
+    return kernels.fingerprint(averages + tensors)
+
+
+def _distinct_tracks(averages: list[Tensor], tensors: list[Tensor]) -> list[Track]:
+    """A pair that is given twice, as tied weights are in a state_dict, counts once."""
+    tracks = {}
+    for i, (average, tensor) in enumerate(zip(averages, tensors, strict=True)):
+        memory.require_readable(average, f"averages[{i}]")
+        memory.require_readable(tensor, f"tensors[{i}]")
+        if memory.overlaps_itself(average):
+            raise ValueError(f"averages[{i}] is expanded: its elements share memory. Clone it")
+        tracks[memory.identity(average), memory.identity(tensor)] = Track(tensor, (average,))
+    return list(tracks.values())
+
+
+def _split_by_overlap(tracks: list[Track]) -> tuple[list[Track], list[Track]]:
+    """Tracks that can run at once, and those that share written memory and must run in order."""
+    count = len(tracks)
+    tensors = [track.averages[0] for track in tracks] + [track.source for track in tracks]
+    tangled = {
+        i % count for group in memory.overlapping(tensors) if group[0] < count for i in group
+    }
+    apart = [track for i, track in enumerate(tracks) if i not in tangled]
+    return apart, [tracks[i] for i in sorted(tangled)]

@@ -1,0 +1,56 @@
+"""The ops that run inside a training step, and their `torch.ops.torchfast` forms.
+
+Eager calls skip the dispatcher. Under torch.compile they become one node that declares its
+mutation. `torch.library.custom_op` would import torch._dynamo, so the low-level calls are used.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from torchfast import _checks
+from torchfast.ops import ema_lists, rnn
+
+
+def ema_update_(
+    averages: Iterable[Tensor], tensors: Iterable[Tensor], decay: float | Tensor
+) -> None:
+    """Does `average += (1 - decay) * (tensor - average)` for each pair, in one native call.
+
+    The two tensors of a pair have one shape and any float dtypes. Where they are equal the
+    average keeps its bits, and decay 0 copies. A pair that is given twice counts once.
+    """
+    if isinstance(averages, Tensor) or isinstance(tensors, Tensor):
+        raise TypeError("averages and tensors must be lists of tensors; write [tensor] for one")
+    averages, tensors = list(averages), list(tensors)
+    if not torch.compiler.is_compiling():
+        return _ema_update_(averages, tensors, decay)
+    ema_lists.check_pairs(averages, tensors)
+    if averages:
+        # As a tensor, a decay that changes at every step does not cause a recompilation.
+        scalar = torch.ones((), dtype=torch.float64, device="cpu") * decay
+        torch.ops.torchfast.ema_update_(averages, tensors, scalar)
+
+
+def _ema_update_(averages: list[Tensor], tensors: list[Tensor], decay: float | Tensor) -> None:
+    if isinstance(decay, Tensor):
+        if decay.numel() != 1:
+            raise ValueError(f"decay must be one number, not a tensor of {decay.numel()}")
+        decay = decay.item()
+    ema_lists.update_lists_(averages, tensors, 1 - _checks.real("decay", decay, 0, 1))
+
+
+def add_tokens_(total: Tensor, lengths: Tensor) -> None:
+    compiling = torch.compiler.is_compiling()
+    (torch.ops.torchfast.add_tokens_ if compiling else rnn.add_tokens_)(total, lengths)
+
+
+_library = torch.library.Library("torchfast", "DEF")
+for _schema, _function in (
+    ("ema_update_(Tensor(a!)[] averages, Tensor[] tensors, Tensor decay) -> ()", _ema_update_),
+    ("add_tokens_(Tensor(a!) total, Tensor lengths) -> ()", rnn.add_tokens_),
+):
+    _name = _library.define(_schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(_name, _function, "CompositeExplicitAutograd")
+    _library.impl(_name, lambda *args: None, "Meta")

@@ -1,0 +1,101 @@
+"""Loads the native modules on first use, and remembers why one is unavailable."""
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+if TYPE_CHECKING:
+    from torchfast.ops._cpu import Device
+
+
+class Loaded(NamedTuple):
+    """The kernels of one device, or the reason why there are none."""
+
+    kernels: "Device | None"
+    reason: str = ""
+    module: Any = None
+
+
+def load(name: str, connect: Callable[[Any], Loaded]) -> Loaded:
+    """Imports a native module and hands it to `connect`. A broken binary warns."""
+    qualified = f"{__package__}.{name}"
+    if importlib.util.find_spec(qualified) is None:
+        return Loaded(None, f"{name} is not compiled: {_build_note(name)}")
+    try:
+        return connect(importlib.import_module(qualified))
+    except Exception as error:  # a broken binary can raise anything
+        reason = f"{name} is installed but did not load: {type(error).__name__}: {error}"
+        warnings.warn(f"torchfast uses pure torch, because {reason}", RuntimeWarning, stacklevel=2)
+        return Loaded(None, reason)
+
+
+def _build_note(name: str) -> str:
+    try:
+        return json.loads(Path(__file__).with_name("build.json").read_text())[name]
+    except (OSError, ValueError, KeyError):
+        return "there is no build for this Python"
+
+
+@functools.cache
+def load_cpu() -> Loaded:
+    def connect(module: Any) -> Loaded:
+        module.set_parallel_for(0 if _forked else _parallel_for())
+        return Loaded(module.Device(torch.Tensor, torch.nn.Parameter), module=module)
+
+    return load("_cpu", connect)
+
+
+@functools.cache
+def _parallel_for() -> int:
+    """The address of torch_parallel_for, from torch's stable C interface, or 0."""
+    try:
+        # A lookup in torch's extension module also searches the libraries that it links.
+        function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    except (OSError, AttributeError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def why_serial() -> str:
+    """Why the kernels do not use torch's threads, if they do not."""
+    if _forked:
+        return "this process was forked"
+    return "" if _parallel_for() else "this torch does not export torch_parallel_for"
+
+
+# OpenMP's threads do not survive a fork, and a child that waits for them hangs.
+_forked = False
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+    if load_cpu.cache_info().currsize and (module := load_cpu().module):
+        module.set_parallel_for(0)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextmanager
+def fork_safe() -> Iterator[None]:
+    """Keeps torch's own operators to one thread in a forked child."""
+    threads = torch.get_num_threads() if _forked else 1
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)

@@ -1,0 +1,91 @@
+"""What memory tensors occupy. Both backends rely on these answers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from torchfast.ops.loader import fork_safe
+
+_PLAIN = (Tensor, nn.Parameter)
+
+
+def _address(tensor: Tensor) -> int | None:
+    try:
+        return tensor.data_ptr() if type(tensor) in _PLAIN and not tensor.is_meta else None
+    except RuntimeError:  # sparse, batched by vmap, and the like
+        return None
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether this is an ordinary strided tensor with memory of its own."""
+    return _address(tensor) is not None
+
+
+def _extent(tensor: Tensor) -> int:
+    """Bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():  # as all empty tensors are
+        return tensor.nbytes
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
+def require_readable(tensor: Tensor, name: str) -> None:
+    """Refuses a tensor that torch's own operators would fail or crash on."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; only dense ones are supported")
+    if is_plain(tensor) and (extent := _extent(tensor)):
+        needed = int(tensor.storage_offset()) * tensor.itemsize + extent
+        if (found := tensor.untyped_storage().nbytes()) < needed:
+            raise ValueError(f"the storage of {name} was freed: it has {found} of {needed} bytes")
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """Whether two indices may name one element, as after `expand` or `unfold`."""
+    if tensor.is_contiguous():
+        return False
+    reach = 0
+    for step, n in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if n > 1 and step <= reach:
+            return True
+        reach += (n - 1) * step
+    return False
+
+
+def identity(tensor: Tensor) -> object:
+    """Equal for two tensors exactly when they are the same view of the same memory."""
+    if not is_plain(tensor):
+        return id(tensor)
+    layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
+    return tensor.device, tensor.data_ptr(), *layout
+
+
+def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+    """The positions of each group of tensors whose memory may overlap."""
+    spans = []
+    for position, tensor in enumerate(tensors):
+        if (start := _address(tensor)) is not None:
+            spans.append((tensor.get_device(), start, start + _extent(tensor), position))
+        else:  # all that can be seen is whether it is the same object
+            spans.append((-2, id(tensor), id(tensor) + 1, position))
+    group: list[int] = []
+    reach = (-3, 0)
+    for device, start, stop, position in sorted(spans):
+        if start == stop:
+            continue
+        if (device, start) >= reach:
+            if len(group) > 1:
+                yield sorted(group)
+            group = []
+        group.append(position)
+        reach = max(reach, (device, stop))
+    if len(group) > 1:
+        yield sorted(group)
+
+
+@contextmanager
+def writing(inference: bool) -> Iterator[None]:
+    """Lets the twins write in place wherever the kernels can: also to inference tensors."""
+    with fork_safe(), torch.inference_mode() if inference else torch.no_grad():
+        yield
