@@ -27,3 +27,20 @@ pybind11_add_module(_cpu NO_EXTRAS
   csrc/core/isa.cpp csrc/core/threads.cpp
   csrc/cpu/ema.cpp csrc/cpu/fold.cpp csrc/cpu/rnn.cpp)
 target_link_libraries(_cpu PRIVATE bindings)
+
+if(TORCHFAST_CUDA)
+  include(cmake/architectures.cmake)
+  enable_language(CUDA)
+  set(CMAKE_CUDA_STANDARD 17)
+  find_package(CUDAToolkit REQUIRED)
+  pybind11_add_module(_cuda NO_EXTRAS
+    csrc/bindings/cuda_module.cpp csrc/cuda/ema.cu csrc/cuda/fold.cu csrc/cuda/rnn.cu)
+  target_link_libraries(_cuda PRIVATE bindings CUDA::cudart_static)
+  # The runtime's symbols stay private, so that they never meet those of torch's runtime.
+  target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")
+  target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--threads=0>")
+endif()
+
+if(TORCHFAST_TESTS)
+  add_subdirectory(tests/native)
+endif()

@@ -3,10 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-NATIVE := setup.py pyproject.toml CMakeLists.txt $(shell find csrc -type f)
+NATIVE := setup.py pyproject.toml CMakeLists.txt $(shell find csrc cmake -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test check lint bench
+.PHONY: demo test check lint bench gpu-check gpu-deps
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -26,8 +26,21 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	mkdir -p build
-	$(BIN)/pytest -q benchmarks --benchmark-quiet --benchmark-json build/benchmarks.json
+	$(BIN)/pytest -q benchmarks -k "not cuda" --benchmark-quiet --benchmark-json build/benchmarks.json
 	$(BIN)/python benchmarks/report.py build/benchmarks.json --docs
+
+# Offline, with the torch, nvcc, pybind11, CMake and ninja that are installed.
+gpu-check:
+	PYTHON=$(PYTHON) bash scripts/gpu-check
+
+# Fetches what gpu-check needs besides, to be carried to a machine without a network.
+GPU_PYTHON ?= 3.12
+GPU_TORCHVISION ?= 0.26.0
+FETCH = $(PYTHON) -m pip install --upgrade --no-compile --target build/gpu-deps --only-binary=:all: \
+	--python-version $(GPU_PYTHON) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
+gpu-deps:
+	$(FETCH) pytest pytest-benchmark hypothesis rich pillow
+	$(FETCH) --no-deps torchvision==$(GPU_TORCHVISION)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -12,7 +12,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 ROOT = Path(__file__).resolve().parent
-MODULES = ["_cpu"]
+MODULES = ["_cpu", "_cuda"]
 WANTED = {"auto": MODULES, "cpu": ["_cpu"], "cuda": MODULES, "none": []}
 MODE = os.environ.get("TORCHFAST_BUILD", "").strip().lower() or "auto"
 if MODE not in WANTED:
@@ -54,9 +54,12 @@ class CMakeBuild(build_ext):
     def compile(self, module: str, filename: str) -> Path:
         import pybind11
 
-        folder = Path(self.build_temp).resolve() / "cmake"
+        if module == "_cuda" and not (os.environ.get("CUDACXX") or shutil.which("nvcc")):
+            raise CompileError("nvcc is not on PATH, and CUDACXX is not set")
+        folder = Path(self.build_temp).resolve() / module
         run(
             *("cmake", "--fresh", "-S", ROOT, "-B", folder, "-G", "Ninja"),
+            f"-DTORCHFAST_CUDA={module == '_cuda'}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
         )

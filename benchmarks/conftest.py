@@ -33,7 +33,7 @@ def _fixed_conditions():
 
 @pytest.fixture
 def race(benchmark):
-    """The first peer is the one that `must` and `aim` refer to. `prepare` runs before every call."""
+    """`must` and `aim` refer to the first peer. `prepare` runs before every call."""
 
     def run(work, ours, peers, *, must=None, aim=None, rounds=40, prepare=None, moved=None):
         prepare = synchronized(prepare or (lambda: None))
@@ -60,11 +60,13 @@ def copy_bandwidth(device):
     return 2 * source.nbytes / statistics.median(seconds(copy) for _ in range(11))
 
 
-def pytest_benchmark_update_machine_info(machine_info):
+def pytest_benchmark_update_machine_info(config, machine_info):
+    on_gpu = config.getoption("keyword") == "cuda"
     torch.set_num_threads(THREADS)
     machine_info["torchfast"] = {
         "torch": torch.__version__,
         "threads": THREADS,
         "isa": torchfast.ops.backends.describe()["instruction set"],
-        "copy": copy_bandwidth("cpu"),
+        "copy": copy_bandwidth("cuda" if on_gpu else "cpu"),
+        "gpu": on_gpu and torch.cuda.get_device_name(),
     }

@@ -5,18 +5,11 @@ import torch
 from timm.utils import ModelEmaV3
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from workloads import build, drift, floats
+from workloads import DECAY, build, floats, foreach_peer, race_update
 
 import torchfast
 
-DECAY = 0.999
 TARGETS = {"MobileNetV3-small": (1.6, 2.2), "ResNet-50": (1.3, 1.6), "ViT-B/16": (1.3, 1.6)}
-
-
-def foreach_peer(model):
-    sources = floats(model)
-    averages = [tensor.clone() for tensor in sources]
-    return {"`_foreach_lerp_`": lambda: torch._foreach_lerp_(averages, sources, 1 - DECAY)}
 
 
 def library_peers(model):
@@ -33,12 +26,6 @@ def library_peers(model):
         "`AveragedModel`": lambda: averaged.update_parameters(model),
         "`state_dict` loop": loop,
     }
-
-
-def race_update(race, work, model, peers, **options):
-    ema = torchfast.ModelEMA(model, DECAY, tau=0)
-    drift(model)
-    race(work, ema.update, peers, moved=3 * sum(t.nbytes for t in floats(model)), **options)
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -60,6 +47,13 @@ def test_update_without_the_extension(race, name):
     rounds = 400 if name == "MobileNetV3-small" else 60
     with torchfast.use_backend("torch"):
         race_update(race, work, model, foreach_peer(model), must=0.75, aim=1, rounds=rounds)
+
+
+def test_update_beside_the_memory_limit(race):
+    """No update can be faster than reading both sets of weights, here as two flat tensors."""
+    model = build("ResNet-50")
+    flat = torch.ones(2 * sum(tensor.numel() for tensor in floats(model)))
+    race_update(race, "EMA, ResNet-50", model, {"only reading the same bytes": flat.sum})
 
 
 @pytest.mark.parametrize("count", [3, 10])

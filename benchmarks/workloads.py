@@ -1,11 +1,15 @@
-"""The models that the benchmarks use."""
+"""The models and races that the CPU and GPU benchmarks share."""
 
 import itertools
 
 import torch
 import torchvision
 from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+import torchfast
+
+DECAY = 0.999
 MODELS = {
     "MobileNetV3-small": "mobilenet_v3_small",
     "MobileNetV2": "mobilenet_v2",
@@ -41,3 +45,34 @@ def conv_bn_pairs(model):
         for conv, bn in itertools.pairwise(model.modules())
         if isinstance(conv, nn.Conv2d) and isinstance(bn, nn.BatchNorm2d)
     ]
+
+
+def foreach_peer(model):
+    sources = floats(model)
+    averages = [tensor.clone() for tensor in sources]
+    return {"`_foreach_lerp_`": lambda: torch._foreach_lerp_(averages, sources, 1 - DECAY)}
+
+
+def race_update(race, work, model, peers, **options):
+    ema = torchfast.ModelEMA(model, DECAY, tau=0)
+    drift(model)
+    race(work, ema.update, peers, moved=3 * sum(t.nbytes for t in floats(model)), **options)
+
+
+def race_pairs(race, work, pairs, **options):
+    originals = [conv.weight.detach().clone() for conv, _ in pairs]
+
+    @torch.no_grad()
+    def unfold():
+        for (conv, _), original in zip(pairs, originals, strict=True):
+            conv.weight.copy_(original)
+            conv.bias = None
+
+    @torch.no_grad()
+    def loop():
+        for conv, bn in pairs:
+            statistics = bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
+            conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+
+    peers = {"`fuse_conv_bn_weights` loop": loop}
+    race(work, lambda: torchfast.fuse_pairs_(pairs), peers, prepare=unfold, **options)

@@ -1,5 +1,8 @@
 """Every op's tests take `device`, and so run once per backend and device."""
 
+import contextlib
+
+import emulation
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -23,10 +26,14 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["native-cpu", "torch-cpu"])
+@pytest.fixture(params=["native-cpu", "torch-cpu", "native-emulated", "native-cuda", "torch-cuda"])
 def device(request):
     """`use_backend("native")` raises if the extension did not load, which fails the test."""
     backend, name = request.param.split("-")
-    with torchfast.use_backend(backend):
-        assert torchfast.backend(name) == backend
-        yield torch.device(name)
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    place = torch.device("cuda:0" if name == "cuda" else "cpu")
+    route = emulation.cpu_as_cuda() if name == "emulated" else contextlib.nullcontext()
+    with route, torchfast.use_backend(backend):
+        assert torchfast.backend(place) == backend
+        yield place

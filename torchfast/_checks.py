@@ -19,6 +19,6 @@ def real(name: str, value: Any, minimum: float = 0.0, maximum: float = float("in
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not minimum <= value <= maximum:  # also refuses NaN
+    if not minimum <= float(value) <= maximum:  # also refuses NaN
         raise ValueError(f"{name} must be between {minimum:g} and {maximum:g}, not {value}")
     return float(value)

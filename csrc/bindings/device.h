@@ -21,7 +21,7 @@ struct Plan {
 };
 
 template <class Device>
-auto bind_ema(py::module_& module, py::class_<Device>& device_class) {
+void bind_ema(py::module_& module, py::class_<Device>& device_class) {
   using Kernel = typename Device::Ema;
   using EmaPlan = Plan<Device, Kernel>;
   device_class.def("plan_ema", [](const Device& device, const py::list& tracks, int averages) {
@@ -31,11 +31,16 @@ auto bind_ema(py::module_& module, py::class_<Device>& device_class) {
     return EmaPlan{device, device.template make<Kernel>(std::move(work.items), averages),
                    work.taken, work.rest};
   });
-  return py::class_<EmaPlan>(module, "EmaPlan", py::module_local())
+  py::class_<EmaPlan>(module, "EmaPlan", py::module_local())
       .def_readonly("rest", &EmaPlan::rest)
       .def("update",
            [](EmaPlan& plan, const std::vector<double>& weights, double noise) {
              plan.device.run(plan.kernel, &Kernel::update, ema_step(weights, noise));
+           })
+      .def("update_from",
+           [](EmaPlan& plan, py::handle tensor) {
+             const EmaStep* step = ema_step_in(plan.device.gate, plan.device.place, tensor);
+             plan.device.run(plan.kernel, &Kernel::update_from, step);
            })
       .def("sources_are_finite",
            [](EmaPlan& plan) { return plan.device.run(plan.kernel, &Kernel::sources_are_finite); });

@@ -37,6 +37,15 @@ EmaStep ema_step(const std::vector<double>& weights, double noise) {
   return step;
 }
 
+const EmaStep* ema_step_in(const Gate& gate, Place place, py::handle tensor) {
+  const auto view = gate.admit(tensor, place);
+  if (!view || view->dtype != DType::kFloat64 || !view->is_dense() ||
+      view->extent() != sizeof(EmaStep)) {
+    throw py::value_error("the step must be a float64 tensor on the plan's device");
+  }
+  return reinterpret_cast<const EmaStep*>(view->data);
+}
+
 std::optional<FoldJob> fold_job(const Gate& gate, Place place, const py::tuple& fold) {
   const auto weight = gate.admit(fold[0], place);
   if (!weight || !is_float(weight->dtype) || !weight->is_dense()) return {};

@@ -13,6 +13,8 @@ namespace torchfast {
 std::optional<EmaSegment> ema_segment(const Gate& gate, Place place, const py::tuple& track,
                                       int averages);
 EmaStep ema_step(const std::vector<double>& weights, double noise);
+// Throws unless `tensor` holds an EmaStep in float64.
+const EmaStep* ema_step_in(const Gate& gate, Place place, py::handle tensor);
 std::optional<FoldJob> fold_job(const Gate& gate, Place place, const py::tuple& fold);
 
 // `cell` is an ops.rnn.Cell; `operands` and `results` are int64 matrices in RnnJob's order.

@@ -12,6 +12,7 @@ class Ema {
   Ema(std::vector<EmaSegment> segments, int averages);
 
   void update(const EmaStep& step) const;
+  void update_from(const EmaStep* step) const { update(*step); }
   bool sources_are_finite() const;
 
  private:

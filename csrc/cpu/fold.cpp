@@ -9,13 +9,8 @@ namespace torchfast::cpu {
 constexpr int64_t kGrain = 1 << 15;
 
 Fold::Fold(std::vector<FoldJob> jobs) : jobs_(std::move(jobs)) {
-  int64_t channels = 0;
-  for (FoldJob& job : jobs_) {
-    job.first_channel = channels;
-    channels += job.channels();
-    range_.append(job.size());
-  }
-  scratch_.resize(channels);
+  for (const FoldJob& job : jobs_) range_.append(job.size());
+  scratch_.resize(number_channels(jobs_.data(), jobs_.size()));
 }
 
 int64_t Fold::check() {

@@ -133,6 +133,16 @@ struct FoldJob {
   }
 };
 
+// Gives each job its place in the scratch memory, and returns the size of that.
+inline int64_t number_channels(FoldJob* jobs, size_t count) {
+  int64_t channels = 0;
+  for (size_t i = 0; i < count; ++i) {
+    jobs[i].first_channel = channels;
+    channels += jobs[i].channels();
+  }
+  return channels;
+}
+
 // Orders faults by job, then by kind, so that a minimum picks the same one on every backend.
 TF_INLINE int64_t fault_code(int64_t job, FoldFault fault) { return job * kNoFoldFault + fault; }
 constexpr int64_t kNoFaultCode = INT64_MAX;

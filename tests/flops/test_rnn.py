@@ -10,7 +10,7 @@ from torchfast import RNNFlopMeter, RNNFlops, rnn_flops, rnn_flops_array
 
 
 @st.composite
-def options(draw, sizes=st.integers(2, 9), layers=st.integers(1, 3)):
+def options(draw, sizes, layers):
     kind, hidden = draw(st.sampled_from(["RNN", "GRU", "LSTM"])), draw(sizes)
     chosen = {"input_size": draw(sizes), "hidden_size": hidden, "num_layers": draw(layers)}
     chosen |= {"bidirectional": draw(st.booleans()), "bias": draw(st.booleans())}
@@ -32,7 +32,7 @@ def by_the_table(
     return RNNFlops(tokens * directions * macs, tokens * directions * elementwise)
 
 
-@given(options(), st.booleans())
+@given(options(st.integers(2, 9), st.integers(1, 3)), st.booleans())
 def test_each_matrix_weight_is_used_once_per_token(case, batch_first):
     module = getattr(nn, case[0])(**case[1], batch_first=batch_first)
     found = rnn_flops(module, torch.empty(5, 3, module.input_size))

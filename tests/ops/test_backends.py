@@ -60,7 +60,7 @@ def test_without_a_working_binary_it_falls_back_and_says_why(tmp_path, broken, w
             warnings.simplefilter("always")
             for _ in range(2):
                 torchfast.ema_update_([average], [torch.ones(1)], 0.5)
-        with pytest.raises(RuntimeError, match="pip install \\\\."), torchfast.use_backend("native"):
+        with pytest.raises(RuntimeError, match="pip install"), torchfast.use_backend("native"):
             pass
         print(len(caught), average.item(), torchfast.backend())
         torchfast.cli.main(["info"])

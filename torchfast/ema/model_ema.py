@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from torchfast import _checks
 from torchfast._modules import copy_model, like, unwrap
+from torchfast.ema.count import UpdateCount
 from torchfast.ema.pairing import Pairing, average_dtype
 from torchfast.ema.schedules import ExponentialRamp
 from torchfast.ema.slots import require_match
+from torchfast.ops import backends
 
 _FORMAT = 1
 
@@ -29,11 +31,20 @@ class ModelEMA:
     def __init__(
         self, model: nn.Module, decay: float = 0.9999, tau: float = 2000, updates: int = 0
     ) -> None:
-        self.decay: Callable[[int], float] = ExponentialRamp(decay, tau)
-        self.updates = _checks.integer("updates", updates)
+        self.decay: Callable[[Any], Any] = ExponentialRamp(decay, tau)
+        self._count = UpdateCount(_checks.integer("updates", updates))
         self.ema: nn.Module = copy_model(model, _initial_average).eval()
         self._lock = threading.Lock()
-        self._pairing: Pairing | None = Pairing(model, [self.ema])
+        self._pairing: Pairing | None = None
+        self._paired_with(model)
+
+    @property
+    def updates(self) -> int:
+        return self._count.get()
+
+    @updates.setter
+    def updates(self, value: int) -> None:
+        self._count.set(_checks.integer("updates", value))
 
     def update(self, model: nn.Module | None = None) -> None:
         """Counts an update, and moves the average towards `model` (by default the last one)."""
@@ -43,10 +54,14 @@ class ModelEMA:
 
     def _update(self, model: nn.Module | None) -> None:
         with self._lock:
-            decay = _checks.real("the decay", self.decay(self.updates + 1), 0, 1)
             pairing, _pinned = self._paired_with(model)
-            self.updates += 1
-            pairing.update([1 - decay])
+            if backends.capturing(pairing.device):
+                n = self._count.advance_in_graph()
+                pairing.update(n.new_ones(1) - self.decay(n))
+            else:
+                count = self.updates + 1
+                pairing.update([1 - _checks.real("the decay", self.decay(count), 0, 1)])
+                self._count.set(count)
 
     def _paired_with(self, model: nn.Module | None) -> tuple[Pairing, object]:
         """A pairing that is up to date, and the object that keeps its memory alive."""
@@ -56,10 +71,13 @@ class ModelEMA:
                 raise ValueError("a copied or unpickled ModelEMA has no model; call update(model)")
             model = pairing.model
         while True:
-            if pairing and pairing.model is model and pairing.copies[0] is self.ema:
-                if (pinned := pairing.watch.pin()) is not None:
-                    return pairing, pinned
+            same = pairing and pairing.model is model and pairing.copies[0] is self.ema
+            if pairing and same and (pinned := pairing.watch.pin()) is not None:
+                return pairing, pinned
+            if pairing and backends.capturing(pairing.device):
+                raise RuntimeError("the model has changed; call update() once before the capture")
             pairing = self._pairing = Pairing(model, [self.ema])
+            self._count.reserve(pairing.device)
 
     def update_attr(
         self,

@@ -44,8 +44,9 @@ class Pairing:
             self._written += averages
         self.plan = EmaPlan(list(tracks.values()))
         self.watch = Watch(seen)
+        self.device = self._written[0].device if self._written else torch.device("cpu")
 
-    def update(self, weights: Sequence[float]) -> None:
+    def update(self, weights: Sequence[float] | Tensor) -> None:
         """The caller holds the result of `watch.pin()`."""
         if self.plan.native:  # first, while the watch has left these tensors in the cache
             increment_version(self._written)

@@ -1,7 +1,11 @@
-"""Decay schedules: functions from the number of updates to the decay."""
+"""Decay schedules: functions from the number of updates to the decay.
+
+While a CUDA graph is captured, the number is a float64 tensor on the device.
+"""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from torchfast import _checks
 
@@ -17,5 +21,5 @@ class ExponentialRamp:
         _checks.real("decay", self.decay, 0, 1)
         _checks.real("tau", self.tau)
 
-    def __call__(self, n: int) -> float:
-        return self.decay * (1 - math.exp(-n / self.tau)) if self.tau else self.decay
+    def __call__(self, n: Any) -> Any:
+        return self.decay * (1 - math.e ** (-n / self.tau)) if self.tau else self.decay

@@ -46,16 +46,12 @@ _KINDS = {
 
 
 def _describe(module: Any) -> tuple[Cell, Config]:
-    for kind, (stack, cell) in _KINDS.items():
-        if isinstance(module, stack | cell):
-            config = Config(module.input_size, module.hidden_size, bias=int(module.bias))
-            if isinstance(module, stack):
-                config = config._replace(
-                    num_layers=module.num_layers,
-                    bidirectional=int(module.bidirectional),
-                    proj_size=module.proj_size,
-                )
-            return CELLS[kind], config
+    for kind, classes in _KINDS.items():
+        if issubclass(type(module), classes):
+            stack = [
+                getattr(module, name, Config._field_defaults[name]) for name in Config._fields[2:]
+            ]
+            return CELLS[kind], Config(module.input_size, module.hidden_size, *map(int, stack))
     raise TypeError(f"module must be an RNN, GRU, LSTM or their cell, not {type(module).__name__}")
 
 
@@ -84,7 +80,7 @@ def _integers(name: str, values: Integers, flags: bool = False) -> Tensor:
         if array.size and array.dtype.kind == "u" and array.max() >= 2**63:
             raise OverflowError(f"{name} must fit int64, but has {array.max()}")
         values = torch.from_numpy(
-            np.require(array, bool if array.dtype == bool else np.int64, "CW")
+            np.require(array, bool if array.dtype == bool else np.int64, ["C", "W"])
         )
     if values.is_floating_point() or values.is_complex() or (values.dtype is torch.bool) > flags:
         raise TypeError(f"{name} must be integers, not {values.dtype}")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 CPU = torch.device("cpu")
 _NAMES = ("auto", "native", "torch")
 _override: ContextVar[str | None] = ContextVar("torchfast_backend", default=None)
+_forced: ContextVar["tuple[Device | None] | None"] = ContextVar("torchfast_kernels", default=None)
 
 
 def _valid(name: str, origin: str) -> str:
@@ -34,11 +35,19 @@ def requested() -> str:
 def availability(device: torch.device) -> Loaded:
     if device.type == "cpu":
         return load_cpu()
+    if device.type == "cuda":
+        from torchfast.ops import cuda  # it imports the ops, for its self-check
+
+        if device.index is None and (reason := cuda.why_unusable()):
+            return Loaded(None, reason)
+        return cuda.load_cuda(torch.cuda.current_device() if device.index is None else device.index)
     return Loaded(None, f"there are no kernels for {device.type} devices")
 
 
 def kernels(device: torch.device) -> "Device | None":
     """The native kernels to use on `device`; None means the torch path."""
+    if candidate := _forced.get():
+        return candidate[0]
     choice = requested()
     if choice == "torch" or device.type == "meta":
         return None
@@ -50,6 +59,26 @@ def kernels(device: torch.device) -> "Device | None":
             "`TORCHFAST_BUILD=cpu pip install .` (or =cuda) in a checkout of torchfast."
         )
     return loaded.kernels
+
+
+def inspector() -> "Device | None":
+    """The CPU module's kernels, which can describe the tensors of any device."""
+    return None if requested() == "torch" else load_cpu().kernels
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether work for `device` is being recorded into a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def forced(candidate: "Device | None") -> Iterator[None]:
+    """Runs the ops with kernels that have yet to prove themselves, in this thread only."""
+    token = _forced.set((candidate,))
+    try:
+        yield
+    finally:
+        _forced.reset(token)
 
 
 def backend(device: torch.device | str | int = "cpu") -> Literal["native", "torch"]:
@@ -75,6 +104,14 @@ def describe() -> dict[str, str]:
         facts["instruction set"] = module.isa()
     reason = why_serial() if module else ""
     facts["threads"] = f"1, because {reason}" if reason else f"{torch.get_num_threads()} (torch's)"
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    for index in range(cards):
+        name = f"cuda:{index} backend ({torch.cuda.get_device_name(index)})"
+        facts[name] = _state(torch.device("cuda", index))
+    if not cards:
+        facts["cuda backend"] = _state(torch.device("cuda"))
+    if torch.backends.mps.is_available():
+        facts["mps backend"] = _state(torch.device("mps"))
     return facts
 
 

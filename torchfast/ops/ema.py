@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 from torchfast.ops import backends
-from torchfast.ops.memory import is_plain, writing
+from torchfast.ops.memory import is_plain, overlapping, writing
 from torchfast.ops.rounding import narrow
 
 if TYPE_CHECKING:
     from torchfast.ops import _cpu
+
+
+MAX_AVERAGES = 8
+Pair = tuple[Tensor, Tensor]
 
 
 class Track(NamedTuple):
@@ -25,17 +29,21 @@ class Track(NamedTuple):
     parameter: bool = False  # unlike a buffer, it does not turn into a mask of -inf
 
 
-def blend_(average: Tensor, source: Tensor, weight: float) -> None:
+def blend_(average: Tensor, source: Tensor, weight: float | Tensor) -> None:
     """The reference: any dtypes, layouts and devices, and the kernels' result bit for bit."""
-    if weight == 0:
+    source, known = source.to(average.device), not isinstance(weight, Tensor)
+    if known and weight == 0:
         return
-    source = source.to(average.device)
-    if weight == 1:
-        average.copy_(narrow(source, average.dtype) if average.is_floating_point() else source)
+    if known and weight == 1:
+        converted = narrow(source, average.dtype) if average.is_floating_point() else source
+        average.copy_(converted.clone() if any(overlapping([average, converted])) else converted)
         return
     a, s = (t.to(_wide(average.dtype, source.dtype)) for t in (average, source))
     # Equal values are kept rather than computed: inf - inf is NaN, and -0 + 0 is +0.
-    average.copy_(narrow(torch.where(a == s, a, (s - a).mul_(weight).add_(a)), average.dtype))
+    moved = torch.where(a == s, a, (s - a).mul_(weight).add_(a))
+    if isinstance(weight, Tensor):  # its value stays on the device
+        moved = torch.where(weight == 1, s, torch.where(weight == 0, a, moved))
+    average.copy_(narrow(moved, average.dtype))
 
 
 def _wide(*dtypes: torch.dtype) -> torch.dtype:
@@ -48,33 +56,52 @@ def _wide(*dtypes: torch.dtype) -> torch.dtype:
 class EmaPlan:
     """Tracks sorted by who updates them. No average may overlap another, or any source.
 
-    The native part holds raw pointers and no tensors. The caller sees to it that they have not
-    moved, and that autograd learns of the writes if `native` is not empty.
+    `in_order` are tracks that break that rule; they run last, one by one. The native part holds
+    raw pointers and no tensors. The caller sees to it that these have not moved, and that
+    autograd learns of the writes if `native` is not empty.
     """
 
-    def __init__(self, tracks: Sequence[Track]) -> None:
-        averages = len(tracks[0].averages) if tracks else 0
+    def __init__(self, tracks: Sequence[Track], in_order: Sequence[Track] = ()) -> None:
+        count = len(tracks[0].averages) if tracks else 0
         by_device = defaultdict(list)
         for track in tracks:
             by_device[track.averages[0].device].append(track)
 
-        self.native: list[_cpu.EmaPlan] = []
-        self.rest: list[Track] = []
+        self.native: dict[torch.device, _cpu.EmaPlan] = {}
+        self._apart: list[Track] = []
         for device, group in by_device.items():
             if kernels := backends.kernels(device):
-                self.native.append(kernels.plan_ema(group, averages))
-                group = [group[i] for i in self.native[-1].rest]
-            self.rest += group
-        self._twins = [_ForeachEma(self.rest, k) for k in range(averages if self.rest else 0)]
+                self.native[device] = kernels.plan_ema(group, count)
+                group = [group[i] for i in self.native[device].rest]
+            self._apart += group
+        self._in_order = list(in_order)
+        self.rest = self._apart + self._in_order
+        self._twins: list[_ForeachEma] = []
         self._inference = any(a.is_inference() for track in self.rest for a in track.averages)
 
-    def update(self, weights: Sequence[float]) -> None:
-        if self._twins:
+    def update(self, weights: Sequence[float] | Tensor) -> None:
+        """One weight per average. A float64 tensor of them is read on the device, when it runs."""
+        if self.rest:
             with writing(self._inference):
-                for twin, weight in zip(self._twins, weights, strict=True):
-                    twin.update(weight)
-        for plan in self.native:
-            plan.update(weights, -1)
+                self._update_rest(weights)
+        for device, plan in self.native.items():
+            if isinstance(weights, Tensor):
+                step = weights.new_full((1 + MAX_AVERAGES,), -1, device=device)
+                step[1 : 1 + len(weights)] = weights
+                plan.update_from(step)
+            else:
+                plan.update(weights, -1)
+
+    def _update_rest(self, weights: Sequence[float] | Tensor) -> None:
+        singly = self.rest
+        if not isinstance(weights, Tensor):
+            singly = self._in_order
+            self._twins = self._twins or [_ForeachEma(self._apart, k) for k in range(len(weights))]
+            for twin, weight in zip(self._twins, weights, strict=True):
+                twin.update(weight)
+        for track in singly:
+            for k, average in enumerate(track.averages):
+                blend_(average, track.source, 1 if track.copy else weights[k])
 
 
 class _ForeachEma:
@@ -90,7 +117,8 @@ class _ForeachEma:
     def __init__(self, tracks: list[Track], index: int) -> None:
         self._copied = [(t.averages[index], t.source) for t in tracks if t.copy]
         self._pairs = [(t.averages[index], t.source) for t in tracks if not t.copy]
-        self._irregular, self._large = [], []
+        self._irregular: list[Pair] = []
+        self._large: list[Pair] = []
         vectors = defaultdict(list)
         for track in (track for track in tracks if not track.copy):
             pair = average, _ = track.averages[index], track.source
@@ -114,7 +142,7 @@ class _ForeachEma:
         return [average._version for average, _ in self._large]
 
     def _find_special_values(self) -> None:
-        self._guarded, smooth = list(self._irregular), []
+        self._guarded, smooth = list(self._irregular), list[Pair]()
         for pair in self._large:
             (self._guarded if _has_special_values(pair[0]) else smooth).append(pair)
         self._smooth = _columns(smooth)
@@ -142,7 +170,7 @@ class _ForeachEma:
 class _Pack:
     """Vectors of one dtype, updated as one through memory that is kept between updates."""
 
-    def __init__(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+    def __init__(self, pairs: list[Pair]) -> None:
         self._averages, self._sources = _columns(pairs)
         sizes = [len(average) for average in self._averages]
         with torch.inference_mode(False):
@@ -157,7 +185,7 @@ class _Pack:
         torch._foreach_copy_(self._averages, self._parts)
 
 
-def _columns(pairs: list[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
+def _columns(pairs: list[Pair]) -> tuple[list[Tensor], list[Tensor]]:
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from torchfast.ops import backends, memory
-from torchfast.ops.ema import EmaPlan, Track, blend_
+from torchfast.ops.ema import EmaPlan, Track
 
 _REMEMBERED = 16
 _plans: dict[bytes, EmaPlan] = {}
@@ -35,30 +35,26 @@ def check_pairs(averages: list[Any], tensors: list[Any]) -> None:
             )
 
 
-def update_lists_(averages: list[Any], tensors: list[Any], weight: float) -> None:
+def update_lists_(averages: list[Any], tensors: list[Any], weights: list[float] | Tensor) -> None:
     key = _fingerprint(averages, tensors)
-    plan, by_hand = _plans.get(key) if key else None, list[Track]()
-    if plan is None:
+    if (plan := _plans.get(key) if key else None) is None:
         check_pairs(averages, tensors)
-        apart, by_hand = _split_by_overlap(_distinct_tracks(averages, tensors))
-        if backends.kernels(backends.CPU) is None:  # a plan for the twin pays off only if reused
-            apart, by_hand = [], apart + by_hand
-        plan = EmaPlan(apart)
-        if key and not plan.rest and not by_hand:  # then it holds no tensors
+        tracks = _distinct_tracks(averages, tensors)
+        if any(map(backends.kernels, {average.device for average in averages})):
+            plan = EmaPlan(*_split_by_overlap(tracks))
+        else:  # a plan for the twin pays off only if it is reused
+            plan = EmaPlan([], tracks)
+        if key and not plan.rest:  # then it holds no tensors
             if len(_plans) >= _REMEMBERED:
                 _plans.clear()
             _plans[key] = plan
-
-    plan.update([weight])
+    plan.update(weights)
     if plan.native:
         increment_version(averages)
-    for source, (average,), *_ in by_hand:
-        with memory.writing(average.is_inference()):
-            blend_(average, source.clone() if weight == 1 else source, weight)
 
 
 def _fingerprint(averages: list[Any], tensors: list[Any]) -> bytes | None:
-    kernels = backends.kernels(backends.CPU)
+    kernels = backends.inspector()
     if kernels is None or len(averages) != len(tensors):
         return None
     return kernels.fingerprint(averages + tensors)

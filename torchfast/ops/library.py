@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchfast import _checks
-from torchfast.ops import ema_lists, rnn
+from torchfast.ops import backends, ema_lists, rnn
 
 
 def ema_update_(
@@ -37,8 +37,10 @@ def _ema_update_(averages: list[Tensor], tensors: list[Tensor], decay: float | T
     if isinstance(decay, Tensor):
         if decay.numel() != 1:
             raise ValueError(f"decay must be one number, not a tensor of {decay.numel()}")
+        if decay.is_cuda or backends.capturing(decay.device):  # reading it would wait for the GPU
+            return ema_lists.update_lists_(averages, tensors, 1 - decay.detach().double().view(1))
         decay = decay.item()
-    ema_lists.update_lists_(averages, tensors, 1 - _checks.real("decay", decay, 0, 1))
+    ema_lists.update_lists_(averages, tensors, [1 - _checks.real("decay", decay, 0, 1)])
 
 
 def add_tokens_(total: Tensor, lengths: Tensor) -> None:

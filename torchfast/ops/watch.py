@@ -43,7 +43,7 @@ class Watch:
         self._backend = backends.requested()
         slots, dicts, tensors = seen.slots, seen.dicts, list(seen.tensors.values())
         self._native = None
-        if kernels := backends.kernels(backends.CPU):
+        if kernels := backends.inspector():
             self._native = kernels.watch(slots, dicts, tensors)
             slots, dicts, tensors = [], [], [tensors[i] for i in self._native.rest]
         self._twin = _PythonWatch(slots, dicts, tensors) if slots or tensors else None

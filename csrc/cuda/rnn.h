@@ -1,0 +1,11 @@
+#pragma once
+
+#include "math/rnn.h"
+
+namespace torchfast::cuda {
+
+// Both OR their fault flags into the device memory that they are given, and neither waits.
+void count_rnn(void* stream, const RnnJob& job, int64_t* faults);
+void add_tokens(void* stream, const int64_t* lengths, int64_t size, TokenTotal* total);
+
+}  // namespace torchfast::cuda

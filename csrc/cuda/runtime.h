@@ -1,0 +1,58 @@
+// Everything that only a GPU can run. The rest of this folder is plain C++ that the tests also
+// compile for the host, with tests/native/emulated/cuda/runtime.h in place of this file.
+//
+// A kernel is a struct whose `operator()(block, thread)` does one thread's work. Threads share
+// nothing but these atomics, so a loop over the grid is a faithful emulation.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "core/dlpack.h"
+#include "cuda/table.h"
+
+#define TF_DEVICE __device__ __forceinline__
+#define TF_UNROLL _Pragma("unroll")
+
+namespace torchfast::cuda {
+
+constexpr int32_t kDeviceType = dlpack::kCuda;
+
+inline void check(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  throw std::runtime_error(std::string(cudaGetErrorName(error)) + ": " + cudaGetErrorString(error));
+}
+
+// Binds the device's primary context, which is the one that torch uses, to this thread.
+inline void set_device(int index) { check(cudaSetDevice(index)); }
+
+#ifdef __CUDACC__
+// Told that one block per multiprocessor will do, ptxas never spills to make room for another.
+template <class Kernel>
+__global__ void __launch_bounds__(kThreads, 1) run(const __grid_constant__ Kernel kernel) {
+  kernel(blockIdx.x, threadIdx.x);
+}
+
+template <class Kernel>
+void launch(void* stream, int64_t blocks, Kernel kernel) {
+  if (blocks == 0) return;
+  if (blocks > INT32_MAX) throw std::length_error("the work does not fit one grid");
+  void* arguments[] = {&kernel};
+  check(cudaLaunchKernel(run<Kernel>, dim3(unsigned(blocks)), dim3(kThreads), arguments, 0,
+                         static_cast<cudaStream_t>(stream)));
+}
+
+TF_DEVICE uint64_t atomic_add(int64_t* target, int64_t value) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(target), (unsigned long long)value);
+}
+TF_DEVICE void atomic_or(int64_t* target, int64_t value) {
+  atomicOr(reinterpret_cast<unsigned long long*>(target), (unsigned long long)value);
+}
+TF_DEVICE void atomic_min(int64_t* target, int64_t value) {
+  atomicMin(reinterpret_cast<long long*>(target), (long long)value);
+}
+#endif
+
+}  // namespace torchfast::cuda

@@ -1,0 +1,17 @@
+# The CUDA sources, compiled as C++ against a runtime that loops over the grid.
+set(root ${PROJECT_SOURCE_DIR}/csrc)
+set(emulated ${root}/cuda/ema.cu ${root}/cuda/fold.cu ${root}/cuda/rnn.cu)
+set_source_files_properties(${emulated} PROPERTIES LANGUAGE CXX)
+include_directories(BEFORE emulated)
+
+pybind11_add_module(emulated_cuda NO_EXTRAS ${root}/bindings/cuda_module.cpp ${emulated})
+target_link_libraries(emulated_cuda PRIVATE bindings)
+target_compile_options(emulated_cuda PRIVATE -O1)
+set_target_properties(emulated_cuda PROPERTIES OUTPUT_NAME _cuda)
+
+add_executable(kernels kernels.cpp ${emulated}
+  ${root}/core/isa.cpp ${root}/core/threads.cpp
+  ${root}/cpu/ema.cpp ${root}/cpu/fold.cpp ${root}/cpu/rnn.cpp)
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+target_compile_options(kernels PRIVATE -O1 ${sanitizers})
+target_link_options(kernels PRIVATE ${sanitizers} -pthread)

@@ -1,0 +1,36 @@
+// Stands in for csrc/cuda/runtime.h, so that the kernels that ship run on the host.
+#pragma once
+
+#include <algorithm>
+
+#include "core/dlpack.h"
+#include "cuda/table.h"
+
+#define TF_DEVICE inline
+#define TF_UNROLL
+
+namespace torchfast::cuda {
+
+constexpr int32_t kDeviceType = dlpack::kCpu;
+
+inline int64_t launches = 0;
+inline int64_t block_limit = INT64_MAX;  // a test of a huge grid runs only its last blocks
+
+inline void set_device(int) {}
+
+// Backwards, because a GPU promises no order.
+template <class Kernel>
+void launch(void*, int64_t blocks, Kernel kernel) {
+  launches += blocks > 0;
+  for (int64_t block = blocks - 1; block >= 0 && blocks - block <= block_limit; --block) {
+    for (int thread = kThreads - 1; thread >= 0; --thread) kernel(block, thread);
+  }
+}
+
+inline uint64_t atomic_add(int64_t* target, int64_t value) {
+  return __atomic_fetch_add(reinterpret_cast<uint64_t*>(target), value, __ATOMIC_RELAXED);
+}
+inline void atomic_or(int64_t* target, int64_t value) { *target |= value; }
+inline void atomic_min(int64_t* target, int64_t value) { *target = std::min(*target, value); }
+
+}  // namespace torchfast::cuda

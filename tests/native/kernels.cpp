@@ -1,0 +1,290 @@
+// The CPU kernels on every instruction set, and the CUDA kernels on the host, against double.
+// Built with ASan and UBSan. Each tensor is an allocation of its own that ends with its last
+// element.
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <functional>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "core/isa.h"
+#include "cpu/ema.h"
+#include "cpu/fold.h"
+#include "cpu/rnn.h"
+#include "cuda/ema.h"
+#include "cuda/fold.h"
+#include "cuda/rnn.h"
+#include "cuda/runtime.h"
+
+using namespace torchfast;
+
+#define REQUIRE(condition)                                            \
+  if (!(condition)) {                                                 \
+    std::printf("line %d: %s does not hold\n", __LINE__, #condition); \
+    std::exit(1);                                                     \
+  }
+
+namespace {
+
+constexpr DType kFloats[] = {DType::kFloat64, DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+constexpr double kEpsilon[] = {0x1p-52, 0x1p-23, 0x1p-7, 0x1p-10};
+std::mt19937 generator(0);
+
+// Random values in [low, low + 1), after `offset` elements that must stay zero.
+struct Tensor {
+  DType dtype;
+  int64_t size, offset, itemsize;
+  std::vector<char> memory;
+
+  Tensor(DType dtype, int64_t size, double low, int64_t offset = 0)
+      : dtype(dtype),
+        size(size),
+        offset(offset),
+        itemsize(with_float_type(dtype, [](auto type) { return sizeof type; })),
+        memory((size + offset) * itemsize) {
+    for (int64_t i = 0; i < size; ++i) set(i, low + generator() * 0x1p-32);
+  }
+
+  char* data() { return memory.data() + offset * itemsize; }
+  ChannelValues values() { return {data(), 1, dtype}; }
+  double operator[](int64_t i) { return values().get(i); }
+
+  void set(int64_t i, double value) {
+    with_float_type(dtype, [&](auto type) {
+      reinterpret_cast<decltype(type)*>(data())[i] = narrow<decltype(type)>(value);
+    });
+  }
+
+  bool is_near(int64_t i, double expected, double slack) {
+    const double rounding = kEpsilon[int(dtype)] / 2 * std::abs(expected);
+    return std::abs((*this)[i] - expected) <= rounding + slack;
+  }
+
+  bool head_is_untouched() { return std::all_of(memory.data(), data(), std::logical_not()); }
+};
+
+struct HostWorkspace : cuda::Workspace {
+  std::vector<char> memory;
+
+  char* upload(const std::vector<char>& table, size_t spare) override {
+    memory = std::vector<char>(table.size() + spare);
+    return std::copy_backward(table.begin(), table.end(), memory.data() + table.size());
+  }
+  void* stream() override { return nullptr; }
+  int64_t result() override { return *reinterpret_cast<int64_t*>(memory.data()); }
+};
+
+struct Cpu {
+  static auto ema(const std::vector<EmaSegment>& s, int averages) { return cpu::Ema(s, averages); }
+  static auto fold(const std::vector<FoldJob>& jobs) { return cpu::Fold(jobs); }
+  static void count(const RnnJob& job, int64_t* faults) { cpu::count_rnn(job, faults); }
+  static void add(const int64_t* x, int64_t n, TokenTotal* t) { cpu::add_tokens(x, n, t); }
+};
+
+struct Cuda {
+  static auto ema(const std::vector<EmaSegment>& segments, int averages) {
+    return cuda::Ema(std::make_shared<HostWorkspace>(), segments, averages);
+  }
+  static auto fold(const std::vector<FoldJob>& jobs) {
+    return cuda::Fold(std::make_shared<HostWorkspace>(), jobs);
+  }
+  static void count(const RnnJob& job, int64_t* faults) { cuda::count_rnn(nullptr, job, faults); }
+  static void add(const int64_t* x, int64_t n, TokenTotal* t) {
+    cuda::add_tokens(nullptr, x, n, t);
+  }
+};
+
+// Around every vector, block and tile boundary, then thousands of tiny ones.
+std::vector<int64_t> awkward_sizes() {
+  std::vector<int64_t> sizes{0};
+  for (int64_t edge = 2; edge <= 1 << 15; edge *= 2)
+    sizes.insert(sizes.end(), {edge - 1, edge, edge + 1});
+  for (int i = 0; i < 2000; ++i) sizes.push_back(generator() % 20);
+  return sizes;
+}
+
+// Sources are far from averages, so an element that is skipped or written twice is far off.
+template <class Backend>
+void test_ema(DType average_type, DType source_type, int averages) {
+  std::vector<Tensor> tensors;
+  for (const int64_t size : awkward_sizes()) {
+    const int64_t offset = generator() % 9;  // mostly shared, which gives heads before whole units
+    for (int k = 0; k <= averages; ++k) {
+      const int64_t own = generator() % 4 == 0 ? generator() % 9 : offset;
+      tensors.emplace_back(k == 0 ? source_type : average_type, size, k == 0 ? 4 : 1, own);
+    }
+  }
+  std::vector<Tensor> before = tensors;
+  std::vector<EmaSegment> segments;
+  for (size_t t = 0; t < tensors.size(); t += averages + 1) {
+    segments.push_back(
+        {tensors[t].data(), {}, tensors[t].size, source_type, average_type, 0, false});
+    for (int k = 0; k < averages; ++k) segments.back().averages[k] = tensors[t + 1 + k].data();
+  }
+  auto kernel = Backend::ema(segments, averages);
+  const EmaStep step{-1, {0.5, 0.25}};
+  cuda::launches = 0;
+  kernel.update(step);
+  REQUIRE(cuda::launches == (std::is_same_v<Backend, Cuda> ? 1 : 0));
+
+  const double slack = average_type == DType::kFloat64 ? 1e-15 : 5e-7;
+  for (size_t t = 0; t < tensors.size(); ++t) {
+    const int k = t % (averages + 1);
+    REQUIRE(tensors[t].head_is_untouched());
+    for (int64_t i = 0; k > 0 && i < tensors[t].size; ++i) {
+      const double old = before[t][i];
+      REQUIRE(tensors[t].is_near(i, old + step.weights[k - 1] * (before[t - k][i] - old), slack));
+    }
+  }
+  Tensor& spoiled = tensors[30 * (averages + 1)];
+  for (const double value : {1.0, HUGE_VAL, std::nan(""), 1.0}) {
+    spoiled.set(spoiled.size - 1, value);
+    REQUIRE(kernel.sources_are_finite() == std::isfinite(value));
+  }
+}
+
+template <class Backend>
+void test_bytes_are_copied() {
+  for (const int64_t size : {1, 15, 16, 17, 40'001}) {
+    std::vector<uint8_t> source(size + 3, 7), target(size + 3, 0);
+    const EmaSegment segment{&source[3], {&target[3]}, size, DType::kOther, DType::kOther, 0, true};
+    Backend::ema({segment}, 1).update({-1, {0.5}});
+    REQUIRE(std::count(target.begin(), target.end(), 7) == size && target[2] == 0);
+  }
+}
+
+// The weights are (groups, inputs, width, kernel), as those of a transposed convolution.
+template <class Backend>
+void test_fold(DType dtype) {
+  std::vector<Tensor> tensors;
+  std::vector<FoldJob> jobs;
+  tensors.reserve(6 * 300);
+  for (int n = 0; n < 300; ++n) {
+    const int64_t groups = 1 + generator() % 3, inputs = 1 + generator() % 3;
+    const int64_t width = 1 + generator() % 9, kernel = n % 50 == 0 ? 4099 : 1 + generator() % 20;
+    const int64_t numel = groups * inputs * width * kernel;
+    Tensor* t = &tensors.emplace_back(dtype, numel, 1, n % 5);
+    for (int k = 0; k < 5; ++k)
+      tensors.emplace_back(k ? kFloats[n % 4] : dtype, groups * width, k < 4 ? k + 1 : 9);
+    jobs.push_back({t[0].data(), dtype, t[1].values(), t[2].values(), t[3].values(), t[4].values(),
+                    t[5].values(), 0.01, numel, groups, numel / groups, width, kernel, 0});
+  }
+  std::vector<Tensor> before = tensors;
+  auto kernel = Backend::fold(jobs);
+  cuda::launches = 0;
+  REQUIRE(kernel.check() == kNoFaultCode);
+  kernel.apply();
+  REQUIRE(cuda::launches == (std::is_same_v<Backend, Cuda> ? 2 : 0));
+
+  for (size_t n = 0; n < jobs.size(); ++n) {
+    const FoldJob& job = jobs[n];
+    Tensor *now = &tensors[6 * n], *old = &before[6 * n];
+    const auto scale = [&](int64_t c) { return old[4][c] / std::sqrt(old[3][c] + 0.01); };
+    REQUIRE(now[0].head_is_untouched());
+    for (int64_t c = 0; c < job.channels(); ++c) {
+      REQUIRE(now[1].is_near(c, scale(c) * (old[1][c] - old[2][c]) + old[5][c], 0));
+    }
+    for (int64_t i = 0; i < job.numel; ++i) {
+      const int64_t c = i / job.group_stride * job.width + i / job.channel_stride % job.width;
+      REQUIRE(now[0].is_near(i, scale(c) * old[0][i], 0));
+    }
+  }
+  tensors[6 * 200 + 3].set(0, -1);
+  REQUIRE(Backend::fold(jobs).check() == fault_code(200, kBadStatistic));
+  const double largest[] = {1.7e308, 3e38, 3e38, 6e4};
+  tensors[6 * 100].set(jobs[100].numel - 1, largest[int(dtype)]);
+  REQUIRE(Backend::fold(jobs).check() == fault_code(100, kFoldOverflow));
+}
+
+template <class Backend>
+void test_rnn(int64_t rows, int64_t columns) {
+  std::vector<int64_t> hidden(rows), lengths(columns), macs(rows * columns), other(macs);
+  for (int64_t& h : hidden) h = 1 + generator() % 70'000;
+  for (int64_t& n : lengths) n = generator() % 100;
+  const int64_t zero = 0, one = 1;
+  const IntMatrix no{&zero, 0, 0}, yes{&one, 0, 0};
+  const RnnJob job{
+      {4, 8, 8},   {yes, {hidden.data(), 1, 0}, yes, no, yes, no, {lengths.data(), 0, 1}},
+      macs.data(), other.data(),
+      rows,        columns};
+  int64_t faults = 0;
+  Backend::count(job, &faults);
+  REQUIRE(faults == 0);
+  for (int64_t i = 0; i < rows * columns; ++i) {
+    const int64_t h = hidden[i / columns], n = lengths[i % columns];
+    REQUIRE(macs[i] == 4 * h * (1 + h) * n && other[i] == 16 * h * n);
+  }
+  TokenTotal total{5, 0};
+  Backend::add(lengths.data(), columns, &total);
+  REQUIRE(total.faults == 0 && total.tokens == std::accumulate(lengths.begin(), lengths.end(), 5));
+  if (macs.empty()) return;
+
+  lengths.back() = INT64_MAX;
+  Backend::count(job, &faults);
+  Backend::add(lengths.data(), columns, &total);
+  REQUIRE(faults == kCountOverflow && total.faults == kCountOverflow);
+  lengths.back() = hidden.back() = INT64_MIN;
+  Backend::count(job, &faults);
+  Backend::add(lengths.data(), columns, &total);
+  REQUIRE(faults == 7 && total.faults == (kCountOverflow | kNegativeLength));
+}
+
+// Only the last two blocks run, so only a few pages of the mapping are ever touched.
+void test_cuda_indices_past_32_bits() {
+  const int64_t width = 1024, run = (int64_t{1} << 22) + 1, size = width * run, tail = 5000;
+  auto* memory = static_cast<float*>(mmap(nullptr, 2 * size * sizeof(float), PROT_READ | PROT_WRITE,
+                                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  REQUIRE(memory != MAP_FAILED);
+  float *average = memory, *source = memory + size;
+  std::fill(source + size - tail, source + size, 8.0f);
+  const auto tail_is = [&](float x) { return std::count(source - tail, source, x) == tail; };
+  cuda::block_limit = 3;
+  const EmaSegment segment{source, {average}, size, DType::kFloat32, DType::kFloat32, 0, false};
+  Cuda::ema({segment}, 1).update({-1, {0.25}});
+  REQUIRE(tail_is(2));
+
+  Tensor ones(DType::kFloat32, width, 1), gamma = ones;
+  ones.set(width - 1, 1), gamma.set(width - 1, 3e38);
+  const ChannelValues one = ones.values();
+  auto fold = Cuda::fold({{average, DType::kFloat32, one, one, one, gamma.values(), one, 0, size, 1,
+                           size, width, run, 0}});
+  REQUIRE(fold.check() == fault_code(0, kFoldOverflow));  // so it found the last channel
+  cuda::block_limit = INT64_MAX;
+  munmap(memory, 2 * size * sizeof(float));
+}
+
+int32_t on_three_threads(int64_t, int64_t end, int64_t, Chunk chunk, void* context) {
+  std::thread a(chunk, 0, end / 3, context), b(chunk, end / 3, end / 2 + 1, context);
+  chunk(end / 2 + 1, end, context);
+  a.join(), b.join();
+  return 0;
+}
+
+template <class Backend>
+void test_all(const std::string& name) {
+  for (const DType average : kFloats) {
+    for (const DType source : kFloats) test_ema<Backend>(average, source, 1);
+    test_ema<Backend>(average, DType::kFloat32, 2);
+    test_fold<Backend>(average);
+  }
+  test_bytes_are_copied<Backend>();
+  for (const int64_t columns : {0, 1, 255, 256, 257, 70'001}) {
+    for (const int64_t rows : {1, 3}) test_rnn<Backend>(rows, columns);
+  }
+  std::printf("%s passed\n", name.c_str());
+}
+
+}  // namespace
+
+int main() {
+  set_parallel_for(on_three_threads);
+  for (const std::string& isa : available_isas()) {
+    set_isa(isa);
+    test_all<Cpu>(isa);
+  }
+  test_cuda_indices_past_32_bits();
+  test_all<Cuda>("cuda");
+}

@@ -1,0 +1,38 @@
+import re
+import shutil
+import subprocess
+
+import emulation
+import pytest
+from support import ROOT
+
+from torchfast.ops import backends
+
+pytestmark = pytest.mark.slow
+
+
+def test_all_kernels_match_double_under_the_sanitizers():
+    done = subprocess.run([emulation.build("kernels") / "kernels"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    names = [*backends.load_cpu().module.available_isas(), "cuda"]
+    assert done.stdout.splitlines() == [f"{name} passed" for name in names]
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("op", ["ema", "fold", "rnn"])
+def test_the_cuda_kernels_compile_without_spills(tmp_path, architecture, op):
+    command = ["nvcc", "-std=c++17", "-O3", "--fmad=false", f"-arch={architecture}", "--cubin"]
+    command += ["--keep", "-Xptxas=-v", "-Werror=all-warnings", f"-I{ROOT}/csrc"]
+    source = ROOT / f"csrc/cuda/{op}.cu"
+    done = subprocess.run([*command, source], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    counts = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", done.stderr)
+    assert set(counts) == {"0"}
+    if op == "ema":
+        kernels = (tmp_path / "ema.ptx").read_text().split(".entry")
+        updates = [kernel for kernel in kernels if "Update" in kernel.partition("(")[0]]
+        assert len(updates) == 17
+        for access in ("ld", "st"):
+            wide = re.compile(rf"\b{access}(\.global)?\.(v4\.[buf]32|v2\.[buf]64)")
+            assert all(wide.search(kernel) for kernel in updates)

@@ -1,0 +1,148 @@
+"""What is particular to CUDA. The tests of the ops themselves take `device`."""
+
+import shutil
+from types import SimpleNamespace
+
+import emulation
+import pytest
+import torch
+from support import conv_net, perturb, run_python, snapshot, unchanged
+
+import torchfast
+from torchfast.ops import backends, cuda
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_replays_of_a_graph_follow_the_schedule(device):
+    model = conv_net(device)
+    captured, eager = (torchfast.ModelEMA(model, 0.9, tau=4, updates=2) for _ in range(2))
+    graph, capture = emulation.graph_on(device)
+    with capture:
+        captured.update()
+    assert captured.updates == 2
+    for step in (graph.replay, graph.replay, captured.update, graph.replay):
+        perturb(model)
+        step()
+        eager.update()
+    captured.updates = eager.updates = 40
+    graph.replay()
+    eager.update()
+    assert captured.state_dict()["updates"] == 41
+    torch.testing.assert_close(captured.ema.state_dict(), eager.ema.state_dict(), rtol=0, atol=1e-6)
+
+
+def test_replays_read_a_decay_tensor(device):
+    average, source = torch.zeros(9, device=device), torch.ones(9, device=device)
+    decay = torch.ones((), device=device)
+    torchfast.ema_update_([average], [source], decay)
+    graph, capture = emulation.graph_on(device)
+    with capture:
+        torchfast.ema_update_([average], [source], decay)
+    for value in (0.5, 0.75):
+        decay.fill_(value)
+        graph.replay()
+    assert average.tolist() == [0.625] * 9
+
+
+def test_a_stale_plan_is_not_captured(device):
+    model = conv_net(device)
+    ema = torchfast.ModelEMA(model)
+    model[1].running_mean = model[1].running_mean + 1
+    with pytest.raises(RuntimeError, match="before the capture"), emulation.graph_on(device)[1]:
+        ema.update()
+
+
+class Faulty:
+    """Emulated kernels, of which one op does nothing or fails."""
+
+    def __init__(self, name, replacement, *arguments):
+        self._real = emulation.loaded().module.Device(*arguments)
+        setattr(self, name, replacement)
+
+    def __getattr__(self, name):
+        return getattr(self._real, name)
+
+
+def old_driver(*arguments):
+    raise RuntimeError("cudaErrorInsufficientDriver")
+
+
+IDLE = SimpleNamespace(rest=[], update=lambda *a: None, check=lambda: None, apply=lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("name", "replacement", "reason"),
+    [
+        ("plan_ema", lambda *a: IDLE, "the EMA kernel differs"),
+        ("plan_fold", lambda *a: IDLE, "the fold kernel differs"),
+        ("add_tokens", lambda *a: True, "the RNN kernel differs"),
+        ("plan_ema", old_driver, "cudaErrorInsufficientDriver"),
+    ],
+)
+def test_emulated_kernels_that_fail_are_never_used(monkeypatch, name, replacement, reason):
+    module = SimpleNamespace(Device=lambda *arguments: Faulty(name, replacement, *arguments))
+    random_state = torch.get_rng_state()
+    with pytest.warns(RuntimeWarning, match=reason):
+        loaded = cuda.connect(module, emulation.Host(backends.CPU))
+    assert torch.equal(torch.get_rng_state(), random_state)
+    monkeypatch.setattr(backends, "availability", lambda device: loaded)
+    with torchfast.use_backend("auto"):
+        assert torchfast.backend() == "torch"
+    with pytest.raises(RuntimeError, match=reason), torchfast.use_backend("native"):
+        pass
+
+
+def test_rocm_and_mps_use_the_torch_path(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with torchfast.use_backend("auto"):
+        assert torchfast.backend("mps") == "torch"
+        assert "ROCm" in backends.describe()["cuda backend"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_real_module_imports_and_reports_errors_without_a_device():
+    output = run_python(
+        """
+        import contextlib, types, torch
+        from torchfast.ops import _cuda
+        host = types.SimpleNamespace(guard=contextlib.nullcontext)
+        try:
+            _cuda.Device(torch.Tensor, torch.nn.Parameter, 0, host).plan_ema([], 1)
+        except RuntimeError as error:
+            print(error, torch.cuda.is_initialized())
+        """,
+        CUDA_VISIBLE_DEVICES="",
+    )
+    assert output.startswith("cudaError") and output.endswith("False\n")
+
+
+@needs_gpu
+def test_cuda_updates_run_on_the_current_stream_without_a_sync():
+    model, side = conv_net("cuda"), torch.cuda.Stream()
+    with torchfast.use_backend("native"):
+        ema, meter = torchfast.ModelEMA(model, 0, tau=0), torchfast.RNNFlopMeter(torch.nn.RNN(1, 1))
+        torch.cuda.synchronize()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(10**8)  # on another stream, the update would come too early
+                perturb(model)
+                ema.update()
+                meter.add(torch.arange(4, device="cuda"))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+    assert unchanged(ema.ema, snapshot(model)) and meter.total().macs == 12
+
+
+@needs_gpu
+def test_a_model_spread_over_the_cpu_and_every_cuda_device():
+    names = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    model = torch.nn.ModuleList(conv_net(name) for name in names)
+    with torchfast.use_backend("native"):
+        ema = torchfast.ModelEMA(model, 0, tau=0)
+        perturb(model)
+        ema.update()
+    assert unchanged(ema.ema, snapshot(model)) and torch.cuda.current_device() == 0
