@@ -1,7 +1,6 @@
 """Trains a conv-BN + LSTM network on scikit-learn's digits, with all three parts of torchfast."""
 
 import argparse
-import copy
 import statistics
 import time
 
@@ -54,14 +53,6 @@ def train(model, images, labels, epochs):
     return ema.ema, meter.total()
 
 
-def fold(model):
-    folded = copy.deepcopy(model)
-    layers = folded.features
-    torchfast.fuse_pairs_([(layers[0], layers[1]), (layers[3], layers[4])])
-    layers[1] = layers[4] = nn.Identity()
-    return folded
-
-
 def update_microseconds(model, backend):
     with torchfast.use_backend(backend):
         ema, times = torchfast.ModelEMA(model), []
@@ -81,15 +72,16 @@ def main():
     training, (images, labels) = digits()
     model = Reader()
     averaged, cost = train(model, *training, epochs)
-    models = {"raw": model.eval(), "averaged": averaged, "folded": fold(averaged)}
+    folded, report = torchfast.fuse_model(averaged, images)
+    models = {"raw": model.eval(), "averaged": averaged, "folded": folded}
     with torch.no_grad():
         logits = {name: each(images) for name, each in models.items()}
 
     table = Table(show_header=False)
     for name, scores in logits.items():
         table.add_row(f"accuracy, {name}", f"{(scores.argmax(1) == labels).float().mean():.2%}")
-    error = (logits["folded"] - logits["averaged"]).abs().max()
-    table.add_row("largest change of a logit by the fold", f"{error:.1e}")
+    table.add_row("BatchNorms folded", f"{len(report.folded)}")
+    table.add_row("largest change of a logit by the fold", f"{report.max_error:.1e}")
     table.add_row("LSTM FLOPs in all forward passes", f"{cost.flops:,}")
     for backend in dict.fromkeys([torchfast.backend(), "torch"]):
         table.add_row(f"EMA update, {backend}", f"{update_microseconds(model, backend):.0f} µs")

@@ -2,18 +2,20 @@
 
 from torchfast.ema import ModelEMA
 from torchfast.flops import RNNFlopMeter, RNNFlops, rnn_flops, rnn_flops_array
-from torchfast.fold import fuse_conv_and_bn, fuse_pairs_
+from torchfast.fold import FoldReport, fuse_conv_and_bn, fuse_model, fuse_pairs_
 from torchfast.ops import backend, ema_update_, use_backend
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FoldReport",
     "ModelEMA",
     "RNNFlopMeter",
     "RNNFlops",
     "backend",
     "ema_update_",
     "fuse_conv_and_bn",
+    "fuse_model",
     "fuse_pairs_",
     "rnn_flops",
     "rnn_flops_array",

@@ -2,7 +2,8 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,15 +47,41 @@ def require_module(model: object, name: str = "model") -> None:
         raise TypeError(f"{name} must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def named_tensors(model: nn.Module, recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
-    yield from model.named_parameters(recurse=recurse)
-    yield from model.named_buffers(recurse=recurse)
+def named_modules(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Each module that is no wrapper, with all the names that it has in the unwrapped model."""
+    names: dict[nn.Module, list[str]] = {}
+
+    def visit(module: nn.Module, name: str) -> None:
+        module = unwrap(module)
+        names.setdefault(module, []).append(name)
+        for key, child in module._modules.items():
+            if child is not None:
+                visit(child, f"{name}.{key}" if name else key)
+
+    visit(model, "")
+    return names
+
+
+def all_tensors(model: nn.Module) -> list[Tensor]:
+    """Each parameter and buffer once. Several times faster than torch's iterators."""
+    tensors: dict[int, Any] = {}
+    for module in model.modules() if model._modules else [model]:
+        for table in (module._parameters, module._buffers):
+            tensors.update(zip(map(id, table.values()), table.values(), strict=True))
+    return [tensor for tensor in tensors.values() if tensor is not None]
+
+
+def refuse_tensors(model: nn.Module, unfit: Callable[[Tensor], bool], problem: str) -> None:
+    """Raises for the first parameter or buffer that is unfit, by its name."""
+    for tensor in filter(unfit, all_tensors(model)):
+        named = (*model.named_parameters(), *model.named_buffers())
+        raise ValueError(f"{next(name for name, each in named if each is tensor)} {problem}")
 
 
 def require_initialised(model: nn.Module) -> None:
-    for name, tensor in named_tensors(model):
-        if nn.parameter.is_lazy(tensor):
-            raise ValueError(f"{name} is lazy and has no shape yet; run the model once first")
+    refuse_tensors(
+        model, nn.parameter.is_lazy, "is lazy and has no shape; run the model once first"
+    )
 
 
 def like(original: Tensor, values: Tensor, requires_grad: bool = False) -> Tensor:
@@ -86,14 +113,19 @@ def copy_model(model: nn.Module, copy_tensor: Callable[[Tensor], Tensor] = _clon
     require_initialised(model)
     with torch.inference_mode(False):
         memo: dict[int, Any] = {}
-        originals = [tensor for _, tensor in named_tensors(model)]
+        originals = all_tensors(model)
         for tensor in originals:
             memo[id(tensor)] = copy_tensor(tensor)
+        modules = list(model.modules())
+        for module in modules:  # most of deepcopy's time would go to empty tables of hooks
+            for value in vars(module).values():
+                if type(value) in (OrderedDict, dict, set) and not value:
+                    memo[id(value)] = type(value)()
         with _DetachComputedTensors():
             for tensor in originals:  # marks that libraries leave, such as `_no_weight_decay`
                 if type(tensor) in (Tensor, nn.Parameter) and tensor.__dict__:
                     memo[id(tensor)].__dict__.update(copy.deepcopy(tensor.__dict__, memo))
-            wrappers = [module for module in model.modules() if wrapped_child(module)]
+            wrappers = [module for module in modules if wrapped_child(module)]
             for wrapper in reversed(wrappers):  # inner ones first
                 memo[id(wrapper)] = copy.deepcopy(unwrap(wrapper), memo)
             return copy.deepcopy(model, memo)

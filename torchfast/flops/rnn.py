@@ -48,10 +48,9 @@ _KINDS = {
 def _describe(module: Any) -> tuple[Cell, Config]:
     for kind, classes in _KINDS.items():
         if issubclass(type(module), classes):
-            stack = [
-                getattr(module, name, Config._field_defaults[name]) for name in Config._fields[2:]
-            ]
-            return CELLS[kind], Config(module.input_size, module.hidden_size, *map(int, stack))
+            defaults = Config._field_defaults.items()  # a cell has no layers or directions
+            options = {name: int(vars(module).get(name, value) or 0) for name, value in defaults}
+            return CELLS[kind], Config(module.input_size, module.hidden_size, **options)
     raise TypeError(f"module must be an RNN, GRU, LSTM or their cell, not {type(module).__name__}")
 
 

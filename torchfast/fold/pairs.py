@@ -7,7 +7,7 @@ from torch import nn
 
 from torchfast._modules import copy_model, require_module
 from torchfast.fold import probe
-from torchfast.fold.plain import become, plain
+from torchfast.fold.plain import commit, plain, stored, transposed_groups
 from torchfast.ops.fold import Fold, FoldError, fold_
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -57,16 +57,7 @@ def _fuse(pairs: list[Any], numbered: bool) -> None:
         raise ValueError(located(error.index, error.reason)) from None
 
     for (layer, twin), fold in zip(twins.items(), folds, strict=True):
-        if twin is not layer:
-            become(layer, twin)
-        if layer._parameters.get("bias") is None and "bias" not in layer._buffers:
-            layer._parameters["bias"] = nn.Parameter(fold.bias, fold.weight.requires_grad)
-
-
-def stored(module: nn.Module, *names: str) -> list[Any]:
-    """`getattr(module, name, None)` for each name, without the slow `Module.__getattr__`."""
-    tensors = {**module._parameters, **module._buffers}
-    return [tensors[name] if name in tensors else getattr(module, name, None) for name in names]
+        commit(layer, twin, fold.bias)
 
 
 def _fold_of(layer: Any, bn: Any) -> Fold:
@@ -81,16 +72,15 @@ def _fold_of(layer: Any, bn: Any) -> Fold:
     if not weight.is_floating_point():
         raise TypeError(f"the layer's weight is {weight.dtype}, not floating point")
 
-    groups = layer.groups if vars(layer).get("transposed") else 0
+    groups = transposed_groups(layer)
     channels = weight.shape[1] * groups if groups else weight.shape[0]
     if mean.shape != (channels,):
         raise ValueError(
             f"the layer has {channels} output channels, but the BatchNorm has {mean.numel()}"
         )
-    if (eps := probe.batch_norm_eps(bn)) is None:
+    if (norm := probe.as_norm(bn, weight.ndim)) is None or norm[1:] != (1, None):
         raise TypeError(f"{type(bn).__name__} does more than normalise; fuse_model keeps the rest")
     if not probe.is_linear(layer):
         raise TypeError(f"the output of {type(layer).__name__} is not linear in its weight")
-    if bias is None:
-        bias = weight.new_zeros(channels)
-    return Fold(weight, bias, mean, var, gamma, beta, eps, groups)
+    bias = weight.new_zeros(channels) if bias is None else bias
+    return Fold(weight, bias, mean, var, gamma, beta, norm.eps, groups)

@@ -67,6 +67,8 @@ def plain(module: nn.Module) -> Any:
 
 def become(module: nn.Module, twin: nn.Module) -> None:
     """Gives `module` the class and state of its stand-in. Handles of its hooks stay valid."""
+    if twin is module:
+        return
     module.__class__ = type(twin)
     state = vars(module)
     for name in state.keys() - vars(twin).keys():
@@ -77,3 +79,21 @@ def become(module: nn.Module, twin: nn.Module) -> None:
             state[name].update(value)
         else:
             state[name] = value
+
+
+def commit(layer: nn.Module, twin: nn.Module, bias: Tensor) -> None:
+    """Finishes a fold that was made in `twin`, the result of `plain(layer)`."""
+    if twin is not layer:
+        become(layer, twin)
+    if layer._parameters.get("bias") is None and layer._buffers.get("bias") is None:
+        layer._parameters["bias"] = nn.Parameter(bias, stored(layer, "weight")[0].requires_grad)
+
+
+def stored(module: nn.Module, *names: str) -> list[Any]:
+    """`getattr(module, name, None)` for each name, without the slow `Module.__getattr__`."""
+    tensors = {**module._parameters, **module._buffers}
+    return [tensors[name] if name in tensors else getattr(module, name, None) for name in names]
+
+
+def transposed_groups(layer: Any) -> int:
+    return layer.groups if vars(layer).get("transposed") else 0

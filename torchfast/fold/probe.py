@@ -1,10 +1,12 @@
-"""Tells from what a module computes whether it is a plain BatchNorm, or linear in its weight.
+"""Tells from what a module computes whether it is a BatchNorm, or linear in its weight.
 
 torch's own classes are known. Any other is run on a tiny problem, on a float64 stand-in.
 """
 
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +25,22 @@ LAYERS = (*CONVS, nn.Linear)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
+_USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6, 0.0)  # for a module that has the number in its code
+
+
+class Norm(NamedTuple):
+    """What a BatchNorm module computes in eval mode."""
+
+    eps: float
+    axis: int = 1
+    # If it does more than normalise: makes, from the module, one that does only the rest.
+    rest: Callable[[Any], nn.Module] | None = None
+
+
 def _specimen(module: nn.Module) -> Any:
     twin = stand_in(module, _to_float64)
     twin.training = False
+    twin._forward_hooks.clear()
     twin._modules = {name: child and _specimen(child) for name, child in module._modules.items()}
     return twin
 
@@ -43,38 +58,79 @@ def _noise(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
 
 
-def batch_norm_eps(module: Any) -> float | None:
-    """The eps with which `module` normalises by its running statistics, if that is all it does."""
-    return module.eps if type(module) in NORMS else _probe_norm(module)
+def as_norm(module: Any, rank: int) -> Norm | None:
+    """What `module` does to an input of `rank` axes, if it begins by normalising that."""
+    if is_exactly(module, NORMS):
+        return Norm(module.eps)
+    if "forward" in vars(module):  # bound to the module, and not to a stand-in
+        return None
+    with torch.no_grad(), suppress(Exception):  # it is not called as a BatchNorm is
+        return next(_matching_norms(module, rank), None)
+    return None
 
 
-@torch.no_grad()
-def _probe_norm(module: Any) -> float | None:
+def _matching_norms(module: Any, rank: int) -> Iterator[Norm]:
     generator, channels = torch.Generator().manual_seed(0), len(module.running_mean)
     twin = _specimen(module)
     mean = twin.running_mean.copy_(_noise(generator, channels))
-    var = twin.running_var.copy_(_noise(generator, channels).square() * 1e-4)
+    var = twin.running_var.copy_(_noise(generator, channels).square() * 1e-4 + 1e-6)
     gamma, beta = (getattr(twin, name, None) for name in ("weight", "bias"))
     for tensor in (gamma, beta):
         if tensor is not None:
             tensor.copy_(_noise(generator, channels))
-    eps = getattr(module, "eps", 1e-5)
-    for spatial in ((2, 2), (2,), (), (2, 2, 2)):
-        x = _noise(generator, 8, channels, *spatial)
-        expected = nn.functional.batch_norm(x, mean, var, gamma, beta, eps=eps)
-        with suppress(Exception):  # it takes inputs of another rank
-            if _agree(twin.forward(x), expected):
-                return eps
-    return None
+
+    # From tiny to huge, so that no activation can pass for the identity.
+    spread = torch.logspace(-4, 2, 8, dtype=torch.float64, device="cpu")
+    x = _noise(generator, 8, channels, *[2] * (rank - 2)) * spread.view(-1, *[1] * (rank - 1))
+    x += mean.view(-1, *[1] * (rank - 2))
+    for axis in dict.fromkeys([1, rank - 1]):
+        for rest in (None, _children, _traced_remainder):
+            with suppress(Exception):  # this guess does not fit the module
+                found = twin.forward(x.movedim(1, axis).clone())
+                finish = rest(twin) if rest else nn.Identity()
+                for eps in [module.eps] if hasattr(module, "eps") else _USUAL_EPS:
+                    normalised = nn.functional.batch_norm(x, mean, var, gamma, beta, eps=eps)
+                    if all(map(_agree, found, finish(normalised.movedim(1, axis)))):
+                        yield Norm(eps, axis, rest)
+
+
+def _children(module: nn.Module) -> nn.Module:
+    return nn.Sequential(OrderedDict(module.named_children()))
+
+
+def _traced_remainder(module: nn.Module) -> nn.Module:
+    """The module's own code, less its call of `batch_norm`."""
+    twin = stand_in(module, Tensor.detach).eval()
+    twin._check_input_dim = lambda input: None
+    traced = torch.fx.symbolic_trace(twin)
+    [node] = traced.graph.find_nodes(op="call_function", target=nn.functional.batch_norm)
+    node.replace_all_uses_with(node.args[0])
+    traced.graph.erase_node(node)
+    traced.graph.eliminate_dead_code()
+    return torch.fx.GraphModule(traced, traced.graph)
+
+
+def is_exactly(module: nn.Module, classes: tuple[type, ...]) -> bool:
+    return type(module) in classes and "forward" not in vars(module)
+
+
+def has_torchs_forward(layer: nn.Module) -> bool:
+    base = next(base for base in LAYERS if isinstance(layer, base))
+    return "forward" not in vars(layer) and all(
+        getattr(type(layer), name, None) is getattr(base, name, None)
+        for name in ("forward", "_conv_forward")
+    )
 
 
 def is_linear(layer: Any) -> bool:
     """Whether scaling a channel's weights scales its output, and the bias adds to it."""
-    return type(layer) in LAYERS or _probe_layer(layer)
+    return is_exactly(layer, LAYERS) or _probe_layer(layer)
 
 
 @torch.no_grad()
 def _probe_layer(layer: Any) -> bool:
+    if "forward" in vars(layer) or not {"weight", "bias"} <= {*layer._parameters, *layer._buffers}:
+        return False  # a stand-in would not reach its own weights
     generator, twin = torch.Generator().manual_seed(0), _specimen(layer)
     if isinstance(layer, CONVS):
         reach = zip(layer.kernel_size, layer.dilation, strict=True)

@@ -75,6 +75,7 @@ def fold_(folds: Sequence[Fold]) -> None:
     for plan in plans:
         plan.apply()
     increment_version(written)
+    torch.clear_autocast_cache()  # it would go on using its casts of the old weights
 
 
 def _require_sound(index: int, fold: Fold) -> None:

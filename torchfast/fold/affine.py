@@ -1,0 +1,72 @@
+"""The arithmetic of folds that do not have the plain form of a layer and its own BatchNorm."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchfast.fold.plain import plain, stored, transposed_groups
+
+
+class Affine(NamedTuple):
+    """A scale and a shift per channel, in the form that the fold kernel takes."""
+
+    mean: Tensor
+    var: Tensor
+    gamma: Tensor | None
+    beta: Tensor | None
+    eps: float
+
+    @classmethod
+    def of_norm(cls, module: nn.Module, eps: float) -> "Affine":
+        mean, var, gamma, beta = stored(
+            plain(module), "running_mean", "running_var", "weight", "bias"
+        )
+        return cls(mean, var, gamma, beta, eps)
+
+    @classmethod
+    def of(cls, scale: Tensor, shift: Tensor) -> "Affine":
+        return cls(torch.zeros_like(scale), torch.ones_like(scale), scale, shift, 0.0)
+
+    def scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        scale = (1 if self.gamma is None else wide(self.gamma)) / (wide(self.var) + self.eps).sqrt()
+        return scale, (0 if self.beta is None else wide(self.beta)) - scale * wide(self.mean)
+
+    def pick(self, channels: Tensor | None) -> "Affine":
+        """For other channels: each takes the one that it names, or with -1 stays as it is."""
+        if channels is None:
+            return self
+        scale, shift = self.scale_and_shift()
+        chosen = channels >= 0
+        return Affine.of(scale[channels].where(chosen, 1), shift[channels].where(chosen, 0))
+
+    def then(self, other: "Affine | None") -> "Affine":
+        if other is None:
+            return self
+        (scale, shift), (next_scale, next_shift) = self.scale_and_shift(), other.scale_and_shift()
+        return Affine.of(scale * next_scale, shift * next_scale + next_shift)
+
+    def to(self, device: torch.device) -> "Affine":
+        if self.mean.device == device or device.type == "mps":  # which has no float64
+            return self
+        moved: list[Any] = [x.to(device) if isinstance(x, Tensor) else x for x in self]
+        return Affine(*moved)
+
+
+def wide(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().double()
+
+
+def absorb(layer: Any, before: Affine, after: Affine | None) -> tuple[Tensor, Tensor]:
+    """The float64 weight and bias of `after(layer(before(x)))`, for a Linear or a convolution."""
+    assert not transposed_groups(layer)
+    weight, bias = stored(layer, "weight", "bias")
+    groups = getattr(layer, "groups", 1)
+    grouped = wide(weight).reshape(groups, len(weight) // groups, weight.size(1), -1)
+    scale, shift = (x.view(groups, 1, -1, 1) for x in before.scale_and_shift())
+    bias = (grouped * shift).sum((2, 3)).flatten() + (0 if bias is None else wide(bias))
+    rows = (grouped * scale).view(len(weight), -1)
+    if after is not None:
+        scale, shift = after.scale_and_shift()
+        rows, bias = rows * scale[:, None], bias * scale + shift
+    return rows.view(weight.shape), bias

@@ -1,0 +1,215 @@
+"""Records the dataflow of eager runs. The record holds no tensors, so activations die as usual."""
+
+import gc
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchfast._internals import OperatorMode, tree_map_only, written_by
+from torchfast._modules import all_tensors
+from torchfast._running import Example, borrowed, tensors_in
+from torchfast.fold.plain import WEIGHT_HOOKS, is_computed
+from torchfast.fold.probe import LAYERS, NORMS, is_exactly
+from torchfast.ops.memory import is_plain
+
+# Operators that only rearrange elements. flatten, reshape and eval dropout arrive as these.
+_MOVES = {
+    *("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach", "clone"),
+    *("permute", "transpose", "t", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
+    *("cat", "stack", "slice", "select", "split", "split_with_sizes", "unbind"),
+}
+# Operators that take only the shape and dtype of their tensor.
+_BLIND = {f"{name}_like" for name in ("empty", "zeros", "ones", "full", "rand", "randn")} | {
+    f"new_{name}" for name in ("empty", "zeros", "ones", "full")
+}
+
+
+@dataclass(eq=False)
+class Memory:
+    """A storage, which the views of a tensor share."""
+
+    writes: list[int] = field(default_factory=list)  # the times of in-place changes
+    escaped: bool = False  # it outlived the run: it was returned, or kept
+    owner: nn.Module | None = None  # of a weight
+    first: "Value | None" = None
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor between two changes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    memory: Memory
+    source: "Step | None" = None
+    readers: "list[Step]" = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Step:
+    """An operator, a hook, or the call of a layer or BatchNorm."""
+
+    name: str
+    time: int
+    inputs: list[Value]
+    outputs: list[Value] = field(default_factory=list)
+    module: nn.Module | None = None  # of a call
+    move: Any = None  # of a move: (operator, args, kwargs), with Values for tensors
+    in_place: bool = False
+
+
+class Record(OperatorMode):
+    """Watches the `watched` modules of `model`, and everything that runs between them."""
+
+    def __init__(self, model: nn.Module, watched: Collection[nn.Module]) -> None:
+        super().__init__()
+        self.calls: dict[nn.Module, list[Step]] = defaultdict(list)  # in the order of first use
+        self.read_directly: set[nn.Module] = set()
+        self._model, self._watched = model, watched
+        # What torch's own classes do inside needs no watching.
+        self._known = {
+            m for m in watched if is_exactly(m, (*LAYERS, *NORMS)) and not is_computed(m)
+        }
+        self._time = 0
+        self._open: list[Step] = []
+        self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        self._memories = weakref.WeakKeyDictionary[torch.UntypedStorage, Memory]()
+
+    def run(self, example: Example) -> Any:
+        with borrowed(self._model), torch.inference_mode(False), torch.no_grad(), ExitStack() as s:
+            example = example.map(Tensor.clone)
+            for handle in self._hook():
+                s.callback(handle.remove)
+            with self:
+                output = example.run(self._model)
+            self._find_escapes(output)
+        return output
+
+    def _hook(self) -> Iterator[Any]:
+        for module in self._model.modules():
+            before = [h for h in module._forward_pre_hooks.values() if not _computes_weight(h)]
+            if before or module._forward_hooks:
+                yield module.register_forward_hook(
+                    partial(self._show_to_hooks, bool(module._forward_hooks)), with_kwargs=True
+                )
+            if before:
+                yield module.register_forward_pre_hook(
+                    partial(self._show_to_hooks, False), prepend=True, with_kwargs=True
+                )
+            if module in self._watched:
+                self._claim_weights(module, all_tensors(module))
+                # The call includes the hooks that compute its weight, but not the user's.
+                yield module.register_forward_pre_hook(
+                    self._enter, prepend=not before, with_kwargs=True
+                )
+                yield module.register_forward_hook(self._leave, prepend=True)
+
+    def _claim_weights(self, module: nn.Module, tensors: Iterable[object]) -> None:
+        for tensor in tensors:
+            if isinstance(tensor, Tensor):
+                self._memory(tensor).owner = module
+
+    def _find_escapes(self, output: Any) -> None:
+        returned = {self._memory(tensor) for tensor in tensors_in(output)}
+        kept = (memory.first for memory in self._memories.values() if memory not in returned)
+        if any(value and value.source and value.source.module for value in kept):
+            gc.collect()  # perhaps only a dead cycle holds it
+        for memory in self._memories.values():
+            memory.escaped = True
+
+    def _memory(self, tensor: Tensor) -> Memory:
+        if not is_plain(tensor):
+            return Memory(escaped=True)
+        storage = tensor.untyped_storage()
+        return self._memories.get(storage) or self._memories.setdefault(storage, Memory())
+
+    def _define(self, tensor: Tensor, source: Step | None) -> Value:
+        plain = is_plain(tensor)
+        layout = (tuple(tensor.shape), tensor.stride()) if plain else ((), ())
+        value = Value(*layout, self._memory(tensor), source)
+        value.memory.first = value.memory.first or value
+        self._values[id(tensor)] = weakref.ref(tensor), value
+        return value
+
+    def _value(self, tensor: Tensor) -> Value:
+        known = self._values.get(id(tensor))
+        if known and known[0]() is tensor:
+            return known[1]
+        value = self._define(tensor, None)
+        if (first := value.memory.first) and first is not value:  # a view that no operator made
+            first.readers.append(Step("an alias", self._time, [first]))
+        return value
+
+    def _step(self, name: str, tensors: list[Tensor], **details: Any) -> Step:
+        self._time += 1
+        step = Step(name, self._time, list(map(self._value, tensors)), **details)
+        for value in step.inputs:
+            owner = value.memory.owner
+            if owner is not None and all(call.module is not owner for call in self._open):
+                self.read_directly.add(owner)
+            # What a call does with its own input is the business of its module's probe.
+            if step.module is not None or not (self._open and value in self._open[-1].inputs):
+                value.readers.append(step)
+        return step
+
+    def _show_to_hooks(self, with_output: bool, module: Any, *seen: Any) -> None:
+        outside, self._open = self._open, []
+        self._step("a hook", list(tensors_in(seen if with_output else seen[:2])))
+        self._open = outside
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        call = self._step(type(module).__name__, list(tensors_in((args, kwargs))), module=module)
+        self._open.append(call)
+        if len(args) + len(kwargs) == 1 or type(module).__module__.startswith("torch.nn"):
+            self.calls[module].append(call)
+        else:  # a probe cannot tell what further arguments do
+            self.calls[module].append(Step(call.name, call.time, []))
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        call = self._open.pop()
+        self._claim_weights(module, map(vars(module).get, ("weight", "bias")))
+        if isinstance(output, Tensor):
+            call.outputs.append(self._define(output, call))
+            call.outputs[0].memory.first = call.outputs[0]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = op.overloadpacket.__name__
+        if name in _BLIND or (self._open and self._open[-1].module in self._known):
+            return op(*args, **kwargs)
+        written = written_by(op, args, kwargs)
+        step = self._step(name, _operands((*args, *kwargs.values())), in_place=bool(written))
+        if (
+            name in _MOVES
+            and op.namespace == "aten"
+            and op._overloadname != "dtype"
+            and not written
+        ):
+            step.move = op, *tree_map_only(Tensor, self._value, (args, kwargs))
+        result = op(*args, **kwargs)
+        for tensor in written:
+            self._define(tensor, step).memory.writes.append(step.time)
+        step.outputs = [self._define(tensor, step) for tensor in _operands((result,))]
+        return result
+
+
+def _operands(values: tuple[Any, ...]) -> list[Tensor]:
+    """An operator takes and returns tensors, and flat lists of them."""
+    lists = (value if isinstance(value, list | tuple) else (value,) for value in values)
+    return [item for items in lists for item in items if isinstance(item, Tensor)]
+
+
+def _computes_weight(hook: object) -> bool:
+    return isinstance(hook, WEIGHT_HOOKS)
+
+
+def has_user_hooks(module: nn.Module) -> bool:
+    tables = (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
+    return any(tables) or not all(map(_computes_weight, module._forward_pre_hooks.values()))

@@ -1,0 +1,87 @@
+"""Carries out a plan: writes the weights, then takes the BatchNorms out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchfast.fold.affine import Affine, absorb, wide
+from torchfast.fold.plain import become, commit, plain, stored, transposed_groups
+from torchfast.fold.planner import Plan
+from torchfast.ops.fold import Fold, FoldError, fold_, round_folded
+
+
+class Unfit(Exception):
+    """`module` cannot hold what the plan gives it. Nothing has been written."""
+
+    def __init__(self, module: nn.Module, reason: str) -> None:
+        super().__init__(reason)
+        self.module = module
+
+
+@torch.no_grad()
+def rewrite_(plan: Plan) -> None:
+    twins = {module: plain(module) for module in {**plan.after, **plan.before}}
+    folds: dict[nn.Module, Fold] = {}
+    values: dict[nn.Module, dict[str, Tensor]] = {}  # where the kernel's form does not fit
+    for module, twin in twins.items():
+        after = plan.after.get(module)
+        if module in plan.before:
+            weight, bias = absorb(twin, plan.before[module], after)
+            values[module] = _rounded(module, twin.weight.dtype, weight=weight, bias=bias)
+        elif module in plan.norms:
+            values[module] = _merged_norm(module, twin, plan.norms[module].eps, plan.after[module])
+        else:
+            folds[module] = _fold_of(twin, plan.after[module])
+    rests = {
+        module: rest(plain(module)) for module in plan.into if (rest := plan.norms[module].rest)
+    }
+    try:
+        fold_(list(folds.values()))
+    except FoldError as error:
+        raise Unfit(list(folds)[error.index], error.reason) from None
+
+    for module, fold in folds.items():
+        commit(module, twins[module], fold.bias)
+    for module, new in values.items():
+        become(module, twins[module])
+        for name, tensor in new.items():
+            _write(module, name, tensor)
+    for module in plan.into:
+        # The object stays, so that the change reaches every reference to it, registered or not.
+        replacement: Any = rests.get(module, nn.Identity())
+        replacement.num_features = len(stored(module, "running_mean")[0])
+        become(module, replacement.eval())
+
+
+def _fold_of(layer: Any, after: Affine) -> Fold:
+    weight, bias = stored(layer, "weight", "bias")
+    bias = weight.new_zeros(len(after.mean)) if bias is None else bias
+    return Fold(weight, bias, *after.to(weight.device), transposed_groups(layer))
+
+
+def _merged_norm(module: nn.Module, twin: Any, eps: float, after: Affine) -> dict[str, Tensor]:
+    """The gamma and beta of a BatchNorm that takes over the work of the next one."""
+    own, (scale, shift) = Affine.of_norm(twin, eps), after.scale_and_shift()
+    if (own.gamma is None or own.beta is None) and not hasattr(twin, "affine"):
+        raise Unfit(module, "it has no gamma and beta")
+    gamma = scale if own.gamma is None else scale * wide(own.gamma)
+    beta = shift if own.beta is None else shift + scale * wide(own.beta)
+    return _rounded(module, own.mean.dtype, weight=gamma, bias=beta)
+
+
+def _rounded(module: nn.Module, dtype: torch.dtype, **values: Tensor) -> dict[str, Tensor]:
+    rounded = {name: round_folded(tensor, dtype) for name, tensor in values.items()}
+    if not all(tensor.isfinite().all() for tensor in rounded.values()):
+        raise Unfit(module, f"the folded weights are not finite, or overflow {dtype}")
+    return rounded
+
+
+def _write(module: Any, name: str, values: Tensor) -> None:
+    if (target := getattr(module, name)) is not None:
+        target.copy_(values)
+        return
+    sibling = next(iter(module.state_dict(keep_vars=True).values()))
+    setattr(module, name, nn.Parameter(values.to(sibling.device), sibling.requires_grad))
+    if hasattr(module, "affine"):
+        module.affine = True
