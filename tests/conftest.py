@@ -37,3 +37,10 @@ def device(request):
     with route, torchfast.use_backend(backend):
         assert torchfast.backend(place) == backend
         yield place
+
+
+@pytest.fixture
+def process_group(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()

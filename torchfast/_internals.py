@@ -3,13 +3,20 @@
 torch documents dispatch modes and pytrees as its extension points, but under private names.
 """
 
+import functools
+import types
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-__all__ = ["OperatorMode", "tree_map_only", "written_by"]
+__all__ = ["OperatorMode", "tree_map_only"]
+
+
+_UPDATE_STATISTICS = {f"aten::{maker}_batch_norm" for maker in ("native", "cudnn", "miopen")}
 
 
 class OperatorMode(TorchDispatchMode):
@@ -23,10 +30,42 @@ class OperatorMode(TorchDispatchMode):
 def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that this call of an operator changes in place."""
     if not op._schema.is_mutable:
-        return []
+        undeclared = op._schema.name in _UPDATE_STATISTICS and args[5]  # in training
+        return [tensor for tensor in args[3:5] if tensor is not None] if undeclared else []
     written: list[Any] = []
     for position, argument in enumerate(op._schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             value = args[position] if position < len(args) else kwargs.get(argument.name)
             written += value if isinstance(value, list | tuple) else [value]
     return [tensor for tensor in written if isinstance(tensor, Tensor)]
+
+
+def operands(*values: Any) -> list[Tensor]:
+    """The tensors among an operator's arguments or results, which nest at most one deep."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
+
+
+def next_autograd_node() -> int:
+    """The number that autograd will give to the next node that this thread makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_autograd_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+@functools.cache
+def transparent(function: Any) -> Callable[..., Any]:
+    """A Python function of torch that does not hand itself to function modes, so they see inside.
+
+    torch.overrides.redispatch_function does this, but only in recent versions.
+    """
+    scope = {**function.__globals__, "has_torch_function": lambda tensors: False}
+    return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)

@@ -4,6 +4,9 @@ import copy
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
+from operator import is_
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -128,4 +131,26 @@ def copy_model(model: nn.Module, copy_tensor: Callable[[Tensor], Tensor] = _clon
             wrappers = [module for module in modules if wrapped_child(module)]
             for wrapper in reversed(wrappers):  # inner ones first
                 memo[id(wrapper)] = copy.deepcopy(unwrap(wrapper), memo)
-            return copy.deepcopy(model, memo)
+            copied = copy.deepcopy(model, memo)
+    for state in (vars(memo[id(module)]) for module in modules if id(module) in memo):
+        for name, value in state.items():
+            if type(value) is FunctionType and value.__closure__:
+                state[name] = _rebound(value, memo)
+    return copied
+
+
+def _rebound(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
+    """deepcopy leaves `self.step = lambda x: self.layer(x)` bound to the original model."""
+
+    def copied(cell: CellType) -> CellType:
+        with suppress(ValueError, KeyError):  # the cell is empty, or holds nothing of the model
+            if isinstance(cell.cell_contents, nn.Module | Tensor):
+                return CellType(memo[id(cell.cell_contents)])
+        return cell
+
+    cells = tuple(map(copied, function.__closure__ or ()))
+    if all(map(is_, cells, function.__closure__ or ())):
+        return function
+    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin

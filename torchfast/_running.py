@@ -4,6 +4,8 @@ import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import filterfalse
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from torchfast._internals import tree_map_only
+
+_TABLES = {dict, OrderedDict, defaultdict, list}
 
 
 class Example(NamedTuple):
@@ -37,22 +41,26 @@ class Example(NamedTuple):
         return model(*self.args, **self.kwargs)
 
 
-def tensors_in(value: Any, _seen: set[int] | None = None) -> Iterator[Tensor]:
-    """The tensors in a model's result, whatever containers and objects hold them."""
-    seen = set() if _seen is None else _seen
-    if isinstance(value, Tensor):
+def leaves_in(value: Any, _open: frozenset[int] = frozenset()) -> Iterator[Any]:
+    """What a model's result is made of, whatever containers and objects hold it."""
+    if isinstance(value, Mapping):
+        parts = list(value.values())
+    elif isinstance(value, list | tuple):
+        parts = list(value)
+    elif isinstance(value, Tensor | nn.Module | type | ModuleType):
+        parts = []
+    else:
+        slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+        parts = [*getattr(value, "__dict__", {}).values(), *slots]
+    if not parts:
         yield value
-    elif id(value) not in seen and not isinstance(value, nn.Module | type):
-        seen.add(id(value))
-        if isinstance(value, Mapping):
-            parts = list(value.values())
-        elif isinstance(value, list | tuple):
-            parts = list(value)
-        else:
-            slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
-            parts = [*getattr(value, "__dict__", {}).values(), *slots]
+    elif id(value) not in _open:
         for part in parts:
-            yield from tensors_in(part, seen)
+            yield from leaves_in(part, _open | {id(value)})
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor))
 
 
 @contextmanager
@@ -78,18 +86,17 @@ def borrowed(
         for module in model.modules():
             state = vars(module)
             saved.append((state, state.copy()))
-            for value in state.values():
-                if type(value) in (dict, OrderedDict, defaultdict, list):
-                    if value:
-                        saved.append((value, value.copy()))
-                    else:
-                        empty.append(value)
+            tables = [value for value in state.values() if type(value) in _TABLES]
+            saved += [(table, table.copy()) for table in tables if table]
+            empty += filterfalse(None, tables)
             for name, substitute in (("_buffers", buffer), ("_parameters", parameter)):
                 for key, tensor in state[name].items() if substitute else ():
                     if substitute and tensor is not None:
                         if id(tensor) not in substitutes:
                             substitutes[id(tensor)] = substitute(tensor)
                         state[name][key] = substitutes[id(tensor)]
+                        if isinstance(module, torch.jit.ScriptModule):  # its tables are no dicts
+                            stack.callback(state[name].__setitem__, key, tensor)
         yield
 
 

@@ -1,6 +1,8 @@
 // average += weight * (source - average), where weight = 1 - decay.
 #pragma once
 
+#include <cmath>
+
 #include "core/dtype.h"
 
 namespace torchfast {
@@ -47,10 +49,11 @@ struct Blend {
         key(stochastic ? mix(mix(mix(uint32_t(int64_t(step.noise))) + segment.salt) + average)
                        : 0) {}
 
-  // Equal values are kept rather than computed: inf - inf is NaN, and -0 + 0 is +0.
+  // Equal values are kept rather than computed: inf - inf is NaN, and -0 + 0 is +0. An infinite
+  // average, as a running minimum starts with, can never come back and so takes the source.
   TF_INLINE Wide moved(A average, S source) const {
     const Wide a = widen(average), s = widen(source);
-    return a == s ? a : a + weight * (s - a);
+    return a == s ? a : std::fabs(a) == HUGE_VALF ? s : a + weight * (s - a);
   }
 
   // Updates `count` elements, of which the first is number `index` of its tensor. The noise

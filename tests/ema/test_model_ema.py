@@ -139,13 +139,6 @@ def test_a_buffer_that_becomes_a_mask_stays_one(device):
     assert same_bits(ema.ema.mask, model.mask)
 
 
-@pytest.fixture
-def process_group(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
-
-
 def test_wrappers_at_any_depth_pair_up_by_name(device, process_group):
     plain = nn.Sequential(conv_net(device), nn.Conv2d(2, 2, 1, device=device))
     inner = nn.Sequential(torch.compile(nn.DataParallel(plain[0])), plain[1])
@@ -155,6 +148,23 @@ def test_wrappers_at_any_depth_pair_up_by_name(device, process_group):
         assert list(ema.ema.state_dict()) == list(plain.state_dict())
         assert type(pickle.loads(pickle.dumps(ema.ema))[0]) is nn.Sequential
         assert_next_update_is_right(ema, second, plain)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 2)])
+def test_an_infinite_average_takes_the_source(device, shape):
+    model = nn.Module()
+    model.register_buffer("minimum", torch.full(shape, math.inf, device=device))
+    ema = ModelEMA(model, 0.5, tau=0)
+    for value in (4, 2):
+        model.minimum.fill_(value)
+        ema.update()
+    assert (ema.ema.minimum == 3).all()
+
+
+def test_the_average_is_refused_as_its_own_model():
+    ema = ModelEMA(conv_net())
+    with pytest.raises(ValueError, match="both the model and the average"):
+        ema.update(ema.ema)
 
 
 def test_a_child_that_is_merely_called_module_is_kept():
@@ -213,6 +223,7 @@ EDITS = {
     "assign": lambda m, e: m.load_state_dict(snapshot(m), assign=True),
     "assign average": lambda m, e: e.ema.load_state_dict(snapshot(e.ema), assign=True),
     "alias the model": lambda m, e: e.ema.load_state_dict(m.state_dict(), assign=True),
+    "share a buffer": lambda m, e: setattr(e.ema[1], "running_mean", m[1].running_mean),
     "channels last": lambda m, e: m.to(memory_format=torch.channels_last),
     "average channels last": lambda m, e: e.ema.to(memory_format=torch.channels_last),
     "half and back": lambda m, e: e.ema.half().float(),

@@ -57,7 +57,8 @@ def fold(model, shape=IMAGE, device="cpu", **options):
     before = snapshot(model)
     fused, report = fuse_model(model, x, verify=False, **options)
     assert unchanged(model, before) and model.training
-    expected = model.eval()(other.clone())
+    model.eval()
+    expected = model(other.clone())
     torch.testing.assert_close(fused(other.clone()), expected, rtol=1e-9, atol=1e-9)
     for name, _ in report.folded:
         assert not hasattr(fused.get_submodule(name), "running_mean")
@@ -119,6 +120,17 @@ def listed():
     return model
 
 
+def closed():
+    model = Net(lambda m, x: m.step(x), conv=conv(), bn=norm())
+    model.step = lambda x: model.bn(model.conv(x))
+    return model
+
+
+class Quiet(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+
+
 def tokens(m, x):
     y = m.fc(x)
     return m.bn(y.flatten(0, 1)).reshape_as(y)
@@ -163,6 +175,9 @@ FOLDS = {
     "pair called twice": lambda: Net(lambda m, x: m.bn(m.conv(m.bn(m.conv(x)).relu()))),
     "shared by two layers": lambda: Net(lambda m, x: m.bn(m.conv(x)) * m.bn(m.conv2(x))),
     "called through a list": listed,
+    "called through a closure": closed,
+    "view of the output": lambda: Net(lambda m, x: m.bn(m.conv(x).mT).relu().view(2, -1)),
+    "train returns nothing": lambda: Quiet(conv(), norm()),
     "shape reader": lambda: Net(lambda m, x: m.bn(y := m.conv(x)) + torch.ones_like(y) * len(y)),
     "hook before the layer": lambda: hooked(chain(conv(), norm()), "0", "forward_pre"),
     "hook on the whole": lambda: hooked(chain(conv(), norm()), ""),
@@ -211,6 +226,23 @@ def twice_then_in_place(m, x):
     return m.bn(y).relu_() + m.bn(y)
 
 
+def padded_later():
+    model = chain(norm(), conv(padding=0))
+    model[1].padding = (1, 1)
+    return model
+
+
+class Clamped(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).clamp(-256, 256)
+
+
+class Nosy(nn.Conv2d):
+    def forward(self, x):
+        self.energy = (y := super().forward(x)).abs().mean()
+        return y
+
+
 STAYS = [
     (lambda: Net(lambda m, x: m.bn(y := m.conv(x)) + y), "another reader: add"),
     (lambda: Net(lambda m, x: m.bn(y := m.conv(x)) + y.data), "another reader"),
@@ -246,10 +278,10 @@ STAYS = [
     (lambda: Net(lambda m, x: m.conv(x), bn=norm()), "not called"),
     (lambda: Net(input_changed_later, conv=conv(padding=0)), "input is changed in place"),
     (lambda: Net(twice_then_in_place), "would alias"),
-    (
-        lambda: Net(lambda m, x: m.bn(m.conv(x).transpose(2, 3)).relu().view(2, -1)),
-        "lays out its output",
-    ),
+    (padded_later, "pads with zeros"),
+    (lambda: chain(Clamped(4, 4, 3), norm()), "not linear"),
+    (lambda: Net(lambda m, x: m.bn(m.conv(x)) / m.conv.energy, conv=Nosy(4, 4, 3)), "reader: abs"),
+    (lambda: Net(lambda m, x: m.bn(y := m.conv(x)) / y.detach().numpy().std()), "another reader"),
 ]
 
 
@@ -312,6 +344,37 @@ def test_a_mismatch_names_the_layer_and_changes_nothing(inplace):
     with pytest.raises(ValueError, match="first layer that differs is conv2"):
         fuse_model(model, torch.randn(IMAGE), inplace=inplace)
     assert unchanged(model, before) and model.training and model.bn.training
+
+
+def test_plain_numbers_are_verified_too():
+    model = randomise_norms(Net(lambda m, x: (m.bn(y := m.conv(x)), y.tolist())))
+    with pytest.raises(ValueError, match="folding changes an output"):
+        fuse_model(model, torch.randn(IMAGE))
+
+
+def test_a_copy_that_reaches_the_original_is_refused():
+    outside = [conv_net()]
+    model = Net(lambda m, x: outside[0](x), net=outside[0])
+    before = snapshot(model)
+    with pytest.raises(ValueError, match="weights of the original"):
+        fuse_model(model, torch.randn(2, 3, 8, 8))
+    assert unchanged(model, before)
+
+
+def test_a_fold_at_batch_one_holds_at_batch_two():
+    parts = {"fc": nn.Linear(3, 4), "bn": nn.BatchNorm1d(4)}
+    model = randomise_norms(Net(lambda m, x: m.bn(m.fc(x).mT).view(-1, 5), **parts)).eval()
+    fused, report = fuse_model(model, torch.randn(1, 5, 3))
+    torch.testing.assert_close(fused(x := torch.randn(2, 5, 3)), model(x))
+    assert report.folded and b"torchfast" not in pickle.dumps(fused.bn)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scripted_parts_and_global_hooks_are_reasons_to_stay():
+    _, report = fold(chain(conv(), norm(), torch.jit.script(chain(conv(), norm()))))
+    assert len(report.folded) == 1 and "TorchScript" in report.skipped[0].reason
+    with nn.modules.module.register_module_forward_hook(lambda module, args, y: y.abs()):
+        assert not fold(chain(conv(), norm()))[1].folded
 
 
 def test_a_model_that_needs_its_batch_norm_gets_advice():
@@ -390,7 +453,8 @@ def test_the_report_prints_names_as_text():
         ({"args": [torch.ones(1)]}, r"write \(value,\)"),
         ({"more_examples": [torch.ones(1)]}, r"pair \(args, kwargs\)"),
         ({"model": conv_net("meta")}, "meta device"),
-        ({"model": Net(lambda m, x: None)}, "no tensor to compare"),
+        ({"model": Net(lambda m, x: None)}, "no finite number"),
+        ({"args": torch.full((2, 3, 8, 8), torch.nan)}, "no finite number"),
         ({"model": len}, "torch.nn.Module"),
     ],
 )

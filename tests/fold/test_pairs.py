@@ -178,6 +178,12 @@ def overflowing(dtype, name):
     return make
 
 
+def hooked(device, good):
+    conv, bn = pair(device)
+    conv.register_forward_hook(lambda module, args, output: output.relu())
+    return conv, bn
+
+
 def tied(device, good):
     conv, bn = pair(device)
     conv.weight = good[0].weight
@@ -197,6 +203,7 @@ def tied(device, good):
         (lambda d, _: pair(d)[0], r"must be \(layer, bn\)"),
         (lambda d, good: good, "given twice"),
         (tied, "shares its weight"),
+        (hooked, "a hook on the layer"),
         (spoiled("running_var", -1), "variance"),
         *[
             (spoiled(name, value), "non-finite statistic")

@@ -34,5 +34,5 @@ def test_the_cuda_kernels_compile_without_spills(tmp_path, architecture, op):
         updates = [kernel for kernel in kernels if "Update" in kernel.partition("(")[0]]
         assert len(updates) == 17
         for access in ("ld", "st"):
-            wide = re.compile(rf"\b{access}(\.global)?\.(v4\.[buf]32|v2\.[buf]64)")
+            wide = re.compile(rf"\b{access}(\.global)?(\.nc)?\.(v4\.[buf]32|v2\.[buf]64)")
             assert all(wide.search(kernel) for kernel in updates)

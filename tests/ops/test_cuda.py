@@ -68,7 +68,9 @@ def old_driver(*arguments):
     raise RuntimeError("cudaErrorInsufficientDriver")
 
 
-IDLE = SimpleNamespace(rest=[], update=lambda *a: None, check=lambda: None, apply=lambda: None)
+IDLE = SimpleNamespace(
+    rest=[], **dict.fromkeys(["update", "update_from", "check", "apply"], lambda *a: None)
+)
 
 
 @pytest.mark.parametrize(

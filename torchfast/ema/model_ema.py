@@ -33,8 +33,10 @@ class ModelEMA:
     ) -> None:
         self.decay: Callable[[Any], Any] = ExponentialRamp(decay, tau)
         self._count = UpdateCount(_checks.integer("updates", updates))
-        self.ema: nn.Module = copy_model(model, _initial_average).eval()
+        self.ema: nn.Module = copy_model(model, _initial_average)
+        self.ema.eval()
         self._lock = threading.Lock()
+        self._in_graphs: list[object] = []
         self._pairing: Pairing | None = None
         self._paired_with(model)
 
@@ -54,8 +56,9 @@ class ModelEMA:
 
     def _update(self, model: nn.Module | None) -> None:
         with self._lock:
-            pairing, _pinned = self._paired_with(model)
+            pairing, pinned = self._paired_with(model)
             if backends.capturing(pairing.device):
+                self._in_graphs.append(pinned)  # replays must never write to freed memory
                 n = self._count.advance_in_graph()
                 pairing.update(n.new_ones(1) - self.decay(n))
             else:
@@ -91,8 +94,9 @@ class ModelEMA:
         include = [include] if isinstance(include, str) else include
         for source in dict.fromkeys([model, unwrap(model)]):
             for name, value in vars(source).items():
+                computed = isinstance(value, Tensor) and not value.is_leaf  # as by weight_norm
                 wanted = name in include if include else source is unwrap(model)
-                if wanted and not name.startswith("_") and name not in exclude:
+                if wanted and not name.startswith("_") and name not in exclude and not computed:
                     setattr(self.ema, name, value)
 
     def state_dict(self) -> dict[str, Any]:
@@ -111,7 +115,7 @@ class ModelEMA:
         self.updates = updates
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pairing": None, "_lock": None}
+        return {**vars(self), "_pairing": None, "_lock": None, "_in_graphs": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())

@@ -30,7 +30,7 @@ class Pairing:
             memory.require_readable(source, name)
         with fork_safe(), torch.inference_mode(False):
             for copy in copies:
-                _conform(copy, sources)
+                _conform(copy, slots, sources)
 
         columns = [slots_of(copy, seen) for copy in copies]
         tracks: dict[object, Track] = {}
@@ -53,12 +53,20 @@ class Pairing:
         self.plan.update(weights)
 
 
-def _conform(copy: nn.Module, sources: dict[str, Tensor]) -> None:
+def _conform(copy: nn.Module, live: dict[str, Slot], sources: dict[str, Tensor]) -> None:
     """Undoes whatever would make an update of `copy` wrong or slow, and keeps its values."""
     slots = slots_of(copy)
     require_match({name: slot.tensor for name, slot in slots.items()}, sources, "the model")
     for name, slot in slots.items():
         memory.require_readable(slot.tensor, f"the average of {name}")
+
+    owners, tensors = {s.owner for s in live.values()}, {id(s.tensor) for s in live.values()}
+    for name, slot in slots.items():
+        if slot.owner in owners:
+            raise ValueError(f"the module of {name} is part of both the model and the average")
+        if id(slot.tensor) in tensors:
+            slot.put(like(slot.tensor, slot.tensor.detach().clone()))
+    slots = slots_of(copy)
 
     followed: dict[int, object] = {}
     for name, slot in slots.items():

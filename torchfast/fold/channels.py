@@ -20,6 +20,8 @@ class Stays(Exception):
 
 
 def _passes(step: Step, removed: Container[nn.Module]) -> bool:
+    if step.name == "detach" and not step.outputs[0].readers:
+        return False  # on its way out of torch, as by `numpy()`
     return step.move is not None or step.module in removed
 
 

@@ -1,19 +1,20 @@
 """fuse_model."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from torchfast._modules import copy_model, named_modules, refuse_tensors, require_module, unwrap
-from torchfast._running import Example, tensors_in
+from torchfast._running import Example
 from torchfast.fold import probe
-from torchfast.fold import verify as verification
 from torchfast.fold.planner import Plan, is_norm
 from torchfast.fold.record import Record
 from torchfast.fold.report import Folded, FoldReport, Skipped
 from torchfast.fold.rewrite import Unfit, rewrite_
+from torchfast.fold.verify import verify_example
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,19 +38,25 @@ def fuse_model(
     """
     examples = [Example.of(args, kwargs), *map(_further_example, more_examples)]
     require_module(model)
-    banned = dict.fromkeys(_excluded(model, exclude), "was excluded")
+    banned = _excluded(model, exclude)
     refuse_tensors(model, lambda t: t.is_meta, "is on the meta device; folding needs the values")
 
     with torch.inference_mode(False):
-        trial = _Folding(copy_model(model), examples, banned)
-        if (relaid := trial.relaid()) and not trial.runs():
-            banned |= dict.fromkeys(relaid, "lays out its output as later code needs it")
-            trial = _Folding(copy_model(model), examples, banned)
-        report = trial.report(trial.verify(unwrap(model)) if verify else None)
+        trial = _Folding(copy_model(model), examples, banned, original=model)
+        report = trial.fold()
+        if verify:
+            report = replace(report, max_error=trial.verify(unwrap(model)))
         if not inplace:
             return trial.model, report
+        banned = trial.banned()
         del trial
-        _Folding(model, examples, banned)
+        modes = {module: module.training for module in model.modules()}
+        try:
+            _Folding(model, examples, banned).fold(expected=report)
+        except BaseException:
+            for module, training in modes.items():
+                module.training = training
+            raise
         return model, report
 
 
@@ -75,62 +82,43 @@ def _excluded(model: nn.Module, exclude: Iterable[str | nn.Module]) -> set[str]:
 
 
 class _Folding:
-    """Folds `model` in place. `banned` has the reason for each name that must not change."""
+    """Records `model`, to fold it in place. `banned` names the modules that must not change."""
 
-    def __init__(self, model: Any, examples: list[Example], banned: dict[str, str]) -> None:
-        self.model, self._examples = model.eval(), examples
+    def __init__(
+        self, model: Any, examples: list[Example], banned: set[str], original: Any = None
+    ) -> None:
+        model.eval()
+        self.model, self._examples = model, examples
         self._names = {module: names[0] for module, names in named_modules(model).items()}
+        self._banned = {m: "was excluded" for m, name in self._names.items() if name in banned}
         self._norms = list(filter(is_norm, self._names))
         self._watched = {m for m in self._names if isinstance(m, probe.LAYERS)} | {*self._norms}
-        record = Record(unwrap(model), self._watched)
-        self._expected = [record.run(example) for example in examples]
+        self._record = Record(unwrap(model), self._watched, original)
+        self._expected = [self._record.run(example) for example in examples]
 
-        reasons = {module: banned[name] for module, name in self._names.items() if name in banned}
+    def fold(self, expected: FoldReport | None = None) -> FoldReport:
+        """Plans again whenever a module turns out unable to hold its share."""
         while True:
             with torch.no_grad():
-                self._plan = Plan(record, self._names, reasons)
+                self._plan = Plan(self._record, self._names, self._banned)
+            report = self._report()
+            if expected and expected.folded != report.folded:
+                raise ValueError("the model runs differently from its copy; use inplace=False")
             try:
-                return rewrite_(self._plan)
+                rewrite_(self._plan)
+                return report
             except Unfit as unfit:
-                reasons[unfit.module] = f"cannot take it: {unfit}"
+                self._banned[unfit.module] = f"cannot take it: {unfit}"
 
-    def relaid(self) -> list[str]:
-        return [self._names[norm] for norm in self._plan.into if self._plan.changes_layout(norm)]
-
-    def runs(self) -> bool:
-        try:
-            for example in self._examples:
-                verification.run(self.model, example)
-        except RuntimeError:  # a `view` of a tensor that is no longer contiguous
-            return False
-        return True
+    def banned(self) -> set[str]:
+        return {self._names[module] for module in self._banned}
 
     def verify(self, original: nn.Module) -> float:
-        tolerance, largest = verification.tolerance_for(self.model), 0.0
-        for example, expected in zip(self._examples, self._expected, strict=True):
-            if next(tensors_in(expected), None) is None and not isinstance(expected, list):
-                raise ValueError("the model returns no tensor to compare; pass verify=False")
-            try:
-                found = verification.run(self.model, example)
-            except Exception as error:
-                raise ValueError(
-                    f"the folded model fails with {error!r}. If it reads an attribute of a "
-                    "BatchNorm, name that in exclude=. Your model is unchanged."
-                ) from error
-            difference, fits = verification.compare(expected, found, tolerance)
-            if not fits:
-                names = {self._names[module] for module in self._watched - self._plan.altered}
-                where = verification.first_difference(
-                    original, self.model, example, names, tolerance
-                )
-                raise ValueError(
-                    f"folding changes an output by {difference:.3g}, more than {tolerance:.1e} of "
-                    f"its size; {where}. Name the cause in exclude=. Your model is unchanged."
-                )
-            largest = max(largest, difference)
-        return largest
+        steady = {self._names[module] for module in self._watched - self._plan.altered}
+        pairs = zip(self._examples, self._expected, strict=True)
+        return max(verify_example(original, self.model, *pair, steady) for pair in pairs)
 
-    def report(self, max_error: float | None) -> FoldReport:
+    def _report(self) -> FoldReport:
         names, plan = self._names, self._plan
         folded = [
             Folded(names[norm], tuple(names[module] for module in plan.into[norm]))
@@ -140,4 +128,4 @@ class _Folding:
         skipped = [
             Skipped(names[norm], plan.stays[norm]) for norm in self._norms if norm in plan.stays
         ]
-        return FoldReport(tuple(folded), tuple(skipped), max_error)
+        return FoldReport(tuple(folded), tuple(skipped), None)

@@ -7,7 +7,7 @@ from torch import nn
 
 from torchfast._modules import copy_model, require_module
 from torchfast.fold import probe
-from torchfast.fold.plain import commit, plain, stored, transposed_groups
+from torchfast.fold.plain import commit, has_user_hooks, plain, stored, transposed_groups
 from torchfast.ops.fold import Fold, FoldError, fold_
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -69,6 +69,10 @@ def _fold_of(layer: Any, bn: Any) -> Fold:
         raise ValueError(f"the {type(bn).__name__} has no running statistics")
     if type(weight) is nn.UninitializedParameter or type(mean) is nn.UninitializedBuffer:
         raise ValueError("a lazy module has no weights yet; run the model once first")
+    if "weight" in vars(layer):
+        raise ValueError("the layer's weight is no parameter; a hook seems to compute it")
+    if has_user_hooks(layer, on_input=False) or has_user_hooks(bn):
+        raise ValueError("a hook on the layer or the BatchNorm would see changed values")
     if not weight.is_floating_point():
         raise TypeError(f"the layer's weight is {weight.dtype}, not floating point")
 

@@ -97,3 +97,15 @@ def stored(module: nn.Module, *names: str) -> list[Any]:
 
 def transposed_groups(layer: Any) -> int:
     return layer.groups if vars(layer).get("transposed") else 0
+
+
+def has_user_hooks(module: nn.Module, on_input: bool = True) -> bool:
+    """Whether a hook, the module's own or a global one, sees its output, or if asked its input."""
+    everywhere = torch.nn.modules.module
+    if module._forward_hooks or everywhere._global_forward_hooks:
+        return True
+    if not on_input:
+        return False
+    if module._backward_hooks or module._backward_pre_hooks or everywhere._global_forward_pre_hooks:
+        return True
+    return any(not isinstance(hook, WEIGHT_HOOKS) for hook in module._forward_pre_hooks.values())

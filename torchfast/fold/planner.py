@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torchfast._modules import all_tensors
 from torchfast.fold import probe
 from torchfast.fold.affine import Affine
 from torchfast.fold.channels import FOREIGN, Region, Stays, by_channel, upstream
-from torchfast.fold.plain import plain, stored, transposed_groups
-from torchfast.fold.record import Record, Step, has_user_hooks
+from torchfast.fold.plain import has_user_hooks, plain, stored, transposed_groups
+from torchfast.fold.record import Record, Step, Value
 from torchfast.ops import memory
 
 # For each module that absorbs a BatchNorm: the BatchNorm's channel for each of its own, or None
@@ -25,7 +26,7 @@ _OTHER_AXIS = "its axis is not the channel axis of {}"
 def is_norm(module: nn.Module) -> bool:
     if isinstance(module, nn.modules.batchnorm._BatchNorm):
         return True
-    state = {**vars(module), **module._parameters, **module._buffers}
+    state = dict(chain(vars(module).items(), module._parameters.items(), module._buffers.items()))
     return all(isinstance(state.get(name), Tensor) for name in ("running_mean", "running_var"))
 
 
@@ -37,6 +38,7 @@ class Plan:
     ) -> None:
         self.norms: dict[nn.Module, probe.Norm] = {}
         self.into: dict[nn.Module, list[nn.Module]] = {}  # of each folded BatchNorm
+        self.orders: dict[nn.Module, tuple[int, ...] | None] = {}  # of the axes of an output
         self.stays: dict[nn.Module, str] = {}
         self.after: dict[nn.Module, Affine] = {}  # what a module's output must absorb
         self.before: dict[nn.Module, Affine] = {}  # and its input
@@ -79,6 +81,8 @@ class Plan:
             yield "has a weight that is not a plain tensor"
 
     def _recognise(self, module: Any) -> None:
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Stays("it is compiled by TorchScript")
         if any(x is None for x in stored(module, "running_mean", "running_var")):
             raise Stays("it has no running statistics")
         for objection in self._objections(module):
@@ -91,6 +95,7 @@ class Plan:
         norms = {probe.as_norm(plain(module), rank) for rank in ranks}
         if len(norms) != 1 or (norm := norms.pop()) is None:
             raise Stays("it computes something other than a batch normalisation")
+        self.orders[module] = self._order_to_restore(module)
         self.norms[module] = norm
 
     def _require_absorber(self, module: nn.Module) -> None:
@@ -225,15 +230,23 @@ class Plan:
     def _describe(self, step: Step) -> str:
         return self._names[step.module] if step.module else step.name
 
-    def changes_layout(self, norm: nn.Module) -> bool:
-        """Whether code after `norm` will meet other strides once it is gone."""
-        return any(
-            size > 1 and a != b
-            for call in self._record.calls[norm]
-            for size, a, b in zip(
-                call.inputs[0].shape, call.inputs[0].strides, call.outputs[0].strides, strict=False
-            )
-        )
+    def _order_to_restore(self, norm: nn.Module) -> tuple[int, ...] | None:
+        """A BatchNorm lays out its output anew, and a later `view` may count on that."""
+        calls = self._record.calls[norm]
+        if all(_strides(call.inputs[0]) == _strides(call.outputs[0]) for call in calls):
+            return None
+        orders = {_axes_in_memory(call.outputs[0]) for call in calls}
+        if len(orders) > 1:
+            raise Stays("its calls lay out their outputs in different ways")
+        return orders.pop()
+
+
+def _strides(value: Value) -> list[int]:
+    return [stride for size, stride in zip(value.shape, value.strides, strict=True) if size > 1]
+
+
+def _axes_in_memory(value: Value) -> tuple[int, ...]:
+    return tuple(sorted(range(len(value.shape)), key=lambda axis: -value.strides[axis]))
 
 
 def _not_after_a_layer(source: Step | None) -> str:
@@ -251,7 +264,9 @@ def _refuses_a_shift(layer: Any) -> str:
     if transposed_groups(layer):
         return "is transposed, which pads with zeros"
     if isinstance(layer, probe.CONVS) and layer.padding_mode == "zeros":
-        return "pads with zeros" * any(layer._reversed_padding_repeated_twice)
+        amounts = {"valid": [], "same": [k - 1 for k in layer.kernel_size]}
+        padding: Any = amounts[layer.padding] if isinstance(layer.padding, str) else layer.padding
+        return "pads with zeros" * bool(torch.tensor(padding, device="cpu").any())
     return ""
 
 

@@ -100,7 +100,7 @@ def _children(module: nn.Module) -> nn.Module:
 
 def _traced_remainder(module: nn.Module) -> nn.Module:
     """The module's own code, less its call of `batch_norm`."""
-    twin = stand_in(module, Tensor.detach).eval()
+    twin = stand_in(module, Tensor.detach)
     twin._check_input_dim = lambda input: None
     traced = torch.fx.symbolic_trace(twin)
     [node] = traced.graph.find_nodes(op="call_function", target=nn.functional.batch_norm)
@@ -134,10 +134,11 @@ def _probe_layer(layer: Any) -> bool:
     generator, twin = torch.Generator().manual_seed(0), _specimen(layer)
     if isinstance(layer, CONVS):
         reach = zip(layer.kernel_size, layer.dilation, strict=True)
-        x = _noise(generator, 1, layer.in_channels, *(2 * k * d + 1 for k, d in reach))
+        x = _noise(generator, 4, layer.in_channels, *(2 * k * d + 1 for k, d in reach))
         scale = _noise(generator, layer.out_channels)
     else:
-        x, scale = _noise(generator, 2, layer.in_features), _noise(generator, layer.out_features)
+        x, scale = _noise(generator, 4, layer.in_features), _noise(generator, layer.out_features)
+    x *= torch.logspace(-3, 9, 4, dtype=x.dtype, device="cpu").view(-1, *[1] * (x.ndim - 1))
     shift = _noise(generator, len(scale))
     weight = twin.weight.copy_(_noise(generator, *twin.weight.shape))
     spread = [1] * (weight.ndim - 2)
@@ -149,6 +150,6 @@ def _probe_layer(layer: Any) -> bool:
         else:
             weight.mul_(scale.view(-1, 1, *spread))
         twin.bias = nn.Parameter(shift)
-        return _agree(twin.forward(x), expected)
+        return all(map(_agree, twin.forward(x), expected))
     except Exception:  # it is not called as its base class is
         return False

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfast._internals import OperatorMode, tree_map_only, written_by
+from torchfast._internals import OperatorMode, operands, tree_map_only, written_by
 from torchfast._modules import all_tensors
 from torchfast._running import Example, borrowed, tensors_in
 from torchfast.fold.plain import WEIGHT_HOOKS, is_computed
@@ -66,9 +66,14 @@ class Step:
 
 
 class Record(OperatorMode):
-    """Watches the `watched` modules of `model`, and everything that runs between them."""
+    """Watches the `watched` modules of `model`, and everything that runs between them.
 
-    def __init__(self, model: nn.Module, watched: Collection[nn.Module]) -> None:
+    If `model` is a copy, its `original` must not take part in the run.
+    """
+
+    def __init__(
+        self, model: nn.Module, watched: Collection[nn.Module], original: nn.Module | None
+    ) -> None:
         super().__init__()
         self.calls: dict[nn.Module, list[Step]] = defaultdict(list)  # in the order of first use
         self.read_directly: set[nn.Module] = set()
@@ -81,6 +86,9 @@ class Record(OperatorMode):
         self._open: list[Step] = []
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._memories = weakref.WeakKeyDictionary[torch.UntypedStorage, Memory]()
+        self._original = original
+        if original is not None:
+            self._claim_weights(original, all_tensors(original))
 
     def run(self, example: Example) -> Any:
         with borrowed(self._model), torch.inference_mode(False), torch.no_grad(), ExitStack() as s:
@@ -94,7 +102,11 @@ class Record(OperatorMode):
 
     def _hook(self) -> Iterator[Any]:
         for module in self._model.modules():
-            before = [h for h in module._forward_pre_hooks.values() if not _computes_weight(h)]
+            if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+                continue
+            before = [
+                h for h in module._forward_pre_hooks.values() if not isinstance(h, WEIGHT_HOOKS)
+            ]
             if before or module._forward_hooks:
                 yield module.register_forward_hook(
                     partial(self._show_to_hooks, bool(module._forward_hooks)), with_kwargs=True
@@ -152,6 +164,11 @@ class Record(OperatorMode):
         step = Step(name, self._time, list(map(self._value, tensors)), **details)
         for value in step.inputs:
             owner = value.memory.owner
+            if owner is self._original is not None:
+                raise ValueError(
+                    "a copy of the model still uses the weights of the original, as through a "
+                    "global variable or a function that holds it; make that a method or a module"
+                )
             if owner is not None and all(call.module is not owner for call in self._open):
                 self.read_directly.add(owner)
             # What a call does with its own input is the business of its module's probe.
@@ -176,7 +193,9 @@ class Record(OperatorMode):
         call = self._open.pop()
         self._claim_weights(module, map(vars(module).get, ("weight", "bias")))
         if isinstance(output, Tensor):
+            readers = [step for step in self._value(output).readers if step.time > call.time]
             call.outputs.append(self._define(output, call))
+            call.outputs[0].readers += readers  # a subclass may have taken a look at its result
             call.outputs[0].memory.first = call.outputs[0]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -185,7 +204,7 @@ class Record(OperatorMode):
         if name in _BLIND or (self._open and self._open[-1].module in self._known):
             return op(*args, **kwargs)
         written = written_by(op, args, kwargs)
-        step = self._step(name, _operands((*args, *kwargs.values())), in_place=bool(written))
+        step = self._step(name, operands(*args, *kwargs.values()), in_place=bool(written))
         if (
             name in _MOVES
             and op.namespace == "aten"
@@ -196,20 +215,5 @@ class Record(OperatorMode):
         result = op(*args, **kwargs)
         for tensor in written:
             self._define(tensor, step).memory.writes.append(step.time)
-        step.outputs = [self._define(tensor, step) for tensor in _operands((result,))]
+        step.outputs = [self._define(tensor, step) for tensor in operands(result)]
         return result
-
-
-def _operands(values: tuple[Any, ...]) -> list[Tensor]:
-    """An operator takes and returns tensors, and flat lists of them."""
-    lists = (value if isinstance(value, list | tuple) else (value,) for value in values)
-    return [item for items in lists for item in items if isinstance(item, Tensor)]
-
-
-def _computes_weight(hook: object) -> bool:
-    return isinstance(hook, WEIGHT_HOOKS)
-
-
-def has_user_hooks(module: nn.Module) -> bool:
-    tables = (module._forward_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return any(tables) or not all(map(_computes_weight, module._forward_pre_hooks.values()))

@@ -33,9 +33,7 @@ def rewrite_(plan: Plan) -> None:
             values[module] = _merged_norm(module, twin, plan.norms[module].eps, plan.after[module])
         else:
             folds[module] = _fold_of(twin, plan.after[module])
-    rests = {
-        module: rest(plain(module)) for module in plan.into if (rest := plan.norms[module].rest)
-    }
+    replacements = {module: _replacement(plan, module) for module in plan.into}
     try:
         fold_(list(folds.values()))
     except FoldError as error:
@@ -47,11 +45,29 @@ def rewrite_(plan: Plan) -> None:
         become(module, twins[module])
         for name, tensor in new.items():
             _write(module, name, tensor)
-    for module in plan.into:
+    for module, replacement in replacements.items():
         # The object stays, so that the change reaches every reference to it, registered or not.
-        replacement: Any = rests.get(module, nn.Identity())
-        replacement.num_features = len(stored(module, "running_mean")[0])
-        become(module, replacement.eval())
+        become(module, replacement)
+
+
+def _replacement(plan: Plan, norm: nn.Module) -> nn.Module:
+    rest, order = plan.norms[norm].rest, plan.orders[norm]
+    replacement: Any = rest(plain(norm)) if rest else nn.Identity()
+    if order is not None:
+        dense = _contiguous(order)
+        replacement = nn.Sequential(dense, replacement) if rest else dense
+    replacement.num_features = len(stored(norm, "running_mean")[0])
+    replacement.eval()
+    return replacement
+
+
+def _contiguous(order: tuple[int, ...]) -> nn.Module:
+    """Lays out a tensor with its axes in this order. As a graph, it needs no class of ours."""
+    graph = torch.fx.Graph()
+    node = graph.call_method("permute", (graph.placeholder("input"), order))
+    back = tuple(map(order.index, range(len(order))))
+    graph.output(graph.call_method("permute", (graph.call_method("contiguous", (node,)), back)))
+    return torch.fx.GraphModule({}, graph, "Contiguous")
 
 
 def _fold_of(layer: Any, after: Affine) -> Fold:

@@ -1,24 +1,27 @@
 """Compares a folded model with the original."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchfast._modules import named_modules
-from torchfast._running import Example, borrowed, tensors_in
+from torchfast._running import Example, borrowed, leaves_in, tensors_in
 
 _TF32_EPS = 2.0**-10
 
 
-def run(model: nn.Module, example: Example) -> Any:
+def _run(model: nn.Module, example: Example) -> Any:
     with borrowed(model), torch.no_grad():
-        return example.map(Tensor.clone).run(model.eval())
+        model.eval()
+        return example.map(Tensor.clone).run(model)
 
 
-def tolerance_for(model: nn.Module) -> float:
+def _tolerance_for(model: nn.Module) -> float:
     """Half of the digits of the coarsest arithmetic in the model, relative to an output's size."""
     eps = [torch.finfo(torch.float64).eps]
     for device, dtype in {(p.device.type, p.dtype) for p in model.parameters()}:
@@ -31,9 +34,18 @@ def tolerance_for(model: nn.Module) -> float:
     return math.sqrt(max(eps))
 
 
-def compare(expected: Any, found: Any, tolerance: float) -> tuple[float, bool]:
+def _numbers_in(result: Any) -> list[Tensor]:
+    """Its tensors and arrays, and all its plain numbers as one more tensor."""
+    leaves = list(leaves_in(result))
+    arrays = [x for x in leaves if isinstance(x, np.ndarray) and x.dtype.kind in "biufc"]
+    numbers = [float(x) for x in leaves if isinstance(x, Real)]
+    found = [x for x in leaves if isinstance(x, Tensor)] + [torch.tensor(x.copy()) for x in arrays]
+    return found + [torch.tensor(numbers, dtype=torch.float64, device="cpu")] * bool(numbers)
+
+
+def _compare(expected: Any, found: Any, tolerance: float) -> tuple[float, bool]:
     """The largest absolute difference of two results, and whether each tensor is in tolerance."""
-    left, right = list(tensors_in(expected)), list(tensors_in(found))
+    left, right = _numbers_in(expected), _numbers_in(found)
     if [a.shape for a in left] != [b.shape for b in right]:
         return math.inf, False
     largest, fits = 0.0, True
@@ -50,18 +62,50 @@ def compare(expected: Any, found: Any, tolerance: float) -> tuple[float, bool]:
     return largest, fits
 
 
-def first_difference(
-    original: nn.Module, folded: nn.Module, example: Example, names: Collection[str], limit: float
-) -> str:
-    """The first of the named layers whose outputs differ, as the subject of a sentence."""
-    before, after = (_outputs(model, example, names) for model in (original, folded))
-    for (name, expected), (other, found) in zip(before, after, strict=False):
-        if name != other or not compare(expected, found, limit)[1]:
-            return f"the first layer that differs is {name}"
-    return "every layer agrees, so the difference arises in code after or between them"
+def verify_example(
+    original: nn.Module, folded: nn.Module, example: Example, expected: Any, steady: Collection[str]
+) -> float:
+    """Returns the largest error. `steady` names the layers whose own outputs must not change."""
+
+    def layers() -> list[list[tuple[str, Any]]]:
+        return [_outputs(model, example, steady) for model in (original, folded)]
+
+    try:
+        found = _run(folded, example)
+    except Exception as error:
+        raise ValueError(
+            f"the folded model fails with {error!r}. If it reads an attribute of a BatchNorm, "
+            "name that in exclude=. Your model is unchanged."
+        ) from error
+    if not _has_values(expected):  # such as a detector that has found nothing
+        before, after = layers()
+        expected, found = (expected, before), (found, after)
+        if not _has_values(before):
+            raise ValueError("the run has no finite number to compare; give another example")
+
+    tolerance = _tolerance_for(folded)
+    difference, fits = _compare(expected, found, tolerance)
+    if fits:
+        return difference
+    where = (
+        "every layer agrees, so code after them causes it. If that only ranks values that are "
+        "nearly equal, pass verify=False"
+    )
+    for (name, before), (other, after) in zip(*layers(), strict=False):
+        if name != other or not _compare(before, after, tolerance)[1]:
+            where = f"the first layer that differs is {name}. Name the cause in exclude="
+            break
+    raise ValueError(
+        f"folding changes an output by {difference:.3g}, more than {tolerance:.1e} of its size; "
+        f"{where}. Your model is unchanged."
+    )
 
 
-def _outputs(model: nn.Module, example: Example, names: Collection[str]) -> Iterable[Any]:
+def _has_values(result: Any) -> bool:
+    return any(tensor.to_dense().isfinite().any() for tensor in _numbers_in(result))
+
+
+def _outputs(model: nn.Module, example: Example, names: Collection[str]) -> list[tuple[str, Any]]:
     outputs = []
     with borrowed(model):  # which also removes the hooks
         for module, (name, *_) in named_modules(model).items():
@@ -71,5 +115,5 @@ def _outputs(model: nn.Module, example: Example, names: Collection[str]) -> Iter
                         (name, [tensor.clone() for tensor in tensors_in(output)])
                     )
                 )
-        run(model, example)
+        _run(model, example)
     return outputs

@@ -82,7 +82,7 @@ def connect(module: Any, host: Host) -> Loaded:
         _self_check(kernels, host.device)
     except torch.OutOfMemoryError:
         raise  # says nothing of the kernels, and may pass
-    except (RuntimeError, ImportError, AttributeError) as error:
+    except Exception as error:  # a faulty kernel can also report faults that are not there
         reason = f"the CUDA kernels failed their self-check on {host.device}: {error}"
         warnings.warn(f"torchfast uses pure torch, because {reason}", RuntimeWarning, stacklevel=2)
         return Loaded(None, reason)
@@ -108,10 +108,14 @@ def _ema_problem(device: torch.device) -> list[Tensor]:
     tracks = [
         Track(_values(size + 4, source, device)[4:], (_values(size, average, device),))
         for size in (5, 9001)  # a shared block, and whole ones
-        for average in (torch.float32, torch.float16)
-        for source in (torch.float32, torch.bfloat16)
+        for average in (torch.float64, torch.float32, torch.bfloat16)
+        for source in (torch.float32, torch.float16)
     ]
-    EmaPlan(tracks).update([0.3])
+    counts = torch.arange(9, device=device)
+    tracks.append(Track(counts, (torch.zeros_like(counts),), copy=True))
+    plan = EmaPlan(tracks) if backends.kernels(device) else EmaPlan([], tracks)  # the exact twin
+    plan.update([0.25])
+    plan.update(torch.full((1,), 0.3, dtype=torch.float64, device=device))
     return [track.averages[0] for track in tracks]
 
 

@@ -1,5 +1,6 @@
 """average += weight * (source - average), where weight = 1 - decay. See csrc/math/ema.h."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -39,8 +40,8 @@ def blend_(average: Tensor, source: Tensor, weight: float | Tensor) -> None:
         average.copy_(converted.clone() if any(overlapping([average, converted])) else converted)
         return
     a, s = (t.to(_wide(average.dtype, source.dtype)) for t in (average, source))
-    # Equal values are kept rather than computed: inf - inf is NaN, and -0 + 0 is +0.
-    moved = torch.where(a == s, a, (s - a).mul_(weight).add_(a))
+    # The special cases are those of Blend::moved.
+    moved = torch.where(a == s, a, torch.where(a.isinf(), s, (s - a).mul_(weight).add_(a)))
     if isinstance(weight, Tensor):  # its value stays on the device
         moved = torch.where(weight == 1, s, torch.where(weight == 0, a, moved))
     average.copy_(narrow(moved, average.dtype))
@@ -78,6 +79,11 @@ class EmaPlan:
         self.rest = self._apart + self._in_order
         self._twins: list[_ForeachEma] = []
         self._inference = any(a.is_inference() for track in self.rest for a in track.averages)
+
+    def take_rest(self) -> list[Track]:
+        """Leaves only the native part, and returns the other tracks."""
+        rest, self.rest, self._apart, self._in_order = self.rest, [], [], []
+        return rest
 
     def update(self, weights: Sequence[float] | Tensor) -> None:
         """One weight per average. A float64 tensor of them is read on the device, when it runs."""
@@ -175,13 +181,16 @@ class _Pack:
         sizes = [len(average) for average in self._averages]
         with torch.inference_mode(False):
             self._old, self._new = (self._averages[0].new_empty(sum(sizes)) for _ in range(2))
-            self._equal = torch.empty_like(self._old, dtype=torch.bool)
+            self._spare = torch.empty_like(self._old)
+            self._mask = torch.empty_like(self._old, dtype=torch.bool)
             self._parts = self._new.split(sizes)
 
     def update(self, weight: float) -> None:
         old, new = torch.cat(self._averages, out=self._old), torch.cat(self._sources, out=self._new)
-        torch.eq(old, new, out=self._equal)
-        torch.where(self._equal, old, new.sub_(old).mul_(weight).add_(old), out=new)
+        torch.eq(torch.abs(old, out=self._spare), math.inf, out=self._mask)
+        torch.where(self._mask, new, old, out=old)  # an infinite average takes the source
+        torch.eq(old, new, out=self._mask)
+        torch.where(self._mask, old, new.sub_(old).mul_(weight).add_(old), out=new)
         torch._foreach_copy_(self._averages, self._parts)
 
 

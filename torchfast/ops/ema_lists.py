@@ -9,7 +9,7 @@ from torchfast.ops import backends, memory
 from torchfast.ops.ema import EmaPlan, Track
 
 _REMEMBERED = 16
-_plans: dict[bytes, EmaPlan] = {}
+_plans: dict[bytes, tuple[EmaPlan, list[int]]] = {}  # they hold no tensors
 
 
 def check_pairs(averages: list[Any], tensors: list[Any]) -> None:
@@ -37,20 +37,25 @@ def check_pairs(averages: list[Any], tensors: list[Any]) -> None:
 
 def update_lists_(averages: list[Any], tensors: list[Any], weights: list[float] | Tensor) -> None:
     key = _fingerprint(averages, tensors)
-    if (plan := _plans.get(key) if key else None) is None:
-        check_pairs(averages, tensors)
-        tracks = _distinct_tracks(averages, tensors)
-        if any(map(backends.kernels, {average.device for average in averages})):
-            plan = EmaPlan(*_split_by_overlap(tracks))
-        else:  # a plan for the twin pays off only if it is reused
-            plan = EmaPlan([], tracks)
-        if key and not plan.rest:  # then it holds no tensors
+    if (known := _plans.get(key) if key else None) is None:
+        known = _plan(averages, tensors)
+        if key:
             if len(_plans) >= _REMEMBERED:
                 _plans.clear()
-            _plans[key] = plan
+            _plans[key] = known
+    plan, rest = known
+    if rest:  # the twin's own plan would pay off only if it were reused
+        EmaPlan([], [Track(tensors[i], (averages[i],)) for i in rest]).update(weights)
     plan.update(weights)
     if plan.native:
         increment_version(averages)
+
+
+def _plan(averages: list[Any], tensors: list[Any]) -> tuple[EmaPlan, list[int]]:
+    """A plan for the pairs that the kernels take, and the positions of the others."""
+    check_pairs(averages, tensors)
+    plan = EmaPlan(*_split_by_overlap(_distinct_tracks(averages, tensors)))
+    return plan, [track.salt for track in plan.take_rest()]
 
 
 def _fingerprint(averages: list[Any], tensors: list[Any]) -> bytes | None:
@@ -62,13 +67,14 @@ def _fingerprint(averages: list[Any], tensors: list[Any]) -> bytes | None:
 
 def _distinct_tracks(averages: list[Tensor], tensors: list[Tensor]) -> list[Track]:
     """A pair that is given twice, as tied weights are in a state_dict, counts once."""
-    tracks = {}
+    tracks: dict[object, Track] = {}
     for i, (average, tensor) in enumerate(zip(averages, tensors, strict=True)):
         memory.require_readable(average, f"averages[{i}]")
         memory.require_readable(tensor, f"tensors[{i}]")
         if memory.overlaps_itself(average):
             raise ValueError(f"averages[{i}] is expanded: its elements share memory. Clone it")
-        tracks[memory.identity(average), memory.identity(tensor)] = Track(tensor, (average,))
+        pair = memory.identity(average), memory.identity(tensor)
+        tracks.setdefault(pair, Track(tensor, (average,), salt=i))
     return list(tracks.values())
 
 
