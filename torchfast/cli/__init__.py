@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torchfast.cli import info
+from torchfast.cli import flops, info
 
-_COMMANDS = {"info": info}
+_COMMANDS = {"info": info, "flops": flops}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torchfast import _checks, _text
 from torchfast._modules import unwrap
-from torchfast.ops import library
+from torchfast.ops import backends, library
 from torchfast.ops.rnn import CELLS, Cell, Config, cost, cost_array, raise_faults
 
 Count = TypeVar("Count", int, Tensor)
@@ -159,6 +159,8 @@ class RNNFlopMeter:
         if lengths.is_cpu and lengths.numel() and not torch.compiler.is_compiling():
             _checks.integer("each sequence length", int(lengths.min()))
         if lengths.device not in self._totals:
+            if backends.capturing(lengths.device):  # each replay would start again from zero
+                raise RuntimeError("call add() once before the capture, then reset()")
             with torch.inference_mode(False):
                 self._totals[lengths.device] = lengths.new_zeros(2)
         library.add_tokens_(self._totals[lengths.device], lengths)

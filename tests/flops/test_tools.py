@@ -1,0 +1,69 @@
+"""profile, model_info and FlopMeter."""
+
+import pytest
+import torch
+from support import conv_net, snapshot, unchanged
+from torch import nn
+
+from torchfast import FlopMeter, _clock, count_flops, model_info, profile
+
+
+def test_profile_gives_a_row_for_each_input_and_op():
+    inputs = [torch.ones(100, 10), torch.ones(5, 3)]
+    rows = profile(inputs, [nn.Linear(10, 1000), torch.argmax], n=2)
+    linear, argmax, failed, _ = rows
+    assert (linear.name, linear.params, linear.gflops) == ("Linear", 11_000, 0.002)
+    assert (linear.input_shapes, linear.output_shapes) == (((100, 10),), ((100, 1000),))
+    assert linear.forward_ms > 0 and linear.backward_ms > 0 and argmax.backward_ms is None
+    # The output and its gradient, and at most those of the input and the weights.
+    assert 800_000 < linear.peak_bytes <= 800_000 + 2 * 4 * (1000 + 11_000)
+    assert "cannot be multiplied" in failed.error and "cannot be multiplied" in str(rows)
+    assert len(rows.to_dict()["rows"]) == 4
+
+
+def test_profile_changes_nothing():
+    model, x = conv_net(), torch.ones(2, 3, 8, 8)
+    before, state = snapshot(model), torch.get_rng_state()
+    ops = [model, lambda x: model(x), nn.Dropout(inplace=True)]
+    assert [row.error for row in profile(x, ops, n=1)] == [None] * 3
+    assert profile(x.bfloat16(), model, n=1)[0].error is None
+    assert unchanged(model, before) and torch.equal(torch.get_rng_state(), state)
+    assert all(p.grad is None for p in model.parameters())
+    assert (x == 1).all() and not x.requires_grad
+
+
+def test_model_info():
+    model = conv_net()
+    model[3].requires_grad_(False)
+    info = model_info(nn.DataParallel(model), verbose=True, imgsz=(10, 20))
+    assert (info.layers, info.params, info.trainable) == (4, 192, 120)
+    assert info.gflops == 2 * (8 * 18 * 108 + 6 * 16 * 72) / 1e9
+    first = info.parameters[0]
+    assert (first.name, first.shape) == ("0.weight", (4, 3, 3, 3))
+    assert first.std == pytest.approx(model[0].weight.detach().numpy().std())
+    assert model.training and "192 parameters" in str(info) and "3.weight" in str(info)
+    assert model_info(model).parameters == ()
+
+
+def test_model_info_says_why_it_has_no_gflops():
+    info = model_info(nn.Linear(3, 3))
+    assert info.gflops is None and "cannot be multiplied" in str(info)
+    with pytest.raises(ValueError, match="imgsz"):
+        model_info(conv_net(), imgsz=0)
+
+
+def test_the_meter_divides_work_by_time(monkeypatch):
+    monkeypatch.setattr(_clock, "now", iter([10.0, 12.0, 20.0, 21.0]).__next__)
+    meter = FlopMeter(count_flops(nn.Linear(10, 10), torch.ones(1, 10), backward=True), peak=1000)
+    meter.step()
+    meter.step(100)
+    assert meter.read().to_dict() == {
+        "steps": 2,
+        "seconds": 2,
+        "flops_per_second": 250,
+        "utilisation": 0.25,
+    }
+    meter.reset()
+    assert str(meter.read()).split()[-1] == "0.0%"
+    with pytest.raises(ValueError, match="peak"):
+        FlopMeter(1, peak=0)

@@ -1,0 +1,1 @@
+"""The names of other libraries, as thin adapters."""

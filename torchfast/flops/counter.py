@@ -1,0 +1,143 @@
+"""Watches one run of a model: its operators, and the functions that count as a whole."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from torchfast import _internals
+from torchfast._internals import OperatorMode, operands, written_by
+from torchfast.flops import fused, rules
+from torchfast.flops.ledger import Ledger
+from torchfast.flops.shapes import META, REMEMBERED, Shapes, from_outline, outline_of
+from torchfast.flops.undo import Undo
+
+
+class Operators(OperatorMode):
+    """Counts aten operators. With `shapes`, it also keeps them from computing."""
+
+    def __init__(self, ledger: Ledger, undo: Undo, shapes: Shapes | None) -> None:
+        super().__init__()
+        self._ledger, self._undo, self._shapes = ledger, undo, shapes
+        self._user_rules = rules.user_rules()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        written = written_by(op, args, kwargs)
+        self._undo.before(written)
+        result = (
+            self._shapes.run(op, args, kwargs, written) if self._shapes else op(*args, **kwargs)
+        )
+        self._undo.after(op, result)
+        if not self._ledger.muted:
+            self._count(op, args, kwargs, result)
+        return result
+
+    def _count(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        name = op._schema.name
+        rule = self._user_rules.get(name) or rules.built_in_rule(op)
+        if rule is rules.free:
+            return
+        # The size of a sparse or nested tensor does not tell its work.
+        dense = self._shapes or all(
+            x.layout == torch.strided and not x.is_nested for x in operands(*args)
+        )
+        if rule is None or not (dense or name in self._user_rules):
+            self._ledger.uncounted[name] += 1
+        else:
+            self._ledger.book(
+                name.removeprefix("aten::").removesuffix("_"), *rule(args, kwargs, result)
+            )
+
+
+# Functions whose operators differ by device or by mode, and the one cost that they get.
+_DROPOUTS = "dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
+_WHOLE: dict[str, rules.Rule] = dict.fromkeys(_DROPOUTS.split(), rules.free)
+_WHOLE["rms_norm"] = rules.per_input
+
+
+# The most frequent functions. On shapes alone and without autograd, a call that was seen before
+# is answered from memory: its output's outline (None if in place), and what it booked.
+_COMMON = {
+    *(torch.conv2d, F.linear, F.batch_norm, F.layer_norm, F.relu, F.gelu, F.silu),
+    *(Tensor.add, Tensor.add_, Tensor.mul),
+}
+_calls: dict[Any, tuple[Any, list[tuple[str, int, int]]]] = {}
+
+
+class Functions(TorchFunctionMode):
+    """Counts whole calls. Its presence also turns off the transformer's fused fast path.
+
+    It stays active inside attention, and in the backward pass, where checkpoints recompute.
+    """
+
+    def __init__(self, ledger: Ledger, shapes_only: bool, causal: bool) -> None:
+        super().__init__()
+        self._ledger, self._shapes_only, self._fused = ledger, shapes_only, fused.rules(causal)
+        self._remembers = shapes_only and not rules.user_rules()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.multi_head_attention_forward or func is torch.autograd.backward:
+            with self:
+                return _internals.transparent(func)(*args, **kwargs)
+        if func in _COMMON and self._remembers and not torch.is_grad_enabled():
+            return self._run_remembered(func, args, kwargs)
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if (name in self._fused or name in _WHOLE) and _is_torchs(func):
+            if name in self._fused:
+                return self._run_fused(name, func, args, kwargs)
+            with self._ledger.mute():
+                result = func(*args, **kwargs)
+            self._ledger.book(name, *_WHOLE[name](args, kwargs, result))
+            return result
+        return func(*args, **kwargs)
+
+    def _run_remembered(self, func: Any, args: Any, kwargs: Any) -> Any:
+        key = func, outline_of(args), tuple(kwargs), outline_of(tuple(kwargs.values()))
+        if (known := _calls.get(key)) is not None:
+            for entry in known[1]:
+                self._ledger.book(*entry)
+            return args[0] if known[0] is None else from_outline(known[0])
+        with self._ledger.journal() as entries:
+            result = func(*args, **kwargs)
+        pure = all(tensor.is_meta for tensor in operands(*args, *kwargs.values()))
+        if pure and args and not self._ledger.muted and not self._ledger.uncounted:
+            if len(_calls) >= REMEMBERED:
+                _calls.clear()
+            _calls[key] = None if result is args[0] else outline_of(result), entries
+        return result
+
+    def _run_fused(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        inputs = operands(*args, *kwargs.values())
+        if any(tensor.is_nested for tensor in inputs):
+            self._ledger.uncounted[f"aten::{name}"] += 1
+            return func(*args, **kwargs)
+        cost = self._fused[name](*args, **kwargs)
+        self._ledger.book(name, cost.macs, cost.elementwise)
+
+        def compute() -> Any:
+            if not self._shapes_only:
+                return func(*args, **kwargs)
+            made = [torch.empty(shape, dtype=inputs[0].dtype, device=META) for shape in cost.shapes]
+            return made[0] if len(made) == 1 else tuple(made)
+
+        charge = partial(self._ledger.book, name, cost.backward_macs, 0)
+        with self._ledger.mute():
+            return fused.AsOneNode.apply(compute, charge, *inputs)
+
+
+def _is_torchs(func: Any) -> bool:
+    """False for another library's operator that only shares a name."""
+    return getattr(
+        func, "_qualified_op_name", f"{getattr(func, 'namespace', 'aten')}::"
+    ).startswith("aten::")
+
+
+def backward_roots(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The outputs that have a gradient, and a gradient of ones for each."""
+    roots = list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
+    return roots, [torch.ones_like(root) for root in roots]

@@ -1,0 +1,92 @@
+"""model_info."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchfast import _checks, _text
+from torchfast._modules import named_modules, require_initialised, unwrap
+from torchfast._running import borrowed
+from torchfast.flops.count import count_flops
+
+
+@dataclass(frozen=True)
+class ParameterInfo:
+    name: str
+    trainable: bool
+    shape: tuple[int, ...]
+    mean: float | None  # None where there are no values
+    std: float | None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    layers: int  # modules without children
+    params: int
+    trainable: int
+    imgsz: tuple[int, ...]
+    gflops: float | None  # None if the model does not take one such image; `error` says why
+    error: str | None
+    parameters: tuple[ParameterInfo, ...]  # with verbose=True
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        size = "x".join(map(str, self.imgsz))
+        cost = (
+            f"no GFLOPs at {size} ({self.error})"
+            if self.error
+            else f"{self.gflops:.3g} GFLOPs at {size}"
+        )
+        counts = f"{self.layers} layers, {self.params:,} parameters, {self.trainable:,} trainable"
+        line = f"{self.name}: {counts}, {cost}"
+        if not self.parameters:
+            return line
+        rows = [list(vars(parameter).values()) for parameter in self.parameters]
+        return _text.table(("Parameter", "Trainable", "Shape", "Mean", "Deviation"), rows, line)
+
+
+def model_info(
+    model: nn.Module, verbose: bool = False, imgsz: int | Sequence[int] = 640
+) -> ModelInfo:
+    """A summary, with the GFLOPs of one image of `imgsz` or (height, width) in eval mode."""
+    model = unwrap(model)
+    require_initialised(model)
+    sizes = imgsz if isinstance(imgsz, Sequence) else (imgsz, imgsz)
+    size = tuple(_checks.integer("imgsz", n, 1) for n in sizes)
+    gflops, error = None, None
+    try:
+        with borrowed(model, Tensor.detach):
+            model.eval()
+            gflops = count_flops(model, _image_for(model, size)).flops / 1e9
+    except Exception as failure:  # it is no image model, or not for this size
+        error = _text.brief(failure)
+    parameters = dict(model.named_parameters())
+    return ModelInfo(
+        name=type(model).__name__,
+        layers=sum(not module._modules for module in named_modules(model)),
+        params=sum(p.numel() for p in parameters.values()),
+        trainable=sum(p.numel() for p in parameters.values() if p.requires_grad),
+        imgsz=size,
+        gflops=gflops,
+        error=error,
+        parameters=tuple(_describe(*item) for item in parameters.items()) if verbose else (),
+    )
+
+
+def _image_for(model: nn.Module, size: tuple[int, ...]) -> Tensor:
+    first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
+    like = next((first or model).parameters(), torch.empty(0))
+    return like.new_zeros(()).expand(1, first.in_channels if first else 3, *size)
+
+
+def _describe(name: str, parameter: Tensor) -> ParameterInfo:
+    mean = std = None
+    if parameter.numel() and not parameter.is_meta and not parameter.is_complex():
+        std, mean = map(float, torch.std_mean(parameter.detach().float(), correction=0))
+    return ParameterInfo(name, parameter.requires_grad, tuple(parameter.shape), mean, std)

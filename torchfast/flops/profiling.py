@@ -1,0 +1,160 @@
+"""profile."""
+
+import statistics
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchfast import _checks, _clock, _text
+from torchfast._internals import OperatorMode, written_by
+from torchfast._modules import copy_model, unwrap
+from torchfast._running import Example, borrowed, tensors_in
+from torchfast.flops.count import count_flops
+from torchfast.flops.counter import backward_roots
+from torchfast.flops.undo import Undo, gradients_kept
+
+Shapes = tuple[tuple[int, ...], ...]
+_WARM_UP = 2
+
+
+@dataclass(frozen=True)
+class ProfileRow:
+    name: str
+    input_shapes: Shapes
+    output_shapes: Shapes = ()
+    params: int | None = None
+    gflops: float | None = None
+    peak_bytes: int | None = None  # of the tensors that one forward and backward pass allocate
+    forward_ms: float | None = None  # medians
+    backward_ms: float | None = None  # None if no output has a gradient
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One row for each input and op. It can be indexed and iterated."""
+
+    rows: tuple[ProfileRow, ...]
+
+    def __iter__(self) -> Iterator[ProfileRow]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> ProfileRow:
+        return self.rows[index]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        header = "Op", "Params", "GFLOPs", "Peak MB", "Forward ms", "Backward ms", "Input", "Output"
+        return _text.table(header, map(_cells, self.rows))
+
+
+def _cells(row: ProfileRow) -> list[object]:
+    input, output = (" ".join(map(str, shapes)) for shapes in (row.input_shapes, row.output_shapes))
+    peak = None if row.peak_bytes is None else row.peak_bytes / 1e6
+    times = row.forward_ms, row.backward_ms
+    return [row.name, row.params, row.gflops, peak, *times, input, row.error or output]
+
+
+def profile(
+    input: Tensor | tuple[Any, ...] | list[Any],
+    ops: Callable[..., Any] | Sequence[Callable[..., Any]],
+    n: int = 10,
+    device: torch.device | str | int | None = None,
+) -> Profile:
+    """Measures each module or function on each input, `n` times after a warm-up.
+
+    A list is several inputs, and a tuple the arguments of one. Modules are measured as copies, on
+    `device` or else that of the input. An op that fails gets a row with its error.
+    """
+    n = _checks.integer("n", n, 1)
+    place = None if device is None else torch.device(device)
+    examples = [Example.of(each) for each in (input if isinstance(input, list) else [input])]
+    several = isinstance(ops, list | tuple | nn.ModuleList)
+    functions: list[Any] = list(ops) if several else [ops]  # type: ignore[arg-type]
+    rows = []
+    for example in examples:
+        for op in functions:
+            kind = type(unwrap(op) if isinstance(op, nn.Module) else op)
+            row = ProfileRow(getattr(op, "__name__", kind.__name__), _shapes(example))
+            try:
+                with torch.inference_mode(False), borrowed(nn.Module()):
+                    rows.append(_measure(row, op, example, n, place))
+            except Exception as error:
+                rows.append(replace(row, error=_text.brief(error)))
+    return Profile(tuple(rows))
+
+
+def _shapes(value: Any) -> Shapes:
+    return tuple(tuple(tensor.shape) for tensor in tensors_in(value))
+
+
+def _measure(
+    row: ProfileRow, op: Any, example: Example, n: int, device: torch.device | None
+) -> ProfileRow:
+    first = next(tensors_in(example), torch.empty(0))
+    if isinstance(op, nn.Module):
+        half = first.dtype in (torch.float16, torch.bfloat16)
+        op = copy_model(op).to(device or first.device, first.dtype if half else None)
+
+    def fresh(tensor: Tensor) -> Tensor:
+        moved = tensor.detach().to(device or tensor.device, copy=True)
+        return moved.requires_grad_(moved.is_floating_point()).clone()
+
+    def one_pass(arguments: Example) -> tuple[Shapes, float, float | None]:
+        start = _clock.now(device or first.device)
+        output = arguments.run(op)
+        forward = _clock.now(device or first.device) - start
+        roots, gradients = backward_roots(list(tensors_in(output)))
+        if not roots:
+            return _shapes(output), forward, None
+        with gradients_kept(roots):
+            start = _clock.now(device or first.device)
+            torch.autograd.backward(roots, gradients)
+            return _shapes(output), forward, _clock.now(device or first.device) - start
+
+    count = count_flops(op, example.map(fresh).args)
+    with Undo() as undo:  # a function may hold modules, which cannot be copied
+        arguments = example.map(fresh)
+        with _Allocations(undo) as allocations:
+            one_pass(arguments)
+        passes = [one_pass(example.map(fresh)) for _ in range(_WARM_UP + n)][_WARM_UP:]
+    shapes, forward, backward = zip(*passes, strict=True)
+    return replace(
+        row,
+        output_shapes=shapes[0],
+        params=count.params,
+        gflops=count.flops / 1e9,
+        peak_bytes=allocations.peak,
+        forward_ms=1e3 * statistics.median(forward),
+        backward_ms=None if None in backward else 1e3 * statistics.median(backward),
+    )
+
+
+class _Allocations(OperatorMode):
+    """Follows the results of operators, so it works alike on every device."""
+
+    def __init__(self, undo: Undo) -> None:
+        super().__init__()
+        self.peak = self._live = 0
+        self._undo = undo
+
+    def _add(self, size: int) -> None:
+        self._live += size
+        self.peak = max(self.peak, self._live)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._undo.before(written_by(op, args, kwargs or {}))
+        result = op(*args, **kwargs or {})
+        for storage in self._undo.after(op, result):
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
