@@ -33,7 +33,7 @@ def _fixed_conditions():
 
 @pytest.fixture
 def race(benchmark):
-    """`must` and `aim` refer to the first peer. `prepare` runs before every call."""
+    """`must` and `aim` refer to the fastest peer. `prepare` runs before every call."""
 
     def run(work, ours, peers, *, must=None, aim=None, rounds=40, prepare=None, moved=None):
         prepare = synchronized(prepare or (lambda: None))
@@ -47,7 +47,8 @@ def race(benchmark):
 
         benchmark.pedantic(synchronized(ours), setup=time_peers, rounds=rounds, warmup_rounds=2)
         medians = {name: statistics.median(values[2:]) for name, values in times.items()}
-        benchmark.extra_info.update(work=work, peers=medians, must=must, aim=aim, moved=moved)
+        ranked = dict(sorted(medians.items(), key=lambda item: item[1]))
+        benchmark.extra_info.update(work=work, peers=ranked, must=must, aim=aim, moved=moved)
 
     return run
 

@@ -60,3 +60,67 @@ def test_update_beside_the_memory_limit(race):
 def test_update_grows_linearly(race, count):
     model = nn.ModuleList(build("ResNet-50") for _ in range(count))
     race_update(race, f"EMA, {count} x ResNet-50", model, foreach_peer(model), rounds=15)
+
+
+def test_two_averages(race):
+    model = build("ResNet-50")
+    lerps = [*foreach_peer(model).values(), *foreach_peer(model).values()]
+    ema, peers = (
+        torchfast.ModelEMA(model, [DECAY, 0.99], tau=0),
+        {"`_foreach_lerp_` twice": lambda: [lerp() for lerp in lerps]},
+    )
+    drift(model)
+    moved = 5 * sum(tensor.nbytes for tensor in floats(model))
+    race("two averages, ResNet-50", ema.update, peers, must=1.7, aim=2.2, moved=moved)
+
+
+def test_bfloat16_into_float32(race):
+    model = build("ResNet-50").bfloat16()
+    sources = floats(model)
+    averages, wide = ([tensor.float() for tensor in sources] for _ in range(2))
+    ema = torchfast.ModelEMA(model, DECAY, tau=0)
+    drift(model)
+
+    def widen_each():
+        for average, source in zip(averages, sources, strict=True):
+            average.lerp_(source.float(), 1 - DECAY)
+
+    def widen_all():
+        torch._foreach_copy_(wide, sources)
+        torch._foreach_lerp_(averages, wide, 1 - DECAY)
+
+    def scale_and_add():
+        torch._foreach_mul_(averages, DECAY)
+        torch._foreach_add_(averages, sources, alpha=1 - DECAY)
+
+    forms = {
+        "`lerp_` of `.float()`": widen_each,
+        "`_foreach_copy_`, `lerp_`": widen_all,
+        "`_foreach_mul_`, `add_`": scale_and_add,
+    }
+    moved = 5 * sum(tensor.nbytes for tensor in sources)
+    race("bfloat16 into float32, ResNet-50", ema.update, forms, must=2.3, aim=3.5, moved=moved)
+
+
+def test_stochastic_rounding(race):
+    model = build("ResNet-50").bfloat16()
+    timm_ema = ModelEmaV3(model, DECAY, dtype=torch.bfloat16, stochastic_rounding=True)
+    ema = torchfast.ModelEMA(model, DECAY, tau=0, dtype=torch.bfloat16)
+    drift(model)
+    peers = {"timm `ModelEmaV3`": lambda: timm_ema.update(model)}
+    race("stochastic rounding, ResNet-50", ema.update, peers, must=4, rounds=20)
+
+
+@pytest.mark.parametrize("batch", [2, 16])
+def test_training_step(race, batch):
+    model, images = build("ResNet-50"), torch.randn(batch, 3, 112, 112)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6, momentum=0.9, fused=True)
+    ema = torchfast.ModelEMA(model, DECAY, tau=0)
+
+    def step():
+        optimizer.zero_grad()
+        model(images).mean().backward()
+        optimizer.step()
+
+    work = f"EMA, beside a ResNet-50 training step of {batch} x 112 x 112"
+    race(work, ema.update, {"the step": step}, rounds=8)

@@ -1,8 +1,12 @@
 """Models and comparisons that several test files use."""
 
+import datetime
+import inspect
 import os
+import runpy
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -10,6 +14,7 @@ import torch
 from torch import nn
 
 ROOT = Path(__file__).parents[1]
+SAVED = ROOT / "tests/saved"  # a small file of each stored format and version
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -92,3 +97,20 @@ def run_python(code, *, cwd=None, timeout=120, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def in_ranks(count, function, *args):
+    """Runs a test module's function in `count` fresh processes, joined by gloo on loopback."""
+    with tempfile.TemporaryDirectory() as folder:
+        place = inspect.getfile(function), function.__name__
+        torch.multiprocessing.spawn(_rank, (count, folder, place, args), count)
+
+
+def _rank(rank, count, folder, place, args):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    options = {"rank": rank, "world_size": count, "timeout": datetime.timedelta(seconds=90)}
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", **options)
+    runpy.run_path(place[0])[place[1]](*args)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchfast import _sharding
+
 # Where each wrapper class is defined, and the child that it wraps. The classes are looked up only
 # in modules that are already imported: importing torch._dynamo takes a second.
 _WRAPPERS = (
@@ -108,12 +110,13 @@ def _clone(tensor: Tensor) -> Tensor:
 
 
 def copy_model(model: nn.Module, copy_tensor: Callable[[Tensor], Tensor] = _clone) -> Any:
-    """A deep copy without wrappers at any depth. Tied tensors stay tied.
+    """A deep copy without wrappers or FSDP2 at any depth. Tied tensors stay tied.
 
     `copy_tensor` makes the copy of each parameter and buffer.
     """
     require_module(model)
     require_initialised(model)
+    sharded = _sharding.fsdp_modules(model)
     with torch.inference_mode(False):
         memo: dict[int, Any] = {}
         originals = all_tensors(model)
@@ -128,9 +131,19 @@ def copy_model(model: nn.Module, copy_tensor: Callable[[Tensor], Tensor] = _clon
             for tensor in originals:  # marks that libraries leave, such as `_no_weight_decay`
                 if type(tensor) in (Tensor, nn.Parameter) and tensor.__dict__:
                     memo[id(tensor)].__dict__.update(copy.deepcopy(tensor.__dict__, memo))
+            if sharded:  # FSDP2 forbids deepcopy, and has hooks on the modules below it too
+                for module in modules:
+                    kind = (
+                        _sharding.class_without_fsdp(module) if module in sharded else type(module)
+                    )
+                    memo[id(module)] = object.__new__(kind)
             wrappers = [module for module in modules if wrapped_child(module)]
             for wrapper in reversed(wrappers):  # inner ones first
                 memo[id(wrapper)] = copy.deepcopy(unwrap(wrapper), memo)
+            for module in modules if sharded else ():
+                if not wrapped_child(module):
+                    state = _sharding.state_without_fsdp(module)
+                    memo[id(module)].__setstate__(copy.deepcopy(state, memo))
             copied = copy.deepcopy(model, memo)
     for state in (vars(memo[id(module)]) for module in modules if id(module) in memo):
         for name, value in state.items():

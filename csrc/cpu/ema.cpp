@@ -82,10 +82,11 @@ bool Ema::sources_are_finite() const {
   std::atomic<bool> finite{true};
   range_.parallel_for(kGrain, [&](size_t item, int64_t begin, int64_t end) {
     const EmaSegment& segment = segments_[item];
-    if (!is_float(segment.source_type)) return;
-    with_float_type(segment.source_type, [&](auto type) {
-      const auto* values = static_cast<const decltype(type)*>(segment.source) + begin;
-      if (!vectorised([&] { return all_finite(values, end - begin); })) finite = false;
+    with_segment_types(segment, [&](auto a, auto s) {
+      const auto scan = [&] {
+        return source_is_finite<decltype(a), decltype(s)>(segment, begin, end);
+      };
+      if (!vectorised(scan)) finite = false;
     });
   });
   return finite;

@@ -97,20 +97,20 @@ struct Update {
 };
 
 // Lowers `*result` to `mark` if a source is not finite.
-template <class S>
+template <class A, class S>
 struct Scan {
+  static constexpr int kUnit = kWidth<A, S>;
+
   Grid<EmaItem> grid;
-  int width;
   int64_t* result;
   int64_t mark;
 
   TF_DEVICE void operator()(int64_t block, int thread) const {
     grid.for_each_unit(block, thread, [&](int32_t position, int64_t unit) {
       const EmaItem& item = grid.items[position];
-      const int64_t begin = greater(unit * width - item.shift, int64_t{0});
-      const int64_t end = lesser((unit + 1) * width - item.shift, item.segment.size);
-      const S* values = static_cast<const S*>(item.segment.source) + begin;
-      if (!all_finite(values, end - begin)) atomic_min(result, mark);
+      const int64_t begin = greater(unit * kUnit - item.shift, int64_t{0});
+      const int64_t end = lesser((unit + 1) * kUnit - item.shift, item.segment.size);
+      if (!source_is_finite<A, S>(item.segment, begin, end)) atomic_min(result, mark);
     });
   }
 };
@@ -175,8 +175,7 @@ bool Ema::sources_are_finite() {
     if (!is_float(group.sample.source_type)) continue;
     const auto grid = group.offsets.at<EmaItem>(table_);
     with_segment_types(group.sample, [&](auto a, auto s) {
-      const Scan<decltype(s)> scan{grid, kWidth<decltype(a), decltype(s)>,
-                                   reinterpret_cast<int64_t*>(table_), mark};
+      const Scan<decltype(a), decltype(s)> scan{grid, reinterpret_cast<int64_t*>(table_), mark};
       launch(stream, grid.blocks(), scan);
     });
   }

@@ -85,11 +85,20 @@ struct Blend<uint8_t, uint8_t> {
   }
 };
 
-template <class S>
-TF_INLINE bool all_finite(const S* values, int64_t count) {
+// Whether the source is finite in [begin, end), but for values that equal their average, as those
+// of a constant mask of -inf do. The average is read only if there is such a value.
+template <class A, class S>
+TF_INLINE bool source_is_finite(const EmaSegment& segment, int64_t begin, int64_t end) {
   int bad = 0;
   if constexpr (!std::is_same_v<S, uint8_t>) {
-    for (int64_t i = 0; i < count; ++i) bad |= !is_finite(values[i]);
+    const S* source = static_cast<const S*>(segment.source);
+    const A* average = static_cast<const A*>(segment.averages[0]);
+    for (int64_t i = begin; i < end; ++i) bad |= !is_finite(source[i]);
+    if (!bad) return true;
+    bad = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      bad |= !is_finite(source[i]) & (widen(source[i]) != widen(average[i]));
+    }
   }
   return !bad;
 }

@@ -377,7 +377,7 @@ def test_a_saved_state_resumes_bit_for_bit(device):
 def test_a_state_that_does_not_fit_changes_nothing():
     ema, state = ModelEMA(conv_net()), ModelEMA(conv_net(), updates=5).state_dict()
     before = snapshot(ema.ema)
-    state["ema"]["3.weight"] = torch.zeros(1)
+    state["averages"][0]["3.weight"] = torch.zeros(1)
     with pytest.raises(ValueError, match=r"3\.weight"):
         ema.load_state_dict(state)
     with pytest.raises(ValueError, match="format"):

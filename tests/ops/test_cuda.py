@@ -69,7 +69,10 @@ def old_driver(*arguments):
 
 
 IDLE = SimpleNamespace(
-    rest=[], **dict.fromkeys(["update", "update_from", "check", "apply"], lambda *a: None)
+    rest=[],
+    **dict.fromkeys(
+        ["update", "update_from", "sources_are_finite", "check", "apply"], lambda *a: None
+    ),
 )
 
 

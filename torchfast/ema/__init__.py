@@ -1,5 +1,28 @@
 """Exponential moving averages of a model's weights."""
 
 from torchfast.ema.model_ema import ModelEMA
+from torchfast.ema.posthoc import save_snapshot, synthesize
+from torchfast.ema.schedules import (
+    Constant,
+    EqualAverage,
+    ExponentialRamp,
+    HalfLife,
+    PowerFunction,
+    PowerWarmup,
+    RationalRamp,
+)
+from torchfast.ema.swa import multi_avg_fn
 
-__all__ = ["ModelEMA"]
+__all__ = [
+    "Constant",
+    "EqualAverage",
+    "ExponentialRamp",
+    "HalfLife",
+    "ModelEMA",
+    "PowerFunction",
+    "PowerWarmup",
+    "RationalRamp",
+    "multi_avg_fn",
+    "save_snapshot",
+    "synthesize",
+]

@@ -1,21 +1,24 @@
 """ModelEMA."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchfast import _checks
-from torchfast._modules import copy_model, like, unwrap
+from torchfast import _checks, _sharding
+from torchfast._modules import require_module, unwrap
+from torchfast.ema import state as states
+from torchfast.ema import transfer
+from torchfast.ema.cadence import Cadence, as_schedule
 from torchfast.ema.count import UpdateCount
-from torchfast.ema.pairing import Pairing, average_dtype
-from torchfast.ema.schedules import ExponentialRamp
-from torchfast.ema.slots import require_match
+from torchfast.ema.pairing import Pairing
+from torchfast.ema.recipe import Policy, Recipe
+from torchfast.ema.schedules import Schedule
+from torchfast.ema.stepping import StepListener
 from torchfast.ops import backends
-
-_FORMAT = 1
 
 
 class ModelEMA:
@@ -25,20 +28,73 @@ class ModelEMA:
         ema.update(model)  # after each optimizer step
         ema.ema(images)  # a plain copy of the model, in eval mode
 
-    Update n uses the decay `decay * (1 - exp(-n / tau))`; `tau=0` makes it constant.
+    Args:
+        decay: A number, which is ramped up as `decay * (1 - exp(-n / tau))`; a schedule, which is
+            used as it is; or a list of either, for several averages.
+        tau: The length of that ramp. 0 makes the decay constant.
+        updates: The count to begin with.
+        start: Up to this update the average follows the model. The schedule begins after it.
+        every: The average moves at every Nth update only, by the N decays compounded.
+        policy: "average", "copy" or "ignore" by name pattern, or as a function of name and tensor.
+        trainable_only: Shares all but the trainable parameters with the model.
+        skip_nonfinite: Leaves out a step with non-finite weights, and counts it in `skipped`.
+        dtype: float32, float64, or bfloat16, which is rounded stochastically.
+        device: Where the average is kept.
     """
 
     def __init__(
-        self, model: nn.Module, decay: float = 0.9999, tau: float = 2000, updates: int = 0
+        self,
+        model: nn.Module,
+        decay: float | Schedule | Sequence[float | Schedule] = 0.9999,
+        tau: float = 2000,
+        updates: int = 0,
+        *,
+        start: int = 0,
+        every: int = 1,
+        policy: Policy | None = None,
+        trainable_only: bool = False,
+        skip_nonfinite: bool = False,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
     ) -> None:
-        self.decay: Callable[[Any], Any] = ExponentialRamp(decay, tau)
+        require_module(model)
+        _sharding.reshard(model)
+        self._cadence = Cadence.of(decay, tau, start, every)
         self._count = UpdateCount(_checks.integer("updates", updates))
-        self.ema: nn.Module = copy_model(model, _initial_average)
-        self.ema.eval()
+        self._recipe = Recipe.of(model, policy, trainable_only, dtype)
+        self._guard = skip_nonfinite
+        self.skipped = 0
+        self.emas = [self._recipe.first_average(model, device) for _ in self._cadence.decays]
+        self._forget_model()
+        self._paired_with(model)
+
+    def _forget_model(self) -> None:
+        """Sets everything that a copy or a pickle goes without."""
         self._lock = threading.Lock()
         self._in_graphs: list[object] = []
         self._pairing: Pairing | None = None
-        self._paired_with(model)
+        self._listener: StepListener | None = None
+        self._is_applied = False
+
+    @property
+    def ema(self) -> nn.Module:
+        return self.emas[0]
+
+    @ema.setter
+    def ema(self, average: nn.Module) -> None:
+        self.emas[0] = average
+
+    @property
+    def decays(self) -> tuple[Schedule, ...]:
+        return tuple(self._cadence.decays)
+
+    @property
+    def decay(self) -> Schedule:
+        return self._cadence.decays[0]
+
+    @decay.setter
+    def decay(self, decay: float | Schedule) -> None:
+        self._cadence.decays[0] = as_schedule(decay)
 
     @property
     def updates(self) -> int:
@@ -56,14 +112,21 @@ class ModelEMA:
 
     def _update(self, model: nn.Module | None) -> None:
         with self._lock:
+            self._refuse_while_applied()
             pairing, pinned = self._paired_with(model)
+            dithered = self._recipe.dtype is torch.bfloat16
             if backends.capturing(pairing.device):
+                if self._guard:
+                    raise RuntimeError("skip_nonfinite cannot be used inside a CUDA graph")
                 self._in_graphs.append(pinned)  # replays must never write to freed memory
                 n = self._count.advance_in_graph()
-                pairing.update(n.new_ones(1) - self.decay(n))
+                pairing.update(self._cadence.weights_in_graph(n), n if dithered else -1, False)
+                return
+            count = self.updates + 1
+            weights = self._cadence.weights(count)
+            if weights and not pairing.update(weights, count if dithered else -1, self._guard):
+                self.skipped += 1
             else:
-                count = self.updates + 1
-                pairing.update([1 - _checks.real("the decay", self.decay(count), 0, 1)])
                 self._count.set(count)
 
     def _paired_with(self, model: nn.Module | None) -> tuple[Pairing, object]:
@@ -74,13 +137,52 @@ class ModelEMA:
                 raise ValueError("a copied or unpickled ModelEMA has no model; call update(model)")
             model = pairing.model
         while True:
-            same = pairing and pairing.model is model and pairing.copies[0] is self.ema
+            same = pairing and pairing.model is model and pairing.copies == self.emas
             if pairing and same and (pinned := pairing.watch.pin()) is not None:
                 return pairing, pinned
             if pairing and backends.capturing(pairing.device):
                 raise RuntimeError("the model has changed; call update() once before the capture")
-            pairing = self._pairing = Pairing(model, [self.ema])
+            require_module(model)
+            _sharding.reshard(model)
+            pairing = self._pairing = Pairing(model, self.emas, self._recipe)
             self._count.reserve(pairing.device)
+
+    def attach(self, optimizer: torch.optim.Optimizer) -> "ModelEMA":
+        """Updates after each step that `optimizer` really takes, until `detach`."""
+        if self._listener:
+            raise ValueError("the EMA is attached already, and would update twice; detach() it")
+        self._listener = StepListener(optimizer, self._refuse_while_applied, self.update)
+        return self
+
+    def detach(self) -> None:
+        if self._listener:
+            self._listener.remove()
+        self._listener = None
+
+    @contextmanager
+    def applied(self, index: int = 0) -> Iterator[nn.Module]:
+        """Puts an average into the live model, and afterwards the live weights, bit for bit."""
+        with ExitStack() as stack:
+            with self._lock:
+                self._refuse_while_applied()
+                model = self._paired_with(None)[0].model
+                stack.callback(setattr, self, "_is_applied", False)
+                self._is_applied = True
+                stack.enter_context(transfer.lent(self.emas[index], model, self._recipe))
+            yield model
+
+    def copy_to(self, model: nn.Module, index: int = 0) -> None:
+        """Overwrites the weights of `model` with an average."""
+        require_module(model)
+        with self._lock:
+            transfer.copy_into(self.emas[index], model, self._recipe)
+
+    def _refuse_while_applied(self) -> None:
+        if self._is_applied:
+            raise RuntimeError(
+                "inside `with ema.applied()` the model holds the average, not its live weights; "
+                "update, step, save or load after the block"
+            )
 
     def update_attr(
         self,
@@ -88,7 +190,7 @@ class ModelEMA:
         include: Collection[str] = (),
         exclude: Collection[str] = ("process_group", "reducer"),
     ) -> None:
-        """Copies the model's public attributes, or those in `include`, onto the average."""
+        """Copies the model's public attributes, or those in `include`, onto the averages."""
         # The average stays in eval mode, and its own methods must not be bound to the model.
         exclude = {*([exclude] if isinstance(exclude, str) else exclude), "training", "forward"}
         include = [include] if isinstance(include, str) else include
@@ -97,29 +199,34 @@ class ModelEMA:
                 computed = isinstance(value, Tensor) and not value.is_leaf  # as by weight_norm
                 wanted = name in include if include else source is unwrap(model)
                 if wanted and not name.startswith("_") and name not in exclude and not computed:
-                    setattr(self.ema, name, value)
+                    for average in self.emas:
+                        setattr(average, name, value)
+
+    def _state(self) -> states.State:
+        self._refuse_while_applied()
+        averages = [states.weights_of(average, self._recipe) for average in self.emas]
+        return states.State(averages, self.updates, self.skipped, self._cadence)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format": _FORMAT, "updates": self.updates, "ema": self.ema.state_dict()}
+        """The averages, the counts and the schedules."""
+        return self._state().to_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restores what `state_dict` returned. A state that does not fit changes nothing."""
-        if state.get("format") != _FORMAT:
-            raise ValueError(f"this is not a ModelEMA state of format {_FORMAT}")
-        updates = _checks.integer("the state's update count", state["updates"])
-        require_match(self.ema.state_dict(), state["ema"], "the state")
-        for tensor in self.ema.state_dict(keep_vars=True).values():
-            if isinstance(tensor, Tensor) and tensor.dtype != average_dtype(tensor):
-                tensor.data = tensor.data.float()
-        self.ema.load_state_dict(state["ema"])
-        self.updates = updates
+    def load_state_dict(self, state: Mapping[str, Any], updates: int | None = None) -> None:
+        """Restores what `state_dict` returned, or a model's state_dict with the count `updates`.
+
+        A state that does not fit changes nothing.
+        """
+        with self._lock:
+            new = states.read(state, updates, self._state(), self._recipe)
+            for weights, average in zip(new.averages, self.emas, strict=True):
+                states.write(weights, average, self._recipe)
+            self.updates, self.skipped, self._cadence = new.updates, new.skipped, new.cadence
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pairing": None, "_lock": None, "_in_graphs": []}
+        self._refuse_while_applied()
+        transient = ("_lock", "_in_graphs", "_pairing", "_listener")
+        return {name: value for name, value in vars(self).items() if name not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
-
-
-def _initial_average(tensor: Tensor) -> Tensor:
-    return like(tensor, tensor.detach().to(average_dtype(tensor), copy=True))
+        vars(self).update(state)
+        self._forget_model()

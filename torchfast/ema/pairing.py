@@ -1,101 +1,75 @@
 """Pairs a model with its averages once, and knows when that pairing has gone stale."""
 
+import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
-from torchfast._modules import like, require_module
-from torchfast.ema.slots import Slot, require_match, slots_of
-from torchfast.ops import memory
+from torchfast import _sharding
+from torchfast.ema.conform import conform, require_fit, require_same_sharding
+from torchfast.ema.recipe import COPY, SHARE, Recipe
+from torchfast.ema.slots import slots_of
 from torchfast.ops.ema import EmaPlan, Track
 from torchfast.ops.loader import fork_safe
+from torchfast.ops.staging import Staging
 from torchfast.ops.watch import Seen, Watch
 
 
-def average_dtype(tensor: Tensor) -> torch.dtype:
-    """In 16 bits a step of a ten-thousandth is lost, so such weights are averaged in float32."""
-    return torch.float32 if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.dtype
-
-
 class Pairing:
-    def __init__(self, model: nn.Module, copies: Sequence[nn.Module]) -> None:
-        require_module(model)
-        self.model, self.copies = model, tuple(copies)
+    def __init__(self, model: nn.Module, copies: Sequence[nn.Module], recipe: Recipe) -> None:
+        self.model, self.copies = model, list(copies)
         seen = Seen()
-        slots = slots_of(model, seen)
-        sources = {name: seen.tensor(slot.tensor) for name, slot in slots.items()}
-        for name, source in sources.items():
-            memory.require_readable(source, name)
+        live = slots_of(model, seen)
+        for copy in copies:
+            require_fit(copy, live, recipe)
+            require_same_sharding(copy, live, recipe)
+        sources = {name: seen.tensor(slot.tensor) for name, slot in recipe.followed(live).items()}
+        shared = {name: slot.tensor for name, slot in live.items() if recipe.rule(name) == SHARE}
+        for tensor in shared.values():
+            seen.tensor(tensor)
+        self._frozen = shared
         with fork_safe(), torch.inference_mode(False):
             for copy in copies:
-                _conform(copy, slots, sources)
+                conform(copy, live, sources, recipe)
 
         columns = [slots_of(copy, seen) for copy in copies]
         tracks: dict[object, Track] = {}
-        self._written = []
+        self._written: list[Tensor] = []
         for name, source in sources.items():
             averages = [column[name].tensor for column in columns]
-            aliases = tuple(map(seen.tensor, averages))
             is_integer = not (source.is_floating_point() or source.is_complex())
-            track = Track(source, aliases, is_integer, parameter=slots[name].table == "_parameters")
-            tracks[tuple(map(id, averages))] = track  # tied tensors count once
-            self._written += averages
-        self.plan = EmaPlan(list(tracks.values()))
+            tracks[tuple(map(id, averages))] = Track(  # tied tensors count once
+                source,
+                tuple(map(seen.tensor, averages)),
+                copy=is_integer or recipe.rule(name) == COPY,
+                salt=zlib.crc32(name.encode()),
+                parameter=live[name].table == "_parameters",
+            )
+            self._written += map(_sharding.local, averages)
+        self._staging = Staging()
+        self.plan = EmaPlan([self._staging.near(track) for track in tracks.values()])
         self.watch = Watch(seen)
         self.device = self._written[0].device if self._written else torch.device("cpu")
+        tensors: list[Any] = [slot.tensor for slot in live.values()]
+        self._meshes = list(
+            dict.fromkeys(t.device_mesh for t in tensors if _sharding.is_sharded(t))
+        )
 
-    def update(self, weights: Sequence[float] | Tensor) -> None:
-        """The caller holds the result of `watch.pin()`."""
+    def update(self, weights: Sequence[float] | Tensor, noise: int | Tensor, guard: bool) -> bool:
+        """False if the guard found a non-finite weight. The caller holds `watch.pin()`."""
+        for name, tensor in self._frozen.items():
+            if tensor.requires_grad:
+                raise ValueError(
+                    f"{name} has become trainable, but trainable_only keeps no average of it; "
+                    f'create the ModelEMA with policy={{"{name}": "average"}}'
+                )
+        self._staging.fetch()
+        if guard and not _sharding.true_everywhere(self.plan.sources_are_finite(), self._meshes):
+            return False
         if self.plan.native:  # first, while the watch has left these tensors in the cache
             increment_version(self._written)
-        self.plan.update(weights)
-
-
-def _conform(copy: nn.Module, live: dict[str, Slot], sources: dict[str, Tensor]) -> None:
-    """Undoes whatever would make an update of `copy` wrong or slow, and keeps its values."""
-    slots = slots_of(copy)
-    require_match({name: slot.tensor for name, slot in slots.items()}, sources, "the model")
-    for name, slot in slots.items():
-        memory.require_readable(slot.tensor, f"the average of {name}")
-
-    owners, tensors = {s.owner for s in live.values()}, {id(s.tensor) for s in live.values()}
-    for name, slot in slots.items():
-        if slot.owner in owners:
-            raise ValueError(f"the module of {name} is part of both the model and the average")
-        if id(slot.tensor) in tensors:
-            slot.put(like(slot.tensor, slot.tensor.detach().clone()))
-    slots = slots_of(copy)
-
-    followed: dict[int, object] = {}
-    for name, slot in slots.items():
-        source = memory.identity(sources[name])
-        if followed.setdefault(id(slot.tensor), source) != source:  # untied in the model only
-            _untie(slot, name, slots)
-    slots = slots_of(copy)
-
-    averages = {id(slot.tensor): (slot.tensor, sources[name]) for name, slot in slots.items()}
-    pairs = list(averages.values())
-    everything = [average for average, _ in pairs] + list(sources.values())
-    shared = {i for group in memory.overlapping(everything) for i in group}
-    for i, (average, source) in enumerate(pairs):
-        dtype = average_dtype(source)
-        if dtype.is_floating_point:
-            dtype = torch.promote_types(dtype, average_dtype(average))
-        if not (memory.is_plain(average) and memory.is_plain(source)):
-            continue
-        strides = torch.empty_like(source, device="meta").stride()
-        if i in shared or average.dtype != dtype or average.stride() != strides:
-            fresh = torch.empty_like(source, dtype=dtype, device=average.device)
-            average.data = fresh.copy_(average.detach())
-
-
-def _untie(slot: Slot, name: str, slots: dict[str, Slot]) -> None:
-    first = next(n for n, other in slots.items() if other[:3] == slot[:3])
-    if first != name:
-        raise ValueError(
-            f"the model does not match the average: {first} and {name} are one module's tensor "
-            "in the average, and two in the model"
-        )
-    slot.put(like(slot.tensor, slot.tensor.detach().clone()))
+        self.plan.update(weights, noise)
+        return True

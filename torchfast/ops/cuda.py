@@ -115,8 +115,12 @@ def _ema_problem(device: torch.device) -> list[Tensor]:
     tracks.append(Track(counts, (torch.zeros_like(counts),), copy=True))
     plan = EmaPlan(tracks) if backends.kernels(device) else EmaPlan([], tracks)  # the exact twin
     plan.update([0.25])
+    plan.update([0.125], noise=7)
     plan.update(torch.full((1,), 0.3, dtype=torch.float64, device=device))
-    return [track.averages[0] for track in tracks]
+    verdicts = [plan.sources_are_finite()]
+    tracks[-2].source[-1] = torch.inf
+    verdicts.append(plan.sources_are_finite())
+    return [torch.tensor(verdicts, device="cpu"), *(track.averages[0] for track in tracks)]
 
 
 def _fold_problem(device: torch.device) -> list[Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchfast.ops import backends
 from torchfast.ops.memory import is_plain, overlapping, writing
-from torchfast.ops.rounding import narrow
+from torchfast.ops.rounding import dither, narrow, noise_key
 
 if TYPE_CHECKING:
     from torchfast.ops import _cpu
@@ -30,8 +30,13 @@ class Track(NamedTuple):
     parameter: bool = False  # unlike a buffer, it does not turn into a mask of -inf
 
 
-def blend_(average: Tensor, source: Tensor, weight: float | Tensor) -> None:
-    """The reference: any dtypes, layouts and devices, and the kernels' result bit for bit."""
+def blend_(
+    average: Tensor, source: Tensor, weight: float | Tensor, key: Tensor | None = None
+) -> None:
+    """The reference: any dtypes, layouts and devices, and the kernels' result bit for bit.
+
+    With a `key`, the average is bfloat16 and is rounded stochastically.
+    """
     source, known = source.to(average.device), not isinstance(weight, Tensor)
     if known and weight == 0:
         return
@@ -44,7 +49,17 @@ def blend_(average: Tensor, source: Tensor, weight: float | Tensor) -> None:
     moved = torch.where(a == s, a, torch.where(a.isinf(), s, (s - a).mul_(weight).add_(a)))
     if isinstance(weight, Tensor):  # its value stays on the device
         moved = torch.where(weight == 1, s, torch.where(weight == 0, a, moved))
-    average.copy_(narrow(moved, average.dtype))
+    rounded = narrow(moved, average.dtype) if key is None else dither(moved, key, average)
+    if key is not None and isinstance(weight, Tensor):
+        rounded = torch.where(weight == 1, narrow(s, average.dtype), rounded)
+    average.copy_(rounded)
+
+
+def _blend_track_(track: Track, index: int, weight: float | Tensor, noise: int | Tensor) -> None:
+    average = track.averages[index]
+    dithered = average.dtype == torch.bfloat16 and (isinstance(noise, Tensor) or noise >= 0)
+    key = noise_key(noise, track.salt, index) if dithered else None
+    blend_(average, track.source, 1 if track.copy else weight, key)
 
 
 def _wide(*dtypes: torch.dtype) -> torch.dtype:
@@ -85,29 +100,46 @@ class EmaPlan:
         rest, self.rest, self._apart, self._in_order = self.rest, [], [], []
         return rest
 
-    def update(self, weights: Sequence[float] | Tensor) -> None:
-        """One weight per average. A float64 tensor of them is read on the device, when it runs."""
+    def sources_are_finite(self) -> bool:
+        """But for values that equal their average, as those of a constant mask of -inf do."""
+        floats = [
+            track
+            for track in self.rest
+            if track.source.is_floating_point() or track.source.is_complex()
+        ]
+        with writing(self._inference):
+            suspects = [track for track in floats if not track.source.sum().isfinite()]
+            return all(plan.sources_are_finite() for plan in self.native.values()) and all(
+                (source.isfinite() | (source == averages[0].to(source.device))).all()
+                for source, averages, *_ in suspects
+            )
+
+    def update(self, weights: Sequence[float] | Tensor, noise: int | Tensor = -1) -> None:
+        """One weight per average. A float64 tensor of them is read on the device, when it runs.
+
+        Unless `noise` is negative, it selects the stochastic rounding of bfloat16 averages.
+        """
         if self.rest:
             with writing(self._inference):
-                self._update_rest(weights)
+                self._update_rest(weights, noise)
         for device, plan in self.native.items():
             if isinstance(weights, Tensor):
-                step = weights.new_full((1 + MAX_AVERAGES,), -1, device=device)
+                step = weights.new_empty(1 + MAX_AVERAGES, device=device).fill_(noise)
                 step[1 : 1 + len(weights)] = weights
                 plan.update_from(step)
             else:
-                plan.update(weights, -1)
+                plan.update(weights, float(noise))
 
-    def _update_rest(self, weights: Sequence[float] | Tensor) -> None:
+    def _update_rest(self, weights: Sequence[float] | Tensor, noise: int | Tensor) -> None:
         singly = self.rest
-        if not isinstance(weights, Tensor):
+        if not isinstance(weights, Tensor) and noise < 0:
             singly = self._in_order
             self._twins = self._twins or [_ForeachEma(self._apart, k) for k in range(len(weights))]
             for twin, weight in zip(self._twins, weights, strict=True):
                 twin.update(weight)
         for track in singly:
-            for k, average in enumerate(track.averages):
-                blend_(average, track.source, 1 if track.copy else weights[k])
+            for k in range(len(track.averages)):
+                _blend_track_(track, k, weights[k], noise)
 
 
 class _ForeachEma:

@@ -35,7 +35,9 @@ def check_pairs(averages: list[Any], tensors: list[Any]) -> None:
             )
 
 
-def update_lists_(averages: list[Any], tensors: list[Any], weights: list[float] | Tensor) -> None:
+def update_lists_(
+    averages: list[Any], tensors: list[Any], weights: list[float] | Tensor, noise: int = -1
+) -> None:
     key = _fingerprint(averages, tensors)
     if (known := _plans.get(key) if key else None) is None:
         known = _plan(averages, tensors)
@@ -45,8 +47,10 @@ def update_lists_(averages: list[Any], tensors: list[Any], weights: list[float] 
             _plans[key] = known
     plan, rest = known
     if rest:  # the twin's own plan would pay off only if it were reused
-        EmaPlan([], [Track(tensors[i], (averages[i],)) for i in rest]).update(weights)
-    plan.update(weights)
+        EmaPlan([], [Track(tensors[i], (averages[i],), salt=i) for i in rest]).update(
+            weights, noise
+        )
+    plan.update(weights, noise)
     if plan.native:
         increment_version(averages)
 

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-_MASK = 0xFFFFFFFF
-
 
 def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds once. torch takes float64 to 16 bits through float32, and so rounds twice."""
@@ -14,3 +12,30 @@ def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
     back = nearest.double()
     truncated = nearest.view(torch.int32) - (back.abs() > values.abs()).int()
     return (truncated | (back != values)).view(torch.float32).to(dtype)
+
+
+def _signed(word: int) -> int:
+    return (word + 2**31) % 2**32 - 2**31
+
+
+def _mix(x: Tensor) -> Tensor:
+    """`mix` of csrc/math/ema.h. int32 products wrap, and the masks make the shifts unsigned."""
+    x = (x ^ (x >> 16 & 0xFFFF)) * 0x7FEB352D
+    x = (x ^ (x >> 15 & 0x1FFFF)) * _signed(0x846CA68B)
+    return x ^ (x >> 16 & 0xFFFF)
+
+
+def noise_key(noise: int | Tensor, salt: int, index: int) -> Tensor:
+    """Selects the rounding noise of one update, tensor and average."""
+    count = noise if isinstance(noise, Tensor) else torch.tensor(noise, device="cpu")
+    return _mix(_mix(_mix(count.long().int()) + _signed(salt)) + index)
+
+
+def dither(values: Tensor, key: Tensor, layout: Tensor) -> Tensor:
+    """Rounds to bfloat16 stochastically. An element's noise depends on its place in `layout`."""
+    strides = torch.empty_like(layout, device="meta").stride()
+    places = torch.arange(values.numel(), device=values.device).int()
+    noise = _mix(places.as_strided(values.shape, strides) + key) >> 16 & 0xFFFF
+    values = values.float()
+    bits = torch.where(values.isnan(), 0x7FC00000, values.view(torch.int32) + noise)
+    return (bits >> 16).short().view(torch.bfloat16)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchfast._sharding import is_sharded, shard_of
 from torchfast.ops import backends
 from torchfast.ops.memory import is_plain
 
@@ -23,6 +24,8 @@ class Seen:
         self.slots: list[tuple[dict[str, Any], str, Any]] = []
         self.dicts: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self.tensors: dict[int, tuple[Tensor, Tensor]] = {}
+        self.sharded: list[Tensor] = []
+        self.shards: list[Tensor] = []
 
     def table(self, owner: object, name: str) -> dict[str, Any]:
         """A copy of the dict that `owner` keeps under `name`."""
@@ -32,7 +35,10 @@ class Seen:
         return self.dicts[-1][1]
 
     def tensor(self, tensor: Tensor) -> Tensor:
-        """An alias that later assignments to `tensor.data` do not reach."""
+        """An alias that assignments to `tensor.data` do not reach; of a DTensor, its shard."""
+        if is_sharded(tensor):
+            self.sharded.append(tensor)
+            self.shards.append(tensor := shard_of(tensor))
         if id(tensor) not in self.tensors:
             self.tensors[id(tensor)] = tensor, tensor.detach() if is_plain(tensor) else tensor
         return self.tensors[id(tensor)][1]
@@ -42,6 +48,7 @@ class Watch:
     def __init__(self, seen: Seen) -> None:
         self._backend = backends.requested()
         slots, dicts, tensors = seen.slots, seen.dicts, list(seen.tensors.values())
+        self._sharded, self._shards = seen.sharded, seen.shards
         self._native = None
         if kernels := backends.inspector():
             self._native = kernels.watch(slots, dicts, tensors)
@@ -51,6 +58,8 @@ class Watch:
     def pin(self) -> object | None:
         """None if anything has changed; otherwise an object to hold while the plan runs."""
         if backends.requested() != self._backend or (self._twin and not self._twin.holds()):
+            return None
+        if self._sharded and not all(map(is_, map(shard_of, self._sharded), self._shards)):
             return None
         return self._native.pin() if self._native else True
 

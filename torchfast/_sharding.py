@@ -1,0 +1,90 @@
+"""DTensor and FSDP2. Nothing is imported for them: a model that uses them has done so already."""
+
+import sys
+from collections import OrderedDict
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# `to_local()` makes a new view in grad mode, and so cannot tell whether the shard was replaced.
+shard_of = attrgetter("_local_tensor")
+
+
+def _class(home: str, name: str) -> Any:
+    return getattr(sys.modules.get(f"torch.distributed.{home}"), name, ())
+
+
+def is_sharded(tensor: object) -> bool:
+    return isinstance(tensor, _class("tensor", "DTensor"))
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part of a tensor that this rank holds."""
+    return shard_of(tensor) if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """The full tensor. If it is sharded, every rank must ask for it."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def placement(tensor: Any) -> object:
+    """Equal for two tensors of one shape if each rank holds the same part of both."""
+    return (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else None
+
+
+def placed_like(target: Any, values: Any) -> Tensor:
+    """`values`, whole or sharded in the way that `target` is."""
+    if placement(values) == placement(target):
+        return values
+    if not is_sharded(target):
+        return whole(values)
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh, placements = target.device_mesh, target.placements
+    return distribute_tensor(whole(values), mesh, placements, src_data_rank=None)
+
+
+def true_everywhere(answer: bool, meshes: list[Any]) -> bool:
+    """Whether all ranks of these device meshes give a true answer."""
+    for mesh in meshes:
+        flag = torch.tensor(int(answer), device=mesh.device_type)
+        for group in mesh.get_all_groups():
+            torch.distributed.all_reduce(flag, torch.distributed.ReduceOp.MIN, group)
+        answer = bool(flag)
+    return answer
+
+
+def fsdp_modules(model: nn.Module) -> list[Any]:
+    if not (kind := _class("fsdp", "FSDPModule")):
+        return []
+    modules = list(model.modules())
+    if any(isinstance(module, _class("fsdp", "FullyShardedDataParallel")) for module in modules):
+        raise TypeError("FullyShardedDataParallel flattens the weights; use fully_shard instead")
+    return [module for module in modules if isinstance(module, kind)]
+
+
+def reshard(model: nn.Module) -> None:
+    """Drops the gathered weights that FSDP2 keeps after a forward pass. It sends nothing."""
+    for module in fsdp_modules(model):
+        module.reshard()
+
+
+def class_without_fsdp(module: Any) -> type[nn.Module]:
+    """fully_shard gives a module a new class, whose last base is the old one."""
+    return type(module).__bases__[-1]
+
+
+def state_without_fsdp(module: nn.Module) -> dict[str, Any]:
+    state = nn.Module.__getstate__(module)
+    state = {name: value for name, value in state.items() if not name.startswith("__composable")}
+    for name, hooks in state.items():
+        if isinstance(hooks, OrderedDict) and any(map(_is_fsdp_hook, hooks.values())):
+            state[name] = OrderedDict((k, v) for k, v in hooks.items() if not _is_fsdp_hook(v))
+    return state
+
+
+def _is_fsdp_hook(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")

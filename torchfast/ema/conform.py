@@ -1,0 +1,95 @@
+"""Undoes whatever would make the update of an average wrong or slow, and keeps its values."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from torchfast import _sharding
+from torchfast._modules import like
+from torchfast.ema.recipe import IGNORE, SHARE, Recipe, alias
+from torchfast.ema.slots import Slot, require_match, slots_of
+from torchfast.ops import memory
+
+
+def require_fit(copy: nn.Module, live: dict[str, Slot], recipe: Recipe) -> None:
+    """Raises unless the model with the slots `live` is one that `copy` can be the average of."""
+
+    def tensors(slots: dict[str, Slot]) -> dict[str, Tensor]:
+        return {name: slot.tensor for name, slot in slots.items() if recipe.rule(name) != IGNORE}
+
+    slots = slots_of(copy)
+    require_match(tensors(slots), tensors(live), "the model")
+    owners = {slot.owner for slot in live.values()}
+    for name, slot in recipe.followed(slots).items():
+        memory.require_readable(live[name].tensor, name)
+        memory.require_readable(slot.tensor, f"the average of {name}")
+        if slot.owner in owners:
+            raise ValueError(f"the module of {name} is part of both the model and the average")
+
+
+def conform(
+    copy: nn.Module, live: dict[str, Slot], sources: Mapping[str, Tensor], recipe: Recipe
+) -> None:
+    """`sources` are this rank's parts of the tensors that the average follows."""
+    in_model = {id(slot.tensor) for slot in live.values()}
+    for name, slot in slots_of(copy).items():
+        if recipe.rule(name) == SHARE:
+            slot.put(alias(live[name].tensor))
+        elif name in sources and id(slot.tensor) in in_model:
+            _separate(slot)
+
+    slots = recipe.followed(slots_of(copy))
+    followed: dict[int, object] = {}
+    for name, slot in slots.items():
+        source = memory.identity(sources[name])
+        if followed.setdefault(id(slot.tensor), source) != source:  # untied in the model only
+            _untie(slot, name, slots)
+
+    slots = recipe.followed(slots_of(copy))
+    pairs = list({id(s.tensor): (s.tensor, sources[name]) for name, s in slots.items()}.values())
+    everything = [average for average, _ in pairs] + list(sources.values())
+    shared = {i for group in memory.overlapping(everything) for i in group}
+    for i, (average, source) in enumerate(pairs):
+        dtype = recipe.dtype_for(source, average)
+        if memory.is_plain(average) and memory.is_plain(source):
+            strides = torch.empty_like(source, device="meta").stride()
+            if i in shared or average.dtype != dtype or average.stride() != strides:
+                fresh = torch.empty_like(source, dtype=dtype, device=average.device)
+                average.data = fresh.copy_(average.detach())
+        elif average.dtype != dtype:
+            convert(average, dtype, slots)
+
+
+def convert(tensor: Tensor, dtype: torch.dtype, slots: dict[str, Slot]) -> None:
+    """Changes a tensor's dtype, wherever the model keeps it."""
+    if memory.is_plain(tensor):
+        tensor.data = tensor.data.to(dtype)
+        return
+    converted = like(tensor, tensor.detach().to(dtype))
+    for slot in slots.values():
+        if slot.tensor is tensor:
+            slot.put(converted)
+
+
+def require_same_sharding(copy: nn.Module, live: dict[str, Slot], recipe: Recipe) -> None:
+    for name, slot in recipe.followed(slots_of(copy)).items():
+        if _sharding.placement(slot.tensor) != _sharding.placement(live[name].tensor):
+            raise ValueError(
+                f"{name} is sharded differently in the model and in the average; "
+                "create the ModelEMA after sharding the model"
+            )
+
+
+def _separate(slot: Slot) -> None:
+    slot.put(like(slot.tensor, slot.tensor.detach().clone()))
+
+
+def _untie(slot: Slot, name: str, slots: dict[str, Slot]) -> None:
+    first = next(n for n, other in slots.items() if other[:3] == slot[:3])
+    if first != name:
+        raise ValueError(
+            f"the model does not match the average: {first} and {name} are one module's tensor "
+            "in the average, and two in the model"
+        )
+    _separate(slot)

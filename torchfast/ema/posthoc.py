@@ -1,0 +1,125 @@
+"""Post-hoc EMA (Karras et al. 2024, arXiv:2312.02696): choose the width after training.
+
+A power-function average gives step t of T the share (gamma + 1) t^gamma / T^(gamma + 1). Any other
+such profile is fitted by least squares to those of the snapshots.
+"""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchfast import _checks, _files, _sharding, _text
+from torchfast.ema.model_ema import ModelEMA
+from torchfast.ema.recipe import AVERAGE
+from torchfast.ema.schedules import PowerFunction
+from torchfast.ema.slots import require_match
+
+_KIND, _FORMAT = "EMA snapshot", 1
+_NAME = re.compile(r"ema-(\d+)-\d+\.pt")
+
+
+class _Profile(NamedTuple):
+    length: int
+    gamma: float
+
+
+def save_snapshot(ema: ModelEMA, directory: _files.PathLike) -> None:
+    """Writes `ema-<updates>-<index>.pt` for each average. If sharded, all ranks must call it."""
+    state, cadence = ema._state(), ema._cadence
+    length = (state.updates - cadence.start) // cadence.every * cadence.every
+    gammas = [decay.gamma for decay in cadence.decays if isinstance(decay, PowerFunction)]
+    if len(gammas) != len(cadence.decays):
+        raise ValueError(
+            "snapshots need power-function averages, "
+            "as in ModelEMA(model, [PowerFunction(0.05), PowerFunction(0.10)])"
+        )
+    if length < 1:
+        raise ValueError(f"after {state.updates} updates the averaging has not begun")
+    for index, (gamma, weights) in enumerate(zip(gammas, state.averages, strict=True)):
+        sharded = any(map(_sharding.is_sharded, weights.values()))
+        whole = {
+            k: _sharding.whole(v).cpu() if sharded and isinstance(v, Tensor) else v
+            for k, v in weights.items()
+        }
+        averaged = [name for name in weights if ema._recipe.rule(name) == AVERAGE]
+        snapshot = {"kind": _KIND, "format": _FORMAT, "length": length, "gamma": gamma}
+        if not sharded or torch.distributed.get_rank() == 0:
+            path = Path(directory) / f"ema-{state.updates:09}-{index}.pt"
+            _files.save(snapshot | {"averaged": averaged, "weights": whole}, path)
+
+
+def synthesize(
+    directory: _files.PathLike, width: float, *, updates: int | None = None
+) -> dict[str, Any]:
+    """The state_dict of `PowerFunction(width)` at a snapshot, by default the last one."""
+    gamma = PowerFunction(width).gamma
+    paths = _snapshots_up_to(Path(directory).expanduser(), updates)
+    profiles = [_profile_of(path) for path in paths]
+    shares = _fit(profiles, _Profile(profiles[-1].length, gamma))
+
+    totals: dict[str, Tensor] = {}
+    for path, share in zip(paths[:-1], shares, strict=False):
+        _add(totals, _open(path), share, path)
+    last = _open(paths[-1])
+    _add(totals, last, shares[-1], paths[-1])
+    weights = last["weights"]
+    for name, value in weights.items():
+        if name in totals:  # a mask of -inf stays
+            weights[name] = totals.pop(name).to(value.dtype).where(~value.isinf(), value)
+        elif isinstance(value, Tensor):
+            weights[name] = value.clone()
+    return weights
+
+
+def _open(path: Path) -> dict[str, Any]:
+    return _files.load(path, _KIND, _FORMAT, mmap=True)
+
+
+def _profile_of(path: Path) -> _Profile:
+    snapshot = _open(path)
+    return _Profile(snapshot["length"], snapshot["gamma"])
+
+
+def _snapshots_up_to(directory: Path, updates: int | None) -> list[Path]:
+    matches = {path: _NAME.fullmatch(path.name) for path in directory.iterdir()}
+    found = sorted((int(match[1]), path) for path, match in matches.items() if match)
+    counts = list(dict.fromkeys(count for count, _ in found))
+    if not counts:
+        raise ValueError(f"{directory} holds no snapshots; save_snapshot writes them")
+    updates = counts[-1] if updates is None else _checks.integer("updates", updates)
+    if updates not in counts:
+        known = _text.some([str(count) for count in counts])
+        raise ValueError(f"there is no snapshot after {updates} updates, only after {known}")
+    return [path for count, path in found if count <= updates]
+
+
+def _fit(profiles: list[_Profile], target: _Profile) -> list[float]:
+    def overlap(a: _Profile, b: _Profile) -> float:
+        short, long = sorted((a, b))
+        scale = (a.gamma + 1) * (b.gamma + 1) / ((a.gamma + b.gamma + 1) * long.length)
+        return scale * (short.length / long.length) ** long.gamma
+
+    rows = [[overlap(a, b) for b in (*profiles, target)] for a in profiles]
+    system = torch.tensor(rows, dtype=torch.float64, device="cpu")
+    shares = torch.linalg.lstsq(system[:, :-1], system[:, -1:], driver="gelsd").solution
+    return (shares / shares.sum()).flatten().tolist()
+
+
+def _add(totals: dict[str, Tensor], snapshot: dict[str, Any], share: float, path: Path) -> None:
+    named = {name: snapshot["weights"][name] for name in snapshot["averaged"]}
+    weights = {
+        name: value
+        for name, value in named.items()
+        if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    }
+    if not totals:  # the shares have both signs, so the sum needs spare digits
+        for name, value in weights.items():
+            totals[name] = torch.zeros_like(
+                value, dtype=torch.promote_types(value.dtype, torch.float64)
+            )
+    require_match(totals, weights, str(path))
+    for name, value in weights.items():
+        totals[name].add_(value.to(totals[name].dtype), alpha=share)

@@ -1,0 +1,31 @@
+"""The kernels, for torch.optim.swa_utils.AveragedModel."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from torchfast.ema.cadence import as_schedule, decay_at
+from torchfast.ema.schedules import Schedule
+from torchfast.ops.ema_lists import update_lists_
+
+
+def multi_avg_fn(
+    decay: float | Schedule = 0.999,
+) -> Callable[[Sequence[Tensor], Sequence[Tensor], Tensor | int], None]:
+    """For `AveragedModel(model, multi_avg_fn=...)`. A number is a constant decay."""
+    return partial(_average, as_schedule(decay))
+
+
+@torch.no_grad()
+def _average(
+    schedule: Schedule, averages: Sequence[Tensor], tensors: Sequence[Tensor], done: Tensor | int
+) -> None:
+    """AveragedModel calls this once for each device and dtype."""
+    if averages and (averages[0].is_floating_point() or averages[0].is_complex()):
+        n = int(done) + 1
+        update_lists_(list(averages), list(tensors), [1 - decay_at(schedule, n)], noise=n)
+    else:
+        for average, tensor in zip(averages, tensors, strict=True):
+            average.copy_(tensor)
