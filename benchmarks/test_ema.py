@@ -5,7 +5,7 @@ import torch
 from timm.utils import ModelEmaV3
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from workloads import DECAY, build, floats, foreach_peer, race_update
+from workloads import DECAY, build, drift, floats, foreach_peer, race_update
 
 import torchfast
 

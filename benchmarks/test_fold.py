@@ -37,7 +37,7 @@ def test_fuse_model_grows_linearly(race, layers):
         nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Tanh()) for _ in range(layers)
     ]
     model = nn.Sequential(*blocks).eval()
-    race_fuse_model(race, f"{layers:,} pairs", model, torch.randn(1, 4, 4, 4), rounds=1)
+    race_fuse_model(race, f"{layers:,} pairs", model, torch.randn(1, 4, 4, 4), rounds=3)
 
 
 @pytest.mark.parametrize("name", ["MobileNetV2", "ResNet-50"])

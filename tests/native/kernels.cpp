@@ -77,8 +77,9 @@ struct HostWorkspace : cuda::Workspace {
   int64_t result() override { return *reinterpret_cast<int64_t*>(memory.data()); }
 };
 
+template <const cpu::Walk& walk>
 struct Cpu {
-  static auto ema(const std::vector<EmaSegment>& s, int averages) { return cpu::Ema(s, averages); }
+  static auto ema(const std::vector<EmaSegment>& s, int averages) { return cpu::Ema(s, averages, walk); }
   static auto fold(const std::vector<FoldJob>& jobs) { return cpu::Fold(jobs); }
   static void count(const RnnJob& job, int64_t* faults) { cpu::count_rnn(job, faults); }
   static void add(const int64_t* x, int64_t n, TokenTotal* t) { cpu::add_tokens(x, n, t); }
@@ -283,8 +284,9 @@ int main() {
   set_parallel_for(on_three_threads);
   for (const std::string& isa : available_isas()) {
     set_isa(isa);
-    test_all<Cpu>(isa);
+    test_all<Cpu<cpu::kStraight>>(isa);
   }
+  test_all<Cpu<cpu::kInterleaved>>("interleaved");
   test_cuda_indices_past_32_bits();
   test_all<Cuda>("cuda");
 }

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 def test_all_kernels_match_double_under_the_sanitizers():
     done = subprocess.run([emulation.build("kernels") / "kernels"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    names = [*backends.load_cpu().module.available_isas(), "cuda"]
+    names = [*backends.load_cpu().module.available_isas(), "interleaved", "cuda"]
     assert done.stdout.splitlines() == [f"{name} passed" for name in names]
 
 

@@ -1,7 +1,8 @@
 import re
 
 import pytest
-from support import ROOT, run_python
+import torch
+from support import ROOT, conv_net, run_python
 
 import torchfast
 
@@ -17,6 +18,9 @@ def test_the_code_of_each_page_runs(page, tmp_path, monkeypatch):
     pytest.importorskip("torchvision")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "page"}
+    if page.name != "README.md":  # what the manual takes for granted
+        namespace |= {"torch": torch, "torchfast": torchfast, "model": conv_net()}
+        namespace["images"] = torch.randn(2, 3, 16, 16)
     for block in code_of(page):
         exec(compile(block, page.name, "exec"), namespace)
 
@@ -29,7 +33,7 @@ def test_every_link_leads_somewhere():
 
 def test_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in torchfast.__all__ if name not in text] == []
+    assert [name for name in (*torchfast.__all__, *torchfast.ema.__all__) if name not in text] == []
 
 
 def test_the_demo_learns_and_folds():
