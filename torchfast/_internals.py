@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as unwatched
 from torch.utils._pytree import tree_map_only
 
-__all__ = ["OperatorMode", "tree_map_only"]
+__all__ = ["OperatorMode", "tree_map_only", "unwatched"]
 
 
 _UPDATE_STATISTICS = {f"aten::{maker}_batch_norm" for maker in ("native", "cudnn", "miopen")}

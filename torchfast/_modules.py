@@ -3,10 +3,10 @@
 import copy
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from operator import is_
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -45,6 +45,12 @@ def unwrap(model: nn.Module) -> nn.Module:
     while child := wrapped_child(model):
         model = model.get_submodule(child)
     return model
+
+
+def is_compiled(model: object) -> bool:
+    """Whether torch.compile has wrapped the model, or a part of it."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return any("_orig_mod" in m._modules or m._compiled_call_impl for m in modules)
 
 
 def require_module(model: object, name: str = "model") -> None:
@@ -87,6 +93,20 @@ def require_initialised(model: nn.Module) -> None:
     refuse_tensors(
         model, nn.parameter.is_lazy, "is lazy and has no shape; run the model once first"
     )
+
+
+def public_attributes(
+    source: object, include: Collection[str], exclude: Collection[str]
+) -> dict[str, Any]:
+    """Those in `include`, or all if that is empty. A lone string is one name."""
+    wanted, unwanted = (
+        [names] if isinstance(names, str) else names for names in (include, exclude)
+    )
+    return {
+        name: value
+        for name, value in vars(source).items()
+        if (not wanted or name in wanted) and not name.startswith("_") and name not in unwanted
+    }
 
 
 def like(original: Tensor, values: Tensor, requires_grad: bool = False) -> Tensor:
@@ -147,23 +167,39 @@ def copy_model(model: nn.Module, copy_tensor: Callable[[Tensor], Tensor] = _clon
             copied = copy.deepcopy(model, memo)
     for state in (vars(memo[id(module)]) for module in modules if id(module) in memo):
         for name, value in state.items():
-            if type(value) is FunctionType and value.__closure__:
+            if type(value) is FunctionType:
                 state[name] = _rebound(value, memo)
     return copied
 
 
-def _rebound(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
-    """deepcopy leaves `self.step = lambda x: self.layer(x)` bound to the original model."""
+def _rebound(value: Any, memo: dict[int, Any], depth: int = 8) -> Any:
+    """deepcopy leaves closures bound to the original, such as `self.forward = compile(...)`."""
+    if isinstance(value, nn.Module | Tensor):
+        return memo.get(id(value), value)
+    if type(value) is MethodType and isinstance(value.__self__, nn.Module):
+        return MethodType(value.__func__, memo.get(id(value.__self__), value.__self__))
+    if type(value) is not FunctionType or not value.__closure__ or depth == 0:
+        return value
 
     def copied(cell: CellType) -> CellType:
-        with suppress(ValueError, KeyError):  # the cell is empty, or holds nothing of the model
-            if isinstance(cell.cell_contents, nn.Module | Tensor):
-                return CellType(memo[id(cell.cell_contents)])
+        with suppress(ValueError):  # the cell is empty
+            if (new := _rebound(cell.cell_contents, memo, depth - 1)) is not cell.cell_contents:
+                return CellType(new)
         return cell
 
-    cells = tuple(map(copied, function.__closure__ or ()))
-    if all(map(is_, cells, function.__closure__ or ())):
-        return function
-    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
+    cells = tuple(map(copied, value.__closure__))
+    if all(map(is_, cells, value.__closure__)):
+        return value
+    twin = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
+    twin.__kwdefaults__ = value.__kwdefaults__
     return twin
+
+
+def without_sharding(model: nn.Module) -> nn.Module:
+    """The model, or if it is under FSDP2 a plain copy on the meta device."""
+
+    def outline(tensor: Tensor) -> Tensor:
+        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        return like(tensor, empty, tensor.requires_grad)
+
+    return copy_model(model, outline) if _sharding.fsdp_modules(model) else model

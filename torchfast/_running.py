@@ -1,9 +1,10 @@
 """Runs a model on an example, and leaves no trace."""
 
+import copy
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import filterfalse
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from torchfast import _random, _sharding
 from torchfast._internals import tree_map_only
 
 _TABLES = {dict, OrderedDict, defaultdict, list}
@@ -35,7 +37,26 @@ class Example(NamedTuple):
         return cls(args, dict(kwargs or {}))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Example":
-        return Example(*tree_map_only(Tensor, function, (self.args, self.kwargs)))
+        """Other objects are copied, since a model may write to them, as it does to a KV cache."""
+
+        def mapped(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return function(value)
+            if callable(value) or not hasattr(value, "__dict__"):
+                return value
+            held = {id(x): x for x in leaves_in(value) if isinstance(x, Tensor | nn.Module)}
+            memo = {key: function(x) if isinstance(x, Tensor) else x for key, x in held.items()}
+            with suppress(TypeError, RuntimeError):  # it holds a lock or a file
+                return copy.deepcopy(value, memo)
+            return value
+
+        return Example(*tree_map_only(object, mapped, (self.args, self.kwargs)))
+
+    def tensors(self) -> list[Tensor]:
+        """In the order in which `map` meets them."""
+        found: list[Tensor] = []
+        self.map(lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+        return found
 
     def run(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)
@@ -68,35 +89,37 @@ def borrowed(
     model: nn.Module,
     buffer: Callable[[Tensor], Tensor] = Tensor.clone,
     parameter: Callable[[Tensor], Tensor] | None = None,
+    eager: bool = True,
 ) -> Iterator[None]:
     """Lets `model` run eagerly, then restores its attributes, hooks and the random state.
 
     Meanwhile each buffer, and if asked each parameter, is replaced by what the function returns.
     """
+    if _sharding.fsdp_modules(model):  # it would go on using the replacements
+        raise TypeError("a model under fully_shard cannot be run here; use it before sharding")
     with ExitStack() as stack:
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-        stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
-        if "torch._dynamo" in sys.modules:  # otherwise nothing can be compiled
+        stack.callback(_random.set_state, _random.get_state())
+        if eager and "torch._dynamo" in sys.modules:  # otherwise nothing can be compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
 
         saved: list[tuple[Any, Any]] = []
         empty: list[Any] = []  # most tables are, and need no copy
         stack.callback(_restore, saved, empty)
-        substitutes: dict[int, Tensor] = {}
+        substitutes: dict[int, Any] = {}
         for module in model.modules():
             state = vars(module)
             saved.append((state, state.copy()))
             tables = [value for value in state.values() if type(value) in _TABLES]
             saved += [(table, table.copy()) for table in tables if table]
             empty += filterfalse(None, tables)
-            for name, substitute in (("_buffers", buffer), ("_parameters", parameter)):
-                for key, tensor in state[name].items() if substitute else ():
+            for table, substitute in ((module._buffers, buffer), (module._parameters, parameter)):
+                for key, tensor in table.items() if substitute else ():
                     if substitute and tensor is not None:
                         if id(tensor) not in substitutes:
                             substitutes[id(tensor)] = substitute(tensor)
-                        state[name][key] = substitutes[id(tensor)]
+                        table[key] = substitutes[id(tensor)]
                         if isinstance(module, torch.jit.ScriptModule):  # its tables are no dicts
-                            stack.callback(state[name].__setitem__, key, tensor)
+                            stack.callback(table.__setitem__, key, tensor)
         yield
 
 

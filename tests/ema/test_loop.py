@@ -107,3 +107,30 @@ def test_copy_to_is_one_way_and_chooses_an_average(device):
     assert unchanged(ema.emas[1], average)
     with pytest.raises(ValueError, match="does not match"):
         ema.copy_to(nn.Linear(2, 2))
+
+
+def test_an_optimizer_without_hooks_is_heard_too():
+    model = nn.Linear(2, 2)
+    optimizer = pytest.importorskip("timm.optim").create_optimizer_v2(model, "lookahead_adam")
+    ema = ModelEMA(model).attach(optimizer)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
+    ema.detach()
+    optimizer.step()
+    assert ema.updates == 1
+
+
+def test_applied_restores_the_buffers_that_trainable_only_shares():
+    ema = trained(model := conv_net(), trainable_only=True)
+    live = snapshot(model)
+    with ema.applied():
+        model(torch.randn(2, 3, 8, 8))
+    assert unchanged(model, live)
+
+
+@pytest.mark.parametrize("wrap", [torch.enable_grad(), torch.compile(backend="eager")])
+def test_a_wrapped_forward_runs_on_the_average(wrap):
+    model, x = nn.Linear(2, 2), torch.randn(1, 2)
+    model.forward = wrap(model.forward)
+    average = trained(model).ema
+    assert torch.equal(average(x), nn.functional.linear(x, average.weight, average.bias))

@@ -46,7 +46,9 @@ def test_the_states_of_other_emas_load():
     [
         (lambda state: state["averages"][0], "holds no update count"),
         (lambda state: state | {"averages": state["averages"] * 2}, "has 2 averages, not 1"),
-        (lambda state: state | {"cadence": "{"}, "schedules are damaged"),
+        (lambda state: state | {"cadence": "{"}, "schedules cannot be restored"),
+        (lambda state: ModelEMA(conv_net(), lambda n: 0.5).state_dict(), "schedule of your own"),
+        (lambda state: ModelEMA(conv_net().double()).state_dict(), "would lose digits"),
         (lambda state: state | {"updates": -1}, "update count must be at least 0"),
         (lambda state: {"format": 1}, "lacks averages"),
         (lambda state: conv_net(), "must be a dict"),
@@ -92,6 +94,13 @@ def test_post_hoc_averages_match_tracked_ones(tmp_path):
         assert state.keys() == model.state_dict().keys() and state["mask"] == -torch.inf
     found = synthesize(tmp_path, widths[1], updates=800)["0.weight"]
     torch.testing.assert_close(found, earlier, atol=1e-3, rtol=0)
+
+
+def test_snapshots_of_two_runs_are_not_mixed(tmp_path):
+    for updates in (50, 100, 60):
+        save_snapshot(ModelEMA(conv_net(), PowerFunction(), updates=updates), tmp_path)
+    with pytest.raises(ValueError, match=r"100-0\.pt is older than"):
+        synthesize(tmp_path, 0.1)
 
 
 def test_snapshots_that_cannot_serve_are_named(tmp_path):

@@ -106,7 +106,7 @@ def test_start_follows_the_model_and_every_compounds_the_decays(device, schedule
         perturb(model)
         ema.update()
         owed *= schedule(n - start) if n > start else 0
-        if (n - start) % every == 0:
+        if n <= start or (n - start) % every == 0:
             expected, owed = owed * expected + (1 - owed) * model.weight.detach(), 1.0
         torch.testing.assert_close(ema.ema.weight, expected.float())
 

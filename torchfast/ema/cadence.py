@@ -45,10 +45,10 @@ class Cadence:
     def weights(self, n: int) -> Sequence[float]:
         """`1 - decay` for each average, or nothing if they do not move at update n."""
         step = n - self.start
-        if step % self.every:
-            return ()
         if step <= 0:
             return [1.0] * len(self.decays)
+        if step % self.every:
+            return ()
         if self.every == 1:
             return [1 - decay_at(schedule, step) for schedule in self.decays]
         steps = range(step - self.every + 1, step + 1)
@@ -60,7 +60,7 @@ class Cadence:
         steps = (step - torch.arange(self.every, device=n.device)).clamp(min=1)
         ones = torch.ones_like(steps)
         decays = torch.stack([ones * schedule(steps) for schedule in self.decays]).prod(1)
-        return (1 - decays * (step > 0)) * (step % self.every == 0)
+        return torch.where(step > 0, (1 - decays) * (step % self.every == 0), 1)
 
     def to_json(self) -> str:
         """As one string, since torch.distributed.checkpoint loads only keys that it expects."""
@@ -70,6 +70,9 @@ class Cadence:
     def restored(self, text: str) -> "Cadence":
         """A schedule that is not built in could not be saved, and is taken from `self`."""
         saved = json.loads(text)
+        for own, entry in zip(self.decays, saved["decays"], strict=True):
+            if entry is None and type(own) in BUILT_IN:
+                raise ValueError("it ran with a schedule of your own; give ModelEMA that one")
         decays = [
             own if entry is None else _BY_NAME[entry["kind"]](**entry["options"])
             for own, entry in zip(self.decays, saved["decays"], strict=True)

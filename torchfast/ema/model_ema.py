@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfast import _checks, _sharding
-from torchfast._modules import require_module, unwrap
+from torchfast._modules import public_attributes, require_module, unwrap
 from torchfast.ema import state as states
 from torchfast.ema import transfer
 from torchfast.ema.cadence import Cadence, as_schedule
@@ -175,6 +175,8 @@ class ModelEMA:
         """Overwrites the weights of `model` with an average."""
         require_module(model)
         with self._lock:
+            if self._pairing and unwrap(model) is unwrap(self._pairing.model):
+                self._refuse_while_applied()
             transfer.copy_into(self.emas[index], model, self._recipe)
 
     def _refuse_while_applied(self) -> None:
@@ -191,14 +193,11 @@ class ModelEMA:
         exclude: Collection[str] = ("process_group", "reducer"),
     ) -> None:
         """Copies the model's public attributes, or those in `include`, onto the averages."""
-        # The average stays in eval mode, and its own methods must not be bound to the model.
-        exclude = {*([exclude] if isinstance(exclude, str) else exclude), "training", "forward"}
-        include = [include] if isinstance(include, str) else include
-        for source in dict.fromkeys([model, unwrap(model)]):
-            for name, value in vars(source).items():
+        for source in dict.fromkeys([model, unwrap(model)] if include else [unwrap(model)]):
+            for name, value in public_attributes(source, include, exclude).items():
                 computed = isinstance(value, Tensor) and not value.is_leaf  # as by weight_norm
-                wanted = name in include if include else source is unwrap(model)
-                if wanted and not name.startswith("_") and name not in exclude and not computed:
+                # The average stays in eval mode, and its methods must not be bound to the model.
+                if name not in ("training", "forward") and not computed:
                     for average in self.emas:
                         setattr(average, name, value)
 

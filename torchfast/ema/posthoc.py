@@ -5,6 +5,8 @@ such profile is fitted by least squares to those of the snapshots.
 """
 
 import re
+import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +48,7 @@ def save_snapshot(ema: ModelEMA, directory: _files.PathLike) -> None:
         }
         averaged = [name for name in weights if ema._recipe.rule(name) == AVERAGE]
         snapshot = {"kind": _KIND, "format": _FORMAT, "length": length, "gamma": gamma}
+        snapshot["time"] = time.time()
         if not sharded or torch.distributed.get_rank() == 0:
             path = Path(directory) / f"ema-{state.updates:09}-{index}.pt"
             _files.save(snapshot | {"averaged": averaged, "weights": whole}, path)
@@ -57,8 +60,11 @@ def synthesize(
     """The state_dict of `PowerFunction(width)` at a snapshot, by default the last one."""
     gamma = PowerFunction(width).gamma
     paths = _snapshots_up_to(Path(directory).expanduser(), updates)
-    profiles = [_profile_of(path) for path in paths]
-    shares = _fit(profiles, _Profile(profiles[-1].length, gamma))
+    profiles, times = zip(*map(_header_of, paths), strict=True)
+    for (before, first), (after, second) in pairwise(zip(times, paths, strict=True)):
+        if after < before:
+            raise ValueError(f"{second} is older than {first.name}, and so from another run")
+    shares = _fit(list(profiles), _Profile(profiles[-1].length, gamma))
 
     totals: dict[str, Tensor] = {}
     for path, share in zip(paths[:-1], shares, strict=False):
@@ -78,9 +84,9 @@ def _open(path: Path) -> dict[str, Any]:
     return _files.load(path, _KIND, _FORMAT, mmap=True)
 
 
-def _profile_of(path: Path) -> _Profile:
+def _header_of(path: Path) -> tuple[_Profile, float]:
     snapshot = _open(path)
-    return _Profile(snapshot["length"], snapshot["gamma"])
+    return _Profile(snapshot["length"], snapshot["gamma"]), snapshot["time"]
 
 
 def _snapshots_up_to(directory: Path, updates: int | None) -> list[Path]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from torchfast import _text
 from torchfast._modules import wrapped_child
@@ -26,6 +27,10 @@ def slots_of(model: nn.Module, seen: Seen | None = None) -> dict[str, Slot]:
     slots = {}
 
     def visit(module: nn.Module, prefix: str) -> None:
+        if isinstance(module, ScriptModule):
+            raise TypeError(
+                f"{prefix[:-1] or 'the model'} is TorchScript; average the eager module"
+            )
         for table in ("_parameters", "_buffers"):
             for key, tensor in seen.table(module, table).items():
                 if tensor is not None and key not in module._non_persistent_buffers_set:
@@ -39,12 +44,14 @@ def slots_of(model: nn.Module, seen: Seen | None = None) -> dict[str, Slot]:
     return slots
 
 
-def require_match(expected: Mapping[str, Any], found: Mapping[str, Any], what: str) -> None:
+def require_match(
+    expected: Mapping[str, Any], found: Mapping[str, Any], what: str, target: str = "the average"
+) -> None:
     """Raises unless the two sets of tensors agree in names, shapes and kind of dtype."""
     both = [(name, expected[name], found[name]) for name in expected if name in found]
     problems = {
         "missing": [name for name in expected if name not in found],
-        "not in the average": [name for name in found if name not in expected],
+        f"not in {target}": [name for name in found if name not in expected],
         "of another shape or kind": [
             f"{name} ({_outline(b)}, not {_outline(a)})"
             for name, a, b in both
@@ -52,7 +59,7 @@ def require_match(expected: Mapping[str, Any], found: Mapping[str, Any], what: s
         ],
     }
     if listed := [f"{kind}: {_text.some(names)}" for kind, names in problems.items() if names]:
-        raise ValueError(f"{what} does not match the average; " + "; ".join(listed))
+        raise ValueError(f"{what} does not match {target}; " + "; ".join(listed))
 
 
 def _outline(value: Any) -> str:

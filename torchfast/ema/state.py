@@ -39,6 +39,7 @@ def read(saved: Any, updates: int | None, current: State, recipe: Recipe) -> Sta
         raise TypeError(f"the state must be a dict, not a {type(saved).__name__}")
     if isinstance(saved.get("format"), int):
         state = _read_own(saved, current)
+        _require_all_digits(current.averages[0], state.averages[0], recipe)
     else:
         state = _read_plain(saved, updates, current, recipe)
     for expected, found in zip(current.averages, state.averages, strict=True):
@@ -59,8 +60,18 @@ def _read_own(saved: Mapping[str, Any], current: State) -> State:
     try:
         cadence = current.cadence.restored(saved["cadence"])
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"the state's schedules are damaged ({_text.brief(error)})") from error
+        raise ValueError(
+            f"the state's schedules cannot be restored ({_text.brief(error)})"
+        ) from error
     return State(saved["averages"], saved["updates"], saved["skipped"], cadence)
+
+
+def _require_all_digits(expected: Mapping[str, Any], found: Any, recipe: Recipe) -> None:
+    for name, tensor in expected.items():
+        saved = found.get(name)
+        floats = all(isinstance(t, Tensor) and t.is_floating_point() for t in (tensor, saved))
+        if floats and saved.itemsize > recipe.dtype_for(tensor).itemsize:
+            raise ValueError(f"{name} would lose digits; create the EMA with dtype={saved.dtype}")
 
 
 def _read_plain(saved: Mapping[str, Any], updates: Any, current: State, recipe: Recipe) -> State:

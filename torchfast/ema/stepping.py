@@ -1,6 +1,9 @@
 """Hears of each step that an optimizer really takes."""
 
+import functools
 from collections.abc import Callable
+from contextlib import ExitStack
+from types import MethodType
 from typing import Any
 
 from torch.optim import Optimizer
@@ -17,10 +20,27 @@ class StepListener:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
         self._before, self._after, self._pending = before, after, False
-        self._handles = (
-            optimizer.register_step_pre_hook(self._begin),
-            optimizer.register_step_post_hook(self._end),
-        )
+        self._stack = ExitStack()
+        if getattr(type(optimizer).step, "hooked", False):
+            self._stack.enter_context(optimizer.register_step_pre_hook(self._begin))
+            self._stack.enter_context(optimizer.register_step_post_hook(self._end))
+        else:  # one that skips Optimizer.__init__, as timm's Lookahead does, runs no hooks
+            self._wrap_step(optimizer)
+
+    def _wrap_step(self, optimizer: Any) -> None:
+        original, listening = optimizer.step, [self]
+
+        @functools.wraps(original)
+        def step(_: Any, *args: Any, **kwargs: Any) -> Any:
+            for listener in listening:
+                listener._begin()
+            result = original(*args, **kwargs)
+            for listener in listening:
+                listener._end(optimizer)
+            return result
+
+        optimizer.step = MethodType(step, optimizer)
+        self._stack.callback(listening.clear)  # a scheduler may have wrapped it in turn
 
     def _begin(self, *_: Any) -> None:
         self._before()
@@ -34,5 +54,4 @@ class StepListener:
             self._after()
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._stack.close()

@@ -53,8 +53,11 @@ def copy_into(average: nn.Module, model: nn.Module, recipe: Recipe) -> None:
 def lent(average: nn.Module, model: nn.Module, recipe: Recipe) -> Iterator[None]:
     """The weights are overwritten, not swapped: FSDP and CUDA graphs hold their addresses."""
     pairs = _pairs(average, model, recipe)
-    distinct = {id(slot.tensor): (slot, values.device) for slot, values in pairs}.values()
-    saved = [(slot, slot.tensor.detach().to(device, copy=True)) for slot, device in distinct]
+    distinct = {id(slot.tensor): (slot, values.device) for slot, values in pairs}
+    for name, slot in slots_of(model).items():  # a pass in training mode would move these
+        if recipe.rule(name) == SHARE and slot.table == "_buffers":
+            distinct[id(slot.tensor)] = slot, slot.tensor.device
+    saved = [(s, s.tensor.detach().to(device, copy=True)) for s, device in distinct.values()]
     homes = [(slot, slot.tensor.detach()) for slot, _ in pairs]
     if any(slot.owner in _on_loan for slot, _ in pairs):
         raise RuntimeError("the model already holds an average; leave that `applied()` block first")

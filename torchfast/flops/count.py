@@ -10,14 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from torchfast import _text
-from torchfast._modules import all_tensors, named_modules, require_initialised, unwrap
+from torchfast._modules import (
+    all_tensors,
+    named_modules,
+    require_initialised,
+    unwrap,
+    without_sharding,
+)
 from torchfast._running import Example, borrowed, tensors_in
 from torchfast.flops import rules
 from torchfast.flops.counter import Functions, Operators, backward_roots
 from torchfast.flops.ledger import Ledger
+from torchfast.flops.reach import owner_of
 from torchfast.flops.report import FlopReport, Flops
 from torchfast.flops.shapes import Shapes, keeps_values, to_meta
-from torchfast.flops.undo import Undo, gradients_kept
+from torchfast.flops.undo import Undo
 
 
 def count_flops(
@@ -41,16 +48,16 @@ def count_flops(
     if method not in ("auto", "shapes", "real"):
         raise ValueError(f"method is {method!r}; it must be auto, shapes or real")
     example = Example.of(args, kwargs)
-    owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
-    owner = owner if isinstance(owner, nn.Module) else nn.Module()
+    model = without_sharding(model) if isinstance(model, nn.Module) else model
+    owner = owner_of(model, example)
     require_initialised(owner)
     names = {module: aliases[0] for module, aliases in named_modules(owner).items()}
     count = partial(_count, model, owner, names, example, backward, causal)
 
-    ledger = None
+    ledger, shapes = None, Shapes()
     if method != "real":
         try:
-            ledger = count(shapes_only=True)
+            ledger = count(shapes)
         except Exception as error:
             if method == "shapes":
                 raise
@@ -59,8 +66,14 @@ def count_flops(
                     f"the model cannot run on shapes alone ({error}), and its weights or inputs "
                     "are on the meta device, so it cannot run for real either"
                 ) from error
-    report = _report(ledger or count(shapes_only=False), names, "shapes" if ledger else "real")
+    report = _report(ledger or count(None), names, "shapes" if ledger else "real")
 
+    if shapes.left_behind():
+        warnings.warn(
+            "a hook or a cache outside the model has kept a tensor of the count, which has no "
+            'values; clear it before the next real run, and count with method="real"',
+            stacklevel=2,
+        )
     if report.uncounted:
         message = (
             f"no FLOP rule for {_text.some(report.uncounted)}, so the count may be too low; "
@@ -79,11 +92,11 @@ def _count(
     example: Example,
     backward: bool,
     causal: bool,
-    shapes_only: bool,
+    shapes: Shapes | None,
 ) -> Ledger:
     def stand_in(tensor: Tensor) -> Tensor:
         """It takes the gradients and version changes. `Undo` sees to writes into its memory."""
-        if shapes_only and not keeps_values(tensor):
+        if shapes and not keeps_values(tensor):
             made = to_meta(tensor)
         else:
             made = tensor.clone().data if tensor.is_inference() else tensor.data
@@ -102,14 +115,13 @@ def _count(
     ):
         _watch_modules(ledger, owner, names)
         example = example.map(argument)
-        operators = Operators(ledger, undo, Shapes() if shapes_only else None)
-        functions = Functions(ledger, shapes_only, causal)
+        operators = Operators(ledger, undo, shapes)
+        functions = Functions(ledger, shapes is not None, causal)
         with operators, functions:
             output = example.run(unwrap(model) if isinstance(model, nn.Module) else model)
-        if backward:
+        if backward and not ledger.ran_backward:
             roots, gradients = backward_roots(list(tensors_in(output)))
-            ledger.in_backward = True
-            with gradients_kept(roots), operators, functions:
+            with operators, functions:
                 torch.autograd.backward(roots, gradients)
     return ledger
 

@@ -1,6 +1,6 @@
 """Watches one run of a model: its operators, and the functions that count as a whole."""
 
-from functools import partial
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torchfast._internals import OperatorMode, operands, written_by
 from torchfast.flops import fused, rules
 from torchfast.flops.ledger import Ledger
 from torchfast.flops.shapes import META, REMEMBERED, Shapes, from_outline, outline_of
-from torchfast.flops.undo import Undo
+from torchfast.flops.undo import Undo, gradients_kept
 
 
 class Operators(OperatorMode):
@@ -81,9 +81,12 @@ class Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.multi_head_attention_forward or func is torch.autograd.backward:
+        if func is F.multi_head_attention_forward:
             with self:
                 return _internals.transparent(func)(*args, **kwargs)
+        if func is torch.autograd.backward or func is Tensor.backward:
+            gradients = kwargs.pop("gradient", kwargs.pop("grad_tensors", None))
+            return self._run_backward(operands(args[0]), gradients, kwargs)
         if func in _COMMON and self._remembers and not torch.is_grad_enabled():
             return self._run_remembered(func, args, kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
@@ -95,6 +98,15 @@ class Functions(TorchFunctionMode):
             self._ledger.book(name, *_WHOLE[name](args, kwargs, result))
             return result
         return func(*args, **kwargs)
+
+    def _run_backward(self, roots: list[Tensor], gradients: Any, kwargs: Any) -> None:
+        ledger, before = self._ledger, self._ledger.in_backward
+        ledger.in_backward = ledger.ran_backward = True
+        try:  # a reentrant checkpoint, which runs within another pass, reads the gradients
+            with nullcontext() if before else gradients_kept(roots), self:
+                _internals.transparent(torch.autograd.backward)(roots, gradients, **kwargs)
+        finally:
+            ledger.in_backward = before
 
     def _run_remembered(self, func: Any, args: Any, kwargs: Any) -> Any:
         key = func, outline_of(args), tuple(kwargs), outline_of(tuple(kwargs.values()))
@@ -121,20 +133,24 @@ class Functions(TorchFunctionMode):
 
         def compute() -> Any:
             if not self._shapes_only:
-                return func(*args, **kwargs)
+                with _internals.unwatched():  # flex_attention refuses to run under a mode
+                    return func(*args, **kwargs)
             made = [torch.empty(shape, dtype=inputs[0].dtype, device=META) for shape in cost.shapes]
             return made[0] if len(made) == 1 else tuple(made)
 
-        charge = partial(self._ledger.book, name, cost.backward_macs, 0)
+        def charge() -> None:
+            self._ledger.book(name, cost.backward_macs, 0)
+            if torch.is_grad_enabled():
+                self._ledger.uncounted[f"the double backward of {name}"] += 1
+
         with self._ledger.mute():
             return fused.AsOneNode.apply(compute, charge, *inputs)
 
 
 def _is_torchs(func: Any) -> bool:
     """False for another library's operator that only shares a name."""
-    return getattr(
-        func, "_qualified_op_name", f"{getattr(func, 'namespace', 'aten')}::"
-    ).startswith("aten::")
+    name = getattr(func, "_qualified_op_name", f"{getattr(func, 'namespace', 'aten')}::")
+    return name.startswith(("aten::", "higher_order::"))
 
 
 def backward_roots(tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -54,6 +54,12 @@ def attention(
     return Fused(macs, scores, scores * backward, [(*batch, rows, value_width)])
 
 
+def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Fused:
+    """Dense, whatever the block mask. It also returns two statistics for each row."""
+    dense = attention(query, key, value, enable_gqa=True, causal=False)
+    return dense._replace(shapes=[*dense.shapes, query.shape[:-1], query.shape[:-1]])
+
+
 def _needs_grad(*values: Any) -> bool:
     return any(tensor.requires_grad for tensor in operands(*values))
 
@@ -112,6 +118,7 @@ def rules(causal: bool) -> dict[str, Callable[..., Fused]]:
     """By the name of the torch function."""
     return {
         "scaled_dot_product_attention": partial(attention, causal=causal),
+        "flex_attention": _flex_attention,
         **{name: partial(_stack, kind) for name, kind in _KINDS.items()},
         **{f"{name}_cell": partial(_cell, kind) for name, kind in _KINDS.items()},
     }

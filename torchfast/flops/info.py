@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfast import _checks, _text
-from torchfast._modules import named_modules, require_initialised, unwrap
+from torchfast._modules import named_modules, require_initialised, unwrap, without_sharding
 from torchfast._running import borrowed
 from torchfast.flops.count import count_flops
 
@@ -56,16 +56,19 @@ def model_info(
 ) -> ModelInfo:
     """A summary, with the GFLOPs of one image of `imgsz` or (height, width) in eval mode."""
     model = unwrap(model)
+    shapes = without_sharding(model)
     require_initialised(model)
     sizes = imgsz if isinstance(imgsz, Sequence) else (imgsz, imgsz)
     size = tuple(_checks.integer("imgsz", n, 1) for n in sizes)
     gflops, error = None, None
-    try:
-        with borrowed(model, Tensor.detach):
-            model.eval()
-            gflops = count_flops(model, _image_for(model, size)).flops / 1e9
-    except Exception as failure:  # it is no image model, or not for this size
-        error = _text.brief(failure)
+    for image in _images_for(shapes, size):
+        try:
+            with borrowed(shapes, Tensor.detach):
+                shapes.eval()
+                gflops, error = count_flops(shapes, image).flops / 1e9, None
+            break
+        except Exception as failure:  # it is no image model, or not for this size
+            error = error or _text.brief(failure)
     parameters = dict(model.named_parameters())
     return ModelInfo(
         name=type(model).__name__,
@@ -79,10 +82,11 @@ def model_info(
     )
 
 
-def _image_for(model: nn.Module, size: tuple[int, ...]) -> Tensor:
+def _images_for(model: nn.Module, size: tuple[int, ...]) -> list[Tensor]:
     first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
     like = next((first or model).parameters(), torch.empty(0))
-    return like.new_zeros(()).expand(1, first.in_channels if first else 3, *size)
+    guesses = dict.fromkeys([first.in_channels if first else 3, 3])  # a stem may stack pixels
+    return [like.new_zeros(()).expand(1, channels, *size) for channels in guesses]
 
 
 def _describe(name: str, parameter: Tensor) -> ParameterInfo:

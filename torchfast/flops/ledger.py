@@ -20,7 +20,7 @@ class Ledger:
     def __init__(self) -> None:
         self.costs: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
         self.uncounted = Counter[str]()
-        self.in_backward = False
+        self.in_backward = self.ran_backward = False
         self.muted = False
         self._journal: list[tuple[str, int, int]] | None = None
         self._stack: list[str] = []

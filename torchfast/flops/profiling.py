@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from torchfast import _checks, _clock, _text
 from torchfast._internals import OperatorMode, written_by
-from torchfast._modules import copy_model, unwrap
+from torchfast._modules import copy_model, is_compiled, unwrap
 from torchfast._running import Example, borrowed, tensors_in
 from torchfast.flops.count import count_flops
 from torchfast.flops.counter import backward_roots
+from torchfast.flops.reach import owner_of
 from torchfast.flops.undo import Undo, gradients_kept
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -73,7 +74,8 @@ def profile(
     """Measures each module or function on each input, `n` times after a warm-up.
 
     A list is several inputs, and a tuple the arguments of one. Modules are measured as copies, on
-    `device` or else that of the input. An op that fails gets a row with its error.
+    `device` or else that of the input; compiled ones stay where they are.
+    An op that fails gets a row with its error.
     """
     n = _checks.integer("n", n, 1)
     place = None if device is None else torch.device(device)
@@ -84,9 +86,10 @@ def profile(
     for example in examples:
         for op in functions:
             kind = type(unwrap(op) if isinstance(op, nn.Module) else op)
-            row = ProfileRow(getattr(op, "__name__", kind.__name__), _shapes(example))
+            name = "compiled " * is_compiled(op) + getattr(op, "__name__", kind.__name__)
+            row = ProfileRow(name, _shapes(example))
             try:
-                with torch.inference_mode(False), borrowed(nn.Module()):
+                with torch.inference_mode(False), borrowed(nn.Module(), eager=False):
                     rows.append(_measure(row, op, example, n, place))
             except Exception as error:
                 rows.append(replace(row, error=_text.brief(error)))
@@ -101,7 +104,7 @@ def _measure(
     row: ProfileRow, op: Any, example: Example, n: int, device: torch.device | None
 ) -> ProfileRow:
     first = next(tensors_in(example), torch.empty(0))
-    if isinstance(op, nn.Module):
+    if isinstance(op, nn.Module) and not is_compiled(op):
         half = first.dtype in (torch.float16, torch.bfloat16)
         op = copy_model(op).to(device or first.device, first.dtype if half else None)
 
@@ -122,9 +125,9 @@ def _measure(
             return _shapes(output), forward, _clock.now(device or first.device) - start
 
     count = count_flops(op, example.map(fresh).args)
-    with Undo() as undo:  # a function may hold modules, which cannot be copied
+    with borrowed(owner_of(op, example), eager=False), Undo() as undo:
         arguments = example.map(fresh)
-        with _Allocations(undo) as allocations:
+        with borrowed(nn.Module()), _Allocations(undo) as allocations:
             one_pass(arguments)
         passes = [one_pass(example.map(fresh)) for _ in range(_WARM_UP + n)][_WARM_UP:]
     shapes, forward, backward = zip(*passes, strict=True)

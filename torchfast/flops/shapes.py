@@ -4,6 +4,7 @@ Floating-point data lives on the meta device. Small tensors whose values are kno
 positions) stay real, because models branch on them. An operator on both kinds gives a meta result.
 """
 
+import gc
 import weakref
 from typing import Any, NamedTuple
 
@@ -76,8 +77,21 @@ def _on_meta(op: Any, args: Any, kwargs: Any) -> Any:
 class Shapes:
     def __init__(self) -> None:
         self._unknown = weakref.WeakSet[torch.UntypedStorage]()  # real, but written from meta
+        self._made: list[weakref.ref[Tensor]] = []
+
+    def left_behind(self) -> bool:
+        """Whether a meta tensor of the run is still held by something."""
+        if any(made() is not None for made in self._made):
+            gc.collect()
+        return any(made() is not None for made in self._made)
 
     def run(self, op: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        result = self._run(op, args, kwargs, written)
+        if not written and isinstance(result, Tensor) and result.is_meta:
+            self._made.append(weakref.ref(result))
+        return result
+
+    def _run(self, op: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         tensors = operands(*args, *kwargs.values())
         real = [tensor for tensor in tensors if not tensor.is_meta]
         name = op._schema.name

@@ -1,0 +1,83 @@
+"""What a count can reach besides the model that it is given."""
+
+import functools
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import conv_net, snapshot, unchanged
+from torch import nn
+
+from torchfast import count_flops, model_info, profile
+
+
+class Centring(nn.Linear):
+    def forward(self, x):
+        self.mean = x.detach().mean(0) * random.random()
+        return super().forward(x - self.mean)
+
+
+def test_the_modules_of_a_function_stay_as_they_were():
+    job, x = SimpleNamespace(model=Centring(4, 4)), torch.ones(2, 4)
+    job.model.weight.register_post_accumulate_grad_hook(pytest.fail)
+    state = random.getstate()
+    report = count_flops(lambda x: job.model(x).sum(), x, backward=True)
+    assert (report.params, report.by_module["model"].backward_macs) == (20, 32)
+    assert not hasattr(job.model, "mean") and random.getstate() == state
+
+
+def test_a_function_may_run_backward_but_no_optimizer():
+    model, x = nn.Linear(4, 4), torch.ones(2, 4)
+    report = count_flops(lambda x: model(x).sum().backward(), x, backward=True)
+    assert (report.macs, report.backward_macs, model.weight.grad) == (32, 32, None)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(ValueError, match="uses the optimizer"):
+        count_flops(lambda x: optimizer.step(), x)
+
+
+def test_an_argument_that_the_model_writes_to_is_copied():
+    def step(x, cache):
+        cache.keys = torch.cat([cache.keys, x])
+        return cache.keys @ x.T
+
+    cache = SimpleNamespace(keys=(keys := torch.ones(8, 4)))
+    assert count_flops(step, (torch.ones(1, 4), cache)).macs == 36 and cache.keys is keys
+
+
+def test_a_cache_that_keeps_a_tensor_without_values_is_reported():
+    mask = functools.cache(lambda n: torch.ones(n, n).tril())
+    with pytest.warns(UserWarning, match="has kept a tensor"):
+        count_flops(lambda x: x @ mask(512), torch.ones(512))
+
+
+def test_a_sharded_model_is_counted_and_still_trains(process_group):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    model, x = fully_shard(conv_net(), mesh=mesh), torch.randn(1, 3, 8, 8)
+    assert count_flops(model, x, backward=True) == count_flops(conv_net(), x, backward=True)
+    assert model_info(model).gflops == model_info(conv_net()).gflops
+    model(x).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_profile_times_the_compiled_code():
+    def backend(graph, inputs):
+        return lambda *args: calls.append(1) or graph(*args)
+
+    calls, before = [], snapshot(model := conv_net())
+    [row] = profile(torch.randn(2, 3, 8, 8), torch.compile(model, backend=backend), n=2)
+    assert (row.name, row.error) == ("compiled Sequential", None) and len(calls) >= 2
+    assert unchanged(model, before) and model[0].weight.grad is None
+
+
+def test_flex_attention_counts_and_a_double_backward_is_not_lost():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    assert count_flops(flex_attention, (torch.ones(1, 12, 64, 64),) * 3).macs == 6_291_456
+    gru, x = nn.GRU(2, 2), torch.ones(3, 2, requires_grad=True)
+    with pytest.warns(UserWarning, match="double backward of gru"):
+        count_flops(
+            lambda x: torch.autograd.grad(gru(x)[0].sum(), x, create_graph=True), x, backward=True
+        )
