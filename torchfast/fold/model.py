@@ -1,6 +1,8 @@
 """fuse_model."""
 
-from collections.abc import Iterable, Mapping
+import gc
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -41,7 +43,7 @@ def fuse_model(
     banned = _excluded(model, exclude)
     refuse_tensors(model, lambda t: t.is_meta, "is on the meta device; folding needs the values")
 
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), _collector_paused():
         trial = _Folding(copy_model(model), examples, banned, original=model)
         report = trial.fold()
         if verify:
@@ -58,6 +60,18 @@ def fuse_model(
                 module.training = training
             raise
         return model, report
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A copy and its record are many objects that all survive. Scanning them doubles the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _further_example(pair: Any) -> Example:
