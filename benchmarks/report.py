@@ -6,6 +6,15 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
+HEADLINE = {
+    ("EMA, MobileNetV3-small", "timm `ModelEmaV3`"),
+    ("EMA, ResNet-50", "timm `ModelEmaV3`"),
+    ("EMA, ResNet-50", "`_foreach_lerp_`"),
+    ("stochastic rounding, ResNet-50", "timm `ModelEmaV3`"),
+    ("`fuse_model`, MobileNetV2", "torch.fx `fuse`"),
+    ("`count_flops`, 4-layer BiLSTM", "ultralytics-thop"),
+    ("`count_flops`, ResNet-50, batch 1", "ultralytics-thop"),
+}
 
 
 def verdict(ratio, must, aim):
@@ -48,6 +57,17 @@ def markdown(results):
     return "\n".join(lines + ["| " + " | ".join(row.values()) + " |" for row in body])
 
 
+def headline(results):
+    chosen = [row for row in rows(results) if (row["Work"], row["Peer"]) in HEADLINE]
+    lines = [f"| {r['Work']} | {r['ms']} | {r['Peer']} | {r['Speed-up']} |" for r in chosen]
+    return "\n".join(["| Work | ms | Peer | Speed-up |", "| --- | ---: | --- | ---: |", *lines])
+
+
+def fill(page, text):
+    between = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- /results -->)", re.DOTALL)
+    page.write_text(between.sub(lambda _: text + "\n", page.read_text()))
+
+
 def chart(results, path):
     import matplotlib
     from matplotlib.figure import Figure
@@ -76,9 +96,8 @@ def main():
     results = json.loads(options.results.read_text())
     print(text := markdown(results))
     if options.docs:
-        page = DOCS / "performance.md"
-        between = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- /results -->)", re.DOTALL)
-        page.write_text(between.sub(lambda _: text + "\n", page.read_text()))
+        fill(DOCS / "performance.md", text)
+        fill(DOCS.parent / "README.md", headline(results))
         chart(results, DOCS / "speed.svg")
 
 

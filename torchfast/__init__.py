@@ -1,5 +1,8 @@
 """Native weight EMA, conv-BN folding and exact FLOP counting for PyTorch."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from torchfast.ema import ModelEMA
 from torchfast.flops import (
     FlopMeter,
@@ -20,6 +23,12 @@ from torchfast.flops import (
 from torchfast.fold import FoldReport, fuse_conv_and_bn, fuse_model, fuse_pairs_
 from torchfast.ops import backend, ema_update_, use_backend
 
+if TYPE_CHECKING:
+    from torchfast import compat as compat
+    from torchfast import graph as graph
+    from torchfast import loop as loop
+    from torchfast.graph import export_graphs
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -36,6 +45,7 @@ __all__ = [
     "backend",
     "count_flops",
     "ema_update_",
+    "export_graphs",
     "fuse_conv_and_bn",
     "fuse_model",
     "fuse_pairs_",
@@ -46,3 +56,12 @@ __all__ = [
     "rnn_flops_array",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """What stands around the core loads on first use."""
+    if name in ("compat", "data", "graph", "loop", "train"):
+        return importlib.import_module(f"torchfast.{name}")
+    if name == "export_graphs":
+        return importlib.import_module("torchfast.graph").export_graphs
+    raise AttributeError(f"module 'torchfast' has no attribute {name!r}")

@@ -1,7 +1,9 @@
 """Files that are written whole or not at all, and read without running code."""
 
+import glob
 import os
 import pickle
+import time
 import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -14,6 +16,7 @@ import torch
 from torchfast import _text
 
 PathLike = str | os.PathLike[str]
+_ABANDONED_SECONDS = 600
 
 
 @contextmanager
@@ -21,7 +24,12 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once it is complete and on the disk."""
     target = Path(path).expanduser().resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
+    prefix = f".{target.name[:50]}."
+    draft = target.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial")
+    for old in target.parent.glob(f"{glob.escape(prefix)}*.partial"):  # left by a killed process
+        with suppress(OSError):
+            if time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
+                old.unlink()
     try:
         with draft.open("xb") as file:
             yield file
@@ -59,14 +67,25 @@ def load(path: PathLike, kind: str, version: int, *, mmap: bool = False) -> dict
         if not zipfile.is_zipfile(file):
             raise ValueError(f"{path} is truncated, or is not a torchfast {kind}")
     try:
+        if not mmap:
+            _check_sums(path)
         state = torch.load(path, "cpu", weights_only=True, mmap=mmap)
-    except (RuntimeError, pickle.UnpicklingError, EOFError) as error:
+    except (RuntimeError, pickle.UnpicklingError, EOFError, zipfile.BadZipFile) as error:
         problem = _text.brief(error)
         raise ValueError(f"{path} is damaged, or is not a torchfast {kind} ({problem})") from error
     if not isinstance(state, dict) or state.get("kind") != kind:
         raise ValueError(f"{path} is not a torchfast {kind}")
     require_format(state.get("format"), version, str(path))
     return state
+
+
+def _check_sums(path: Path) -> None:
+    """torch writes checksums, unless told not to, but never reads them."""
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            with archive.open(entry) as file:
+                while entry.CRC and file.read(1 << 22):
+                    pass
 
 
 def require_format(found: object, version: int, what: str) -> None:

@@ -5,6 +5,7 @@ import torch
 from support import ROOT, conv_net, run_python
 
 import torchfast
+from torchfast.compat import yolov5
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -33,7 +34,8 @@ def test_every_link_leads_somewhere():
 
 def test_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in (*torchfast.__all__, *torchfast.ema.__all__) if name not in text] == []
+    packages = torchfast, torchfast.ema, torchfast.graph, torchfast.loop, yolov5
+    assert [name for package in packages for name in package.__all__ if name not in text] == []
 
 
 def test_the_demo_learns_and_folds():

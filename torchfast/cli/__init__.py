@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torchfast.cli import flops, info
+from torchfast.cli import flops, graph, info
 
-_COMMANDS = {"info": info, "flops": flops}
+_COMMANDS = {"info": info, "flops": flops, "graph": graph}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

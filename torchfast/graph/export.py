@@ -1,0 +1,120 @@
+"""export_graphs, and the torch.compile backend that does the same."""
+
+import hashlib
+import os
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from torchfast import _files, _text
+from torchfast._modules import require_initialised, unwrap
+from torchfast._running import Example
+from torchfast.flops import count_flops
+from torchfast.graph import internals
+from torchfast.graph.capture import inference_graph, training_graphs
+from torchfast.graph.program import Graph, Role
+from torchfast.graph.text import load, to_text
+
+
+@dataclass(frozen=True)
+class ExportedGraph:
+    role: Role
+    path: Path
+    flops: int
+    saved_bytes: (
+        int | None
+    )  # of forward: what it keeps for backward, but for the model's own tensors
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"path": str(self.path)}
+
+
+class ExportedGraphs(tuple[ExportedGraph, ...]):
+    """Inference, forward and backward; only the first if no output has a gradient."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {graph.role: graph.to_dict() for graph in self}
+
+    def __str__(self) -> str:
+        rows = [(graph.role, graph.flops, graph.saved_bytes) for graph in self]
+        table = _text.table(("Graph", "FLOPs", "Saved bytes"), rows)
+        return "\n".join([table, "", *(str(graph.path) for graph in self)])
+
+
+def export_graphs(
+    model: nn.Module,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    directory: _files.PathLike,
+) -> ExportedGraphs:
+    """Writes the graphs of `model(*args, **kwargs)`. Only shapes flow, and no weight is written.
+
+    The inference graph is of eval mode; forward and backward are of the mode that the model is in.
+    """
+    require_initialised(model := unwrap(model))
+    captured = _capture(model, Example.of(args, kwargs))
+    paths = _write([graph for graph, _ in captured], directory, type(model).__name__)
+    return ExportedGraphs(
+        ExportedGraph(graph.role, path, _flops(graph, path), saved)
+        for (graph, saved), path in zip(captured, paths, strict=True)
+    )
+
+
+def _capture(
+    model: nn.Module, example: Example, training: bool = True
+) -> list[tuple[Graph, int | None]]:
+    captured: list[tuple[Graph, int | None]] = [(inference_graph(model, example), None)]
+    if training and (both := training_graphs(model, example)):
+        captured += [(both[0], both[2]), (both[1], None)]
+    return captured
+
+
+def _operators(graph: Graph) -> list[Any]:
+    return [step.op for step in graph._steps if internals.is_operator(step.op)]
+
+
+def _write(graphs: list[Graph], directory: _files.PathLike, module: str) -> list[Path]:
+    folder = Path(directory).expanduser() / (re.sub(r"[^\w-]", "_", module)[:60] or "model")
+    paths = []
+    for graph, text in [(graph, to_text(graph).encode()) for graph in graphs]:
+        ops = "_".join(op.overloadpacket.__name__.strip("_") for op in _operators(graph))
+        digest = hashlib.sha256(text).hexdigest()[:16]
+        paths.append(folder / f"{graph.role}_{ops[:50].rstrip('_') or 'identity'}_{digest}.txt")
+        with _files.replacing(paths[-1]) as file:
+            file.write(text)
+    return paths
+
+
+def _flops(graph: Graph, path: Path) -> int:
+    """Of the file, which shows that it loads."""
+    shapes = load(path, device="meta", libraries={op.namespace for op in _operators(graph)})
+    inputs = tuple(torch.empty(v.shape, dtype=v.dtype, device="meta") for v in shapes.inputs)
+    return count_flops(shapes, inputs, method="shapes").flops
+
+
+def backend(subgraph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """`torch.compile(backend="torchfast_export")`. The subgraph itself runs eagerly.
+
+    It is written at its first call, when dynamic sizes have values.
+    """
+    name, written = internals.compiled_name(), set()
+
+    def run(*args: Any) -> Any:
+        directory = os.environ.get("TORCHFAST_SUBGRAPH_DIR")
+        if directory and directory not in written:
+            written.add(directory)
+            try:
+                captured = _capture(subgraph, Example(args, {}), torch.is_grad_enabled())
+                _write([graph for graph, _ in captured], directory, name)
+            except (ValueError, OSError) as error:
+                warnings.warn(f"a subgraph of {name} was not exported: {error}", stacklevel=2)
+        return subgraph(*args)
+
+    return run

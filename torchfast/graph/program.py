@@ -1,0 +1,138 @@
+"""A graph in memory, and its interpreter."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchfast._internals import tree_map_only
+from torchfast._modules import named_modules
+from torchfast._running import Example
+from torchfast.ops.memory import overlaps_itself
+
+Role = Literal["infer", "forward", "backward"]
+
+
+@dataclass(frozen=True)
+class Value:
+    """An input or an output of a graph."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    source: str = ""  # such as "conv.weight", "argument 0" or "gradient of conv.weight"
+    device: torch.device | None = None  # this and the strides: of inputs
+    strides: tuple[int, ...] | None = None  # None if contiguous
+
+
+@dataclass(frozen=True)
+class Name:
+    """An earlier value, as an argument."""
+
+    text: str
+
+
+class Step(NamedTuple):
+    name: str
+    kind: tuple[torch.dtype, tuple[int, ...]] | None  # None unless the result is one tensor
+    op: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Called with a tensor for each of `inputs`, it returns a tuple with one for each of `outputs`.
+
+    It does what the model did: in training mode, a BatchNorm updates its statistics in place.
+    """
+
+    role: Role
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    _steps: tuple[Step, ...] = field(repr=False)
+    _results: tuple[str, ...] = field(repr=False)  # the value that each output is
+
+    @torch.no_grad()
+    def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if len(tensors) != len(self.inputs):
+            raise TypeError(f"the graph takes {len(self.inputs)} tensors, not {len(tensors)}")
+        values = {v.name: _admitted(t, v) for v, t in zip(self.inputs, tensors, strict=True)}
+        last_use: dict[str, Step | None] = {}
+        for step in self._steps:
+            last_use |= dict.fromkeys(_names_in(step), step)
+        last_use |= dict.fromkeys(self._results)
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            for step in self._steps:
+                args, kwargs = tree_map_only(
+                    Name, lambda n: values[n.text], (step.args, step.kwargs)
+                )
+                values[step.name] = step.op(*args, **kwargs)
+                for name in _names_in(step):
+                    if last_use[name] is step:
+                        del values[name]
+        return tuple(values[name] for name in self._results)
+
+    def example_inputs(self, seed: int = 0) -> tuple[Tensor, ...]:
+        """Random floats, with positive vectors as variances need; and zeros as indices."""
+        generator = torch.Generator().manual_seed(seed)
+
+        def example(value: Value) -> Tensor:
+            if not (value.dtype.is_floating_point or value.dtype.is_complex):
+                return torch.full(value.shape, value.dtype == torch.bool)
+            if len(value.shape) <= 1:
+                return torch.rand(value.shape, generator=generator) + 0.5
+            fan_in = 1 if " " in value.source or not value.source else math.prod(value.shape[1:])
+            return torch.randn(value.shape, generator=generator) / math.sqrt(fan_in or 1)
+
+        return tuple(example(value).to(value.device, value.dtype) for value in self.inputs)
+
+    def inputs_from(
+        self, model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
+    ) -> tuple[Tensor, ...]:
+        """The real inputs of an inference or forward graph, from the model and its arguments."""
+        given = {f"argument {i}": t for i, t in enumerate(Example.of(args, kwargs).tensors())}
+        given |= tensors_by_name(model)
+        for value in self.inputs:
+            if value.source not in given:
+                raise ValueError(
+                    f"{value.name} ({value.source}) is not in the model or its arguments"
+                )
+        return tuple(given[value.source] for value in self.inputs)
+
+
+def tensors_by_name(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers, and tensors that are plain attributes."""
+    found = {}
+    for module, (path, *_) in named_modules(model).items():
+        for key, value in (vars(module) | module._parameters | module._buffers).items():
+            if isinstance(value, Tensor):
+                found[f"{path}.{key}".lstrip(".")] = value
+    return found
+
+
+def _names_in(step: Step) -> set[str]:
+    names: set[str] = set()
+    tree_map_only(Name, lambda name: names.add(name.text), (step.args, step.kwargs))
+    return names
+
+
+def _admitted(tensor: Any, value: Value) -> Tensor:
+    """The tensor in the recorded layout, on which the graph's views depend."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{value.name} must be a tensor, not {type(tensor).__name__}")
+    if (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
+        raise ValueError(
+            f"{value.name} must be {value.dtype} of {value.shape}, "
+            f"not {tensor.dtype} of {tuple(tensor.shape)}"
+        )
+    if value.strides is None:
+        return tensor.contiguous()
+    if tensor.stride() == value.strides or overlaps_itself(
+        torch.empty_strided(value.shape, value.strides, device="meta")
+    ):
+        return tensor
+    return tensor.new_empty_strided(value.shape, value.strides).copy_(tensor)

@@ -1,0 +1,55 @@
+"""Choosing a device, without touching the environment."""
+
+import logging
+import time
+
+import torch
+
+from torchfast import _checks, _clock, _ranks
+
+log = logging.getLogger(__name__)
+
+
+def select_device(
+    device: str | int | torch.device | None = "", batch_size: int = 0
+) -> torch.device:
+    """The device for "cpu", "mps", 0, "cuda:1" or "0,1"; for "" or None a GPU if there is one.
+
+    Of several GPUs, each process of `torchrun` gets its own, and a lone process the first.
+    A `batch_size` must divide between the GPUs that are listed.
+    """
+    text = str(device).strip().lower()
+    if text in ("", "none"):
+        text = "cuda" if torch.cuda.is_available() else "cpu"
+    if text in ("mps", "mps:0") and not torch.backends.mps.is_available():
+        raise ValueError("the device mps is not available here; choose cpu")
+    chosen = (
+        torch.device(text[:3])
+        if text in ("cpu", "cpu:0", "mps", "mps:0")
+        else _gpu(text, batch_size)
+    )
+    log.info("torch %s on %s", torch.__version__, chosen)
+    return chosen
+
+
+def _gpu(text: str, batch_size: int) -> torch.device:
+    rank, count = max(_ranks.local_rank(), 0), torch.cuda.device_count()
+    names = [name.strip().removeprefix("cuda:") for name in text.strip("[](),").split(",")]
+    if text == "cuda":
+        names = [str(rank)]
+    if not all(name.isdecimal() for name in names):
+        raise ValueError(f"the device {text!r} must read like cpu, mps, 0, cuda:1 or 0,1")
+    indices = [int(name) for name in names]
+    if len(set(indices)) < len(indices):
+        raise ValueError(f"the device {text!r} names a GPU twice")
+    if max(indices) >= count:
+        raise ValueError(f"there is no cuda:{max(indices)}: torch sees {count} GPUs here")
+    if _checks.integer("batch_size", batch_size, -1) > 0 and batch_size % len(indices):
+        raise ValueError(f"a batch of {batch_size} does not divide between {len(indices)} GPUs")
+    return torch.device("cuda", indices[rank % len(indices)])
+
+
+def synchronized_time() -> float:
+    """`time.time()`, once the GPU in use has finished its work."""
+    _clock.now()
+    return time.time()

@@ -1,0 +1,34 @@
+"""Rescaling of a batch, as test-time augmentation needs."""
+
+import math
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from torchfast import _checks
+
+_GREY = 0.447  # the mean of ImageNet
+
+
+def scale_images(
+    images: Tensor, ratio: float, *, same_shape: bool = False, multiple: int = 32
+) -> Tensor:
+    """Resizes (N, C, H, W) bilinearly, and pads on the right and at the bottom.
+
+    The sides become a multiple of `multiple`, or with `same_shape` are padded or cut to the old
+    ones. At a ratio of 1 the images are returned as they are.
+    """
+    ratio, multiple = _checks.real("ratio", ratio), _checks.integer("the multiple", multiple, 1)
+    if images.ndim != 4 or not images.is_floating_point():
+        raise ValueError(
+            f"images must be floats of (N, C, H, W), not {images.dtype} of {tuple(images.shape)}"
+        )
+    if ratio == 1:
+        return images
+    old = images.shape[2:]
+    height, width = scaled = [int(side * ratio) for side in old]
+    if 0 in scaled:
+        raise ValueError(f"a ratio of {ratio} leaves nothing of {old[0]}x{old[1]} pixels")
+    full = old if same_shape else [multiple * math.ceil(side * ratio / multiple) for side in old]
+    resized = F.interpolate(images, scaled, mode="bilinear")
+    return F.pad(resized, (0, full[1] - width, 0, full[0] - height), value=_GREY)

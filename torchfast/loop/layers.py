@@ -1,0 +1,89 @@
+"""Pruning, and a new last layer."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchfast import _checks
+from torchfast._modules import copy_model, named_modules, require_initialised, unwrap
+from torchfast.fold.plain import plain
+
+_CONVS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+_TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+
+
+def sparsity(model: nn.Module) -> float:
+    """The share of the parameters that are zero."""
+    parameters = list(unwrap(model).parameters())
+    total = sum(parameter.numel() for parameter in parameters)
+    return (total - sum(int(p.count_nonzero()) for p in parameters)) / max(total, 1)
+
+
+@torch.no_grad()
+def prune_(model: nn.Module, amount: float = 0.3) -> None:
+    """Sets the smallest `amount` of each convolution's weights to zero. It leaves no mask."""
+    amount = _checks.real("amount", amount, 0, 1)
+    require_initialised(unwrap(model))
+    weights = set()
+    for module, (name, *_) in named_modules(model).items():
+        if isinstance(module, _CONVS + _TRANSPOSED):
+            if "weight" not in module._parameters:
+                raise ValueError(f"the weight of {name or 'the model'} is computed; make it plain")
+            weights.add(module.weight)
+    for weight in weights:
+        smallest = weight.abs().flatten().topk(round(amount * weight.numel()), largest=False)
+        weight[torch.unravel_index(smallest.indices, weight.shape)] = 0
+
+
+def replace_classifier_(model: nn.Module, classes: int) -> None:
+    """Gives the last Linear or convolution `classes` outputs and fresh weights, if it has not.
+
+    Auxiliary and distillation heads of the same width follow. Create the optimizer afterwards.
+    """
+    classes, model = _checks.integer("classes", classes, 1), unwrap(model)
+    require_initialised(model)
+    ends = {  # the last layer within each child
+        path.partition(".")[0].lower(): (path, module)
+        for path, module in model.named_modules()
+        if path and isinstance(module, (nn.Linear, *_CONVS))
+    }
+    main = [end for child, end in ends.items() if not child.startswith("aux")]
+    if not main:
+        raise ValueError(f"the {type(model).__name__} contains no Linear or convolution")
+    if (old := len(main[-1][1].weight)) == classes:
+        return
+    _require_last(model, main[-1][0], old)
+    heads = [end for child, end in ends.items() if child.startswith(("aux", "head"))]
+    new = {path: _resized(m, classes) for path, m in (main[-1], *heads) if len(m.weight) == old}
+    for path, layer in new.items():
+        model.set_submodule(path, layer)
+    for name in ("num_classes", "num_labels"):
+        if vars(model).get(name) == old:
+            setattr(model, name, classes)
+
+
+def _require_last(model: nn.Module, path: str, width: int) -> None:
+    names = [name for name, _ in model.named_modules()]
+    for name in names[names.index(path) + 1 :]:
+        is_near = name.rpartition(".")[0] == path.rpartition(".")[0]
+        if is_near and any(
+            p.shape == (width,) for p in model.get_submodule(name).parameters(False)
+        ):
+            raise ValueError(
+                f"the last layer, {path}, is followed by {name}, and so is no classifier"
+            )
+
+
+def _resized(old: Any, width: int) -> nn.Module:
+    if width % getattr(old, "groups", 1):
+        raise ValueError(
+            f"{width} classes do not divide between the last layer's {old.groups} groups"
+        )
+    layer = copy_model(plain(old))
+    setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", width)
+    for name, tensor in list(layer.named_parameters(recurse=False)):
+        if name in ("weight", "bias"):
+            setattr(layer, name, nn.Parameter(tensor.new_empty(width, *tensor.shape[1:])))
+    layer.reset_parameters()
+    return layer
