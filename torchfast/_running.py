@@ -112,6 +112,7 @@ def borrowed(
             tables = [value for value in state.values() if type(value) in _TABLES]
             saved += [(table, table.copy()) for table in tables if table]
             empty += filterfalse(None, tables)
+            table: Any
             for table, substitute in ((module._buffers, buffer), (module._parameters, parameter)):
                 for key, tensor in table.items() if substitute else ():
                     if substitute and tensor is not None:
