@@ -79,7 +79,9 @@ struct HostWorkspace : cuda::Workspace {
 
 template <const cpu::Walk& walk>
 struct Cpu {
-  static auto ema(const std::vector<EmaSegment>& s, int averages) { return cpu::Ema(s, averages, walk); }
+  static auto ema(const std::vector<EmaSegment>& s, int averages) {
+    return cpu::Ema(s, averages, walk);
+  }
   static auto fold(const std::vector<FoldJob>& jobs) { return cpu::Fold(jobs); }
   static void count(const RnnJob& job, int64_t* faults) { cpu::count_rnn(job, faults); }
   static void add(const int64_t* x, int64_t n, TokenTotal* t) { cpu::add_tokens(x, n, t); }
