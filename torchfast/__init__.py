@@ -25,6 +25,7 @@ from torchfast.ops import backend, ema_update_, use_backend
 
 if TYPE_CHECKING:
     from torchfast import compat as compat
+    from torchfast import data as data
     from torchfast import graph as graph
     from torchfast import loop as loop
     from torchfast.graph import export_graphs

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torchfast.cli import flops, graph, info
+from torchfast.cli import data, flops, graph, info
 
-_COMMANDS = {"info": info, "flops": flops, "graph": graph}
+_COMMANDS = {"info": info, "flops": flops, "graph": graph, "data": data}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,163 @@
+"""Frozen dataclasses of settings, which check their types and live in TOML, JSON or YAML files."""
+
+import dataclasses
+import difflib
+import json
+import math
+import numbers
+import os
+import sys
+import types
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from torchfast import _files, _text
+from torchfast._extras import needing
+
+Self = TypeVar("Self", bound="Config")
+_FORMAT = 1
+_MAX_BYTES = 1 << 20
+_KINDS = {bool: "true or false", int: "an integer", float: "a finite number", str: "a string"}
+
+
+class Config:
+    """The base of a frozen dataclass. Its annotations say what each field takes."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __new__(cls: type[Self], *args: Any, **settings: Any) -> Self:
+        for key in settings:
+            choose(f"key of {cls.__name__}", key, cls.__dataclass_fields__)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, kind in get_type_hints(type(self)).items():
+            if name in self.__dataclass_fields__:
+                self._set(name, _converted(name, getattr(self, name), kind))
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and value <= 0:
+                raise ValueError(f"{name} must be greater than 0, not {value}")
+
+    @classmethod
+    def from_dict(cls: type[Self], settings: Mapping[str, Any]) -> Self:
+        if not isinstance(settings, Mapping):
+            raise TypeError(f"expected the keys and values of {cls.__name__}, not {settings!r}")
+        keys = (str(key).strip().lower().replace("-", "_") for key in settings)
+        found = _without_repeats(zip(keys, settings.values(), strict=True))
+        _files.require_format(found.pop("format", _FORMAT), _FORMAT, "the description")
+        return cls(**found)
+
+    @classmethod
+    def from_file(cls: type[Self], path: _files.PathLike) -> Self:
+        """Reads a .toml, .json or .yaml file."""
+        try:
+            return cls.from_dict(_read(Path(path).expanduser()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without the fields that are None."""
+        return dataclasses.asdict(
+            self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None}
+        )
+
+    def to_file(self, path: _files.PathLike) -> None:
+        """Writes a .toml or .json file."""
+        settings, suffix = {"format": _FORMAT} | self.to_dict(), Path(path).suffix.lower()
+        if suffix not in (".toml", ".json"):
+            raise ValueError(f"{path} must end in .toml or .json")
+        text = _toml(settings) if suffix == ".toml" else json.dumps(settings, indent=2)
+        with _files.replacing(path) as file:
+            file.write(f"{text}\n".encode())
+
+    def __str__(self) -> str:
+        return _toml(self.to_dict())
+
+
+def choose(what: str, given: Any, choices: Collection[str]) -> str:
+    if isinstance(given, str) and given in choices:
+        return given
+    near = difflib.get_close_matches(str(given).lower(), choices, 1)
+    hint = f"did you mean {near[0]!r}?" if near else f"it must be one of {_text.some(choices, 30)}"
+    raise ValueError(f"{given!r} is no {what}; {hint}")
+
+
+def _converted(name: str, value: Any, kind: Any) -> Any:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Union, types.UnionType):
+        return None if value is None else _converted(name, value, parts[0])
+    if origin is Literal:
+        return choose(name, value.strip().lower() if isinstance(value, str) else value, parts)
+    if origin is tuple:
+        if not isinstance(value, list | tuple):
+            raise TypeError(f"{name} must be a list, not {value!r}")
+        return tuple(_converted(f"each of {name}", item, parts[0]) for item in value)
+    if origin is Mapping:
+        if not isinstance(value, Mapping):
+            raise TypeError(f"{name} must be a table of names and values, not {value!r}")
+        return {
+            str(key): _converted(f"{name}.{key}", item, parts[1]) for key, item in value.items()
+        }
+    if issubclass(kind, Config):
+        return value if isinstance(value, kind) else kind.from_dict(value)
+    if kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    wanted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
+    fits = isinstance(value, wanted) and isinstance(value, bool) == (kind is bool)
+    if not fits or (kind is float and not math.isfinite(value)):
+        raise TypeError(f"{name} must be {_KINDS[kind]}, not {value!r}")
+    return kind(value)
+
+
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"the key {key!r} is given twice")
+        found[key] = value
+    return found
+
+
+def _read(path: Path) -> Any:
+    if path.stat().st_size > _MAX_BYTES:
+        raise ValueError("it is larger than 1 MiB, the limit for settings")
+    data, suffix = path.read_bytes(), path.suffix.lower()
+    text = data.decode(json.detect_encoding(data))  # Windows saves a BOM, or UTF-16
+    if suffix == ".json":
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    if suffix == ".toml":
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
+        return tomllib.loads(text)
+    if suffix not in (".yaml", ".yml"):
+        raise ValueError("its name must end in .toml, .json or .yaml")
+    with needing("data"):
+        import yaml
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ValueError(str(error)) from None
+
+
+def _toml(settings: Mapping[str, Any], table: str = "") -> str:
+    """JSON's numbers, strings and lists are TOML's too."""
+
+    def literal(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+    lines, tables = [f"[{table}]"] if table else [], []
+    for key, value in settings.items():
+        key = key if key.isascii() and key.isidentifier() else literal(key)
+        if not isinstance(value, Mapping):
+            lines.append(f"{key} = {literal(value)}")
+        elif value:
+            tables.append(_toml(value, f"{table}.{key}" if table else key))
+    return "\n\n".join(["\n".join(lines), *tables])

@@ -1,0 +1,17 @@
+"""Optional dependencies."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the imports that an extra brings."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"this needs the module {error.name}; in a checkout of torchfast, "
+            f'run: pip install ".[{extra}]"',
+            name=error.name,
+        ) from error

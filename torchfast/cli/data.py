@@ -1,0 +1,71 @@
+"""Convert ADE20K to MDS shards, or draw augmented samples."""
+
+import argparse
+import dataclasses
+import itertools
+from pathlib import Path
+
+import torch
+
+import torchfast
+from torchfast import _checks
+
+_MOST_TILES = 64
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, metavar="{convert,preview}")
+    convert = actions.add_parser("convert", help="write the shards of a folder of images")
+    convert.add_argument("datadir")
+    convert.add_argument("out", type=Path, help="gets a folder for each split")
+    convert.add_argument(
+        "--split", choices=("train", "val", "test"), help="by default, all that exist"
+    )
+    convert.add_argument("--shard-mib", type=float, default=64)
+    convert.set_defaults(action=_convert)
+    preview = actions.add_parser("preview", help="write a PNG of samples with their masks")
+    preview.add_argument("source", help="a datadir, or a file with an ADE20kConfig")
+    preview.add_argument("--out", default="preview.png")
+    preview.add_argument("--split", help="train, which is augmented; val or test")
+    preview.add_argument("--count", type=int, default=12, help=f"at most {_MOST_TILES}")
+    preview.set_defaults(action=_preview)
+
+
+def run(options: argparse.Namespace) -> None:
+    options.action(options)
+
+
+def _convert(options: argparse.Namespace) -> None:
+    from torchfast.data import ade20k, folder, shards
+
+    present = [split for split in ade20k.SAMPLES if folder.find(options.datadir, "images", split)]
+    splits = [options.split] if options.split else present or ["train"]
+    sources = {
+        options.out.expanduser() / split: folder.Folder(options.datadir, split) for split in splits
+    }
+    size = int(_checks.real("--shard-mib", options.shard_mib, 0.001, 4095) * 2**20)
+    for target in filter(Path.exists, sources):
+        raise FileExistsError(f"{target} exists; remove it, or choose another folder or --split")
+    for target, source in sources.items():
+        shards.convert(source, target, size)
+        print(f"{target}: {len(source):,} samples")
+
+
+def _preview(options: argparse.Namespace) -> None:
+    from torchfast.data.preview import write_preview
+
+    kind, count = (
+        torchfast.data.ADE20kConfig,
+        int(_checks.real("--count", options.count, 1, _MOST_TILES)),
+    )
+    is_file = Path(options.source).expanduser().is_file()
+    config = kind.from_file(options.source) if is_file else kind(datadir=options.source)
+    config = dataclasses.replace(
+        config, split=options.split or config.split, ignore_background=False
+    )
+    loader, samples = config.loader(1), list[torchfast.data.loader.Batch]()
+    while len(samples) < count:  # a small folder goes round, with new augmentations
+        samples += itertools.islice(loader, count - len(samples))
+    images, masks = zip(*samples, strict=True)
+    write_preview(torch.cat(images), None if masks[0] is None else torch.cat(masks), options.out)
+    print(options.out)

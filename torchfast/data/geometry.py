@@ -1,0 +1,68 @@
+"""Windows of an image or mask as resized to a square. Only the window is computed."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from torchfast.data.colour import cv2
+from torchfast.data.images import Image, Picture, Pixels
+
+_TRIES, _LARGEST_SHARE = 10, 0.75
+
+
+class Window(NamedTuple):
+    size: int  # of the whole square
+    left: int
+    top: int
+    side: int
+
+
+def choose_window(
+    labels: Pixels | None, size: int, side: int, random: np.random.Generator
+) -> tuple[Window, Pixels | None]:
+    """The first random window in which no class dominates, else the last; and its labels."""
+    for left, top in random.integers(size - side + 1, size=(_TRIES, 2)).tolist():
+        window = Window(size, left, top, side)
+        inside = None if labels is None else labels_in(labels, window)
+        if inside is None or size == side:
+            break
+        counts = cv2.calcHist([inside], [0], None, [256], [0, 256])[1:]
+        if counts.max() < _LARGEST_SHARE * counts.sum():  # which takes two classes
+            break
+    return window, inside
+
+
+def labels_in(labels: Pixels, window: Window) -> Pixels:
+    def nearest(length: int, start: int) -> Pixels:
+        """Summed step by step, as in Pillow, so that ties fall on the same side."""
+        steps = np.full(start + window.side, length / window.size)
+        steps[0] /= 2
+        return steps.cumsum()[start:].astype(np.intp)
+
+    rows, columns = map(nearest, labels.shape, (window.top, window.left))
+    return labels[rows[0] : rows[-1] + 1].take(columns, 1).take(rows - rows[0], 0)
+
+
+def pixels_in(image: Picture, window: Window) -> Pixels:
+    """Bilinear, with antialiasing. Pillow can do every case, but is the slowest."""
+    size, left, top, side = window
+    (width, height), across, down = image.size, image.width / size, image.height / size
+    box = x, y, right, bottom = (
+        left * across,
+        top * down,
+        min((left + side) * across, width),
+        min((top + side) * down, height),
+    )
+    if size >= max(width, height):  # enlarging needs no antialiasing
+        x0, y0 = max(int(x) - 1, 0), max(int(y) - 1, 0)
+        part = image.crop((x0, y0, min(int(right) + 2, width), min(int(bottom) + 2, height)))
+        source = [[across, 0, x - x0 + (across - 1) / 2], [0, down, y - y0 + (down - 1) / 2]]
+        flags, edge = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, cv2.BORDER_REPLICATE
+        return cv2.warpAffine(np.asarray(part), np.array(source), (side, side), None, flags, edge)
+    if side == size:
+        whole = torch.from_numpy(np.array(image)).unsqueeze(0).permute(0, 3, 1, 2)
+        resized = F.interpolate(whole, (size, size), mode="bilinear", antialias=True)
+        return resized[0].permute(1, 2, 0).contiguous().numpy()
+    return np.array(image.resize((side, side), Image.Resampling.BILINEAR, box))

@@ -1,0 +1,121 @@
+"""Chooses each rank's batches, and normalises them on the device."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from torchfast import _checks, _files, _ranks
+from torchfast.data import ade20k
+
+Batch = tuple[Tensor, Tensor | None]
+Request = tuple[int, list[int]]  # an epoch, and the indices of one batch
+_FORMAT = 1
+
+
+class Loader:
+    """Yields float32 images (N, 3, S, S) and int64 masks (N, S, S); for the test split, None.
+
+    Each pass is the next epoch. What it yields depends only on the seed, the epoch and the rank.
+    """
+
+    def __init__(
+        self,
+        samples: Any,  # maps a Request to uint8 images (N, S, S, 3) and masks
+        batch_size: int,
+        num_workers: int,
+        *,
+        device: torch.device,
+        memory_format: torch.memory_format,
+        shuffle: bool,
+        drop_last: bool,
+        even_ranks: bool,
+        ignore_background: bool,
+        seed: int,
+    ) -> None:
+        self._count, self._batch_size, self._seed = len(samples), batch_size, seed
+        self._shuffle, self._drop_last, self._even_ranks = shuffle, drop_last, even_ranks
+        self._device, self._memory_format = device, memory_format
+        self._ignore_background = ignore_background
+        self._mean, self._deviation = (
+            torch.tensor(values, dtype=torch.float32, device=device).view(3, 1, 1)
+            for values in (ade20k.MEAN, ade20k.DEVIATION)
+        )
+        self._next = self._position = (0, 0)  # an epoch and a batch: to start at, and to save
+        self._requests: list[Request] = []
+        self._batches = DataLoader(
+            samples,
+            batch_size=None,
+            sampler=self._requests,
+            num_workers=num_workers,
+            persistent_workers=num_workers > 0,
+            pin_memory=num_workers > 0 and device.type == "cuda",
+            worker_init_fn=getattr(samples, "prepare_worker", None),
+            generator=torch.Generator(),  # so that it draws nothing from the global one
+        )
+        if even_ranks and not len(self):
+            raise ValueError(
+                f"{self._count} samples do not fill one batch of {batch_size} on each of "
+                f"{_ranks.world_size()} ranks; lower batch_size, or set drop_last=False"
+            )
+
+    def _indices(self, epoch: int) -> list[list[int]]:
+        order = np.arange(self._count)
+        if self._shuffle:
+            np.random.default_rng([self._seed, epoch]).shuffle(order)
+        ranks, size = _ranks.world_size(), self._batch_size
+        if self._even_ranks:  # a rank with one more batch would wait for the others' gradients
+            order = order[: len(order) // ranks * ranks]
+        own = order[_ranks.rank() :: ranks].tolist()
+        stop = len(own) // size * size if self._drop_last else len(own)
+        return [own[start : start + size] for start in range(0, stop, size)]
+
+    def __len__(self) -> int:
+        return len(self._indices(0))
+
+    def __iter__(self) -> Iterator[Batch]:
+        epoch, first = self._position = self._next
+        self._next = ours = epoch + 1, 0
+        batches = self._indices(epoch)
+        self._requests[:] = [(epoch, indices) for indices in batches[first:]]
+        for done, (images, masks) in enumerate(self._batches, first + 1):
+            self._position = (epoch, done) if done < len(batches) else ours
+            yield self._normalised(images), None if masks is None else self._labels(masks)
+            if self._next is not ours and done < len(batches):
+                raise RuntimeError("the loader was restarted during a pass; make a second loader")
+
+    def _normalised(self, images: Tensor) -> Tensor:
+        images = images.to(self._device, non_blocking=images.is_pinned()).permute(0, 3, 1, 2)
+        images = images.to(torch.float32, memory_format=self._memory_format)
+        return images.sub_(self._mean).div_(self._deviation)
+
+    def _labels(self, masks: Tensor) -> Tensor:
+        labels = masks.to(self._device, non_blocking=masks.is_pinned()).long()
+        return labels.sub_(1) if self._ignore_background else labels
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next pass that epoch. A pass that was restored within it keeps its place."""
+        if _checks.integer("epoch", epoch) != self._next[0]:
+            self._next = self._position = int(epoch), 0
+
+    def _layout(self) -> str:
+        return (
+            f"{self._count} samples in batches of {self._batch_size} "
+            f"on {_ranks.world_size()} ranks with seed {self._seed}"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was yielded."""
+        epoch, batch = self._position
+        return {"format": _FORMAT, "epoch": epoch, "batch": batch, "layout": self._layout()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        _files.require_format(state.get("format"), _FORMAT, "the loader's state")
+        if state["batch"] and state["layout"] != self._layout():
+            raise ValueError(
+                f"the state is within an epoch of {state['layout']}, not {self._layout()}"
+            )
+        self._next = self._position = state["epoch"], state["batch"]

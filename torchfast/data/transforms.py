@@ -1,0 +1,91 @@
+"""Transforms of an image together with its mask."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchfast import _checks
+from torchfast.data import colour
+from torchfast.data.colour import cv2
+from torchfast.data.config import Sizes
+from torchfast.data.geometry import Window, choose_window, labels_in, pixels_in
+from torchfast.data.images import Pixels, as_labels, as_rgb
+
+Pair = tuple[Tensor, Tensor | None]
+_FILL = 123, 116, 103
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainTransform(Sizes):
+    """Resizes at random, crops, flips, changes the colours, and pads.
+
+    It takes PIL images, arrays or tensors, and returns uint8 tensors of (3, S, S) and (S, S).
+    `flip` and `jitter` are the probabilities of the flip and of each colour step.
+    """
+
+    flip: float = 0.5
+    jitter: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.real("flip", self.flip, 0, 1)
+        _checks.real("jitter", self.jitter, 0, 1)
+
+    def __call__(
+        self, image: Any, mask: Any = None, random: np.random.Generator | None = None
+    ) -> Pair:
+        """Without `random`, it draws from torch's generator, which each DataLoader worker seeds."""
+        random = random or np.random.default_rng(int(torch.randint(1 << 62, (), device="cpu")))
+        image = as_rgb(image)
+        size = int(self.base_size * random.uniform(self.min_resize_scale, self.max_resize_scale))
+        labels = None if mask is None else as_labels(mask, image.size)
+        window, labels = choose_window(labels, size, min(size, self.final_size), random)
+        pixels = pixels_in(image, window)
+        if random.random() < self.flip:
+            cv2.flip(pixels, 1, pixels)
+            labels = None if labels is None else cv2.flip(labels, 1)
+        for step_, amount in self._colour_steps(random):
+            step_(pixels, amount)
+        return _padded(pixels, labels, self.final_size)
+
+    def _colour_steps(self, random: np.random.Generator) -> list[tuple[Callable[..., None], float]]:
+        steps = [
+            (colour.brightness_, 1 + random.uniform(-32 / 255, 32 / 255)),
+            (colour.saturation_, random.uniform(0.5, 1.5)),
+            (colour.hue_, random.uniform(-18 / 255, 18 / 255)),
+        ]
+        steps.insert(
+            1 if random.random() < 0.5 else 3, (colour.contrast_, random.uniform(0.5, 1.5))
+        )
+        return [step for step in steps if random.random() < self.jitter]
+
+
+@dataclass(frozen=True)
+class EvalTransform:
+    """Only resizes. It takes and returns what `TrainTransform` does."""
+
+    final_size: int = 512
+
+    def __post_init__(self) -> None:
+        Sizes(final_size=self.final_size)
+
+    def __call__(self, image: Any, mask: Any = None, random: object = None) -> Pair:
+        image, whole = as_rgb(image), Window(self.final_size, 0, 0, self.final_size)
+        labels = None if mask is None else labels_in(as_labels(mask, image.size), whole)
+        return _padded(pixels_in(image, whole), labels, self.final_size)
+
+
+def _padded(pixels: Pixels, labels: Pixels | None, size: int) -> Pair:
+    before = (size - len(pixels)) // 2
+    after = size - len(pixels) - before
+
+    def pad(array: Pixels, fill: Any) -> Tensor:
+        if after:
+            array = cv2.copyMakeBorder(array, *(before, after) * 2, cv2.BORDER_CONSTANT, value=fill)
+        return torch.from_numpy(array)
+
+    return pad(pixels, _FILL).permute(2, 0, 1), None if labels is None else pad(labels, 0)
