@@ -3,6 +3,7 @@
 import glob
 import os
 import pickle
+import shutil
 import time
 import uuid
 import zipfile
@@ -32,6 +33,8 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
                 old.unlink()
     try:
         with draft.open("xb") as file:
+            with suppress(OSError):  # a new file has no mode to keep
+                shutil.copymode(target, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -1,6 +1,8 @@
 """Runs a model on an example, and leaves no trace."""
 
 import copy
+import functools
+import gc
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -52,12 +54,6 @@ class Example(NamedTuple):
 
         return Example(*tree_map_only(object, mapped, (self.args, self.kwargs)))
 
-    def tensors(self) -> list[Tensor]:
-        """In the order in which `map` meets them."""
-        found: list[Tensor] = []
-        self.map(lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-        return found
-
     def run(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)
 
@@ -82,6 +78,23 @@ def leaves_in(value: Any, _open: frozenset[int] = frozenset()) -> Iterator[Any]:
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     return (leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor))
+
+
+def clear_caches(is_stale: Callable[[Tensor], bool]) -> None:
+    """Empties each `functools.lru_cache` in which a run has left a tensor without values."""
+    kind = type(functools.cache(id))
+    cache: Any
+    for cache in [each for each in gc.get_objects() if type(each) is kind]:
+        if cache.cache_info().currsize and any(map(is_stale, _held_by(cache, 3))):
+            cache.cache_clear()
+
+
+def _held_by(holder: Any, depth: int) -> Iterator[Tensor]:
+    for value in gc.get_referents(holder):
+        if issubclass(type(value), Tensor):
+            yield value
+        elif depth and type(value) in (dict, tuple, list):
+            yield from _held_by(value, depth - 1)
 
 
 @contextmanager

@@ -176,6 +176,13 @@ def test_every_family_of_torchvision_gets_its_new_classes():
         assert outline[0] == outline[1] and repr(model) == repr(expected), name
 
 
+def test_the_head_is_found_by_name_with_its_aliases_and_twins():
+    head = nn.ModuleList([nn.Linear(4, 10), nn.Linear(6, 10)])
+    model = nn.ModuleDict({"head": head, "body": nn.Sequential(nn.Linear(4, 4), head[0])})
+    y.reshape_classifier_output(model, 7)
+    assert [layer.out_features for layer in (*head, *model["body"])] == [7, 7, 4, 7]
+
+
 def test_a_model_without_a_classifier_is_refused():
     for model in (nn.Sequential(nn.ReLU()), conv_net()[:3]):
         with pytest.raises(ValueError, match=r"no Linear or conv|no classifier"):

@@ -1,12 +1,12 @@
 """These need mosaicml-streaming, whose pins ask for an environment of its own: .ci/streaming."""
 
 import subprocess
-import sys
 
 import pictures
 import pytest
 import torch
 from PIL import Image
+from support import TORCHRUN
 
 from torchfast.cli import main
 from torchfast.data import ADE20kConfig
@@ -38,6 +38,13 @@ def test_shards_give_the_batches_of_the_files(root, split):
             torch.testing.assert_close(list(loader), expected, rtol=0, atol=0)
 
 
+def test_a_cache_of_other_shards_is_refused(root):
+    ADE20kConfig(remote=root / "remote", local=root / "cache").loader(1)
+    assert main(["data", "convert", f"{root}/files", f"{root}/other"]) == 0
+    with pytest.raises(ValueError, match="caches other shards"):
+        ADE20kConfig(remote=root / "other", local=root / "cache").loader(1)
+
+
 def test_the_library_reads_what_convert_wrote(root):
     sample = streaming.StreamingDataset(local=f"{root}/remote", split="val", batch_size=1)[3]
     assert (sample["uid"], sample["x"].format, sample["y"].getpixel((0, 0))) == (b"03", "JPEG", 4)
@@ -52,10 +59,8 @@ def test_validation_sees_each_sample_once_under_torchrun(root):
         assert sorted(sum(torchfast._ranks.gather(seen), [])) == list(range(7))
         dist.destroy_process_group()
     """)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [*launcher, "run.py"], cwd=root, capture_output=True, text=True, timeout=200
+        [*TORCHRUN, "run.py"], cwd=root, capture_output=True, text=True, timeout=200
     )
     assert done.returncode == 0, done.stderr
 

@@ -45,10 +45,18 @@ def test_an_argument_that_the_model_writes_to_is_copied():
     assert count_flops(step, (torch.ones(1, 4), cache)).macs == 36 and cache.keys is keys
 
 
-def test_a_cache_that_keeps_a_tensor_without_values_is_reported():
-    mask = functools.cache(lambda n: torch.ones(n, n).tril())
+def test_no_tensor_without_values_stays_behind_unnoticed():
+    mask, kept = functools.lru_cache(lambda n: torch.ones(n, n).tril()), []
+    count_flops(lambda x: x @ mask(512), torch.ones(512))
+    assert mask(512).sum() == 512 * 513 / 2
     with pytest.warns(UserWarning, match="has kept a tensor"):
-        count_flops(lambda x: x @ mask(512), torch.ones(512))
+        count_flops(lambda x: kept.append(x.sin()), torch.ones(512))
+
+
+def test_embedding_bags_and_sparse_gradients_have_rules():
+    ids, bag = torch.ones(2, 3).long(), nn.EmbeddingBag(5, 4, sparse=True)
+    assert count_flops(bag, ids, backward=True, strict=True).elementwise == 24
+    assert count_flops(nn.Embedding(5, 4, sparse=True), ids, backward=True, strict=True).macs == 0
 
 
 def test_a_sharded_model_is_counted_and_still_trains(process_group):

@@ -1,4 +1,5 @@
 import copy
+import functools
 import re
 
 import pytest
@@ -136,6 +137,38 @@ def test_what_cannot_be_captured_is_named_by_its_line(tmp_path):
     with pytest.raises(ValueError, match=r"test_export\.py:\d+, `if x\.sum\(\) > 0:`.*values"):
         export_graphs(Branching(3, 3), torch.ones(2, 3), directory=tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+class Calling(nn.Linear):
+    def __init__(self, function):
+        super().__init__(3, 3)
+        self.function = function
+
+    def forward(self, x, **others):
+        return self.function(super().forward(x), **others)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda y: setattr(y, "data", y.data.sign()) or y, r"assignment to \.data"),
+        (
+            lambda y: checkpoint(lambda y: nn.functional.dropout(y).sin(), y, use_reentrant=False),
+            "random numbers",
+        ),
+    ],
+)
+def test_what_a_graph_would_get_wrong_is_refused(function, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        export_graphs(Calling(function), torch.ones(2, 3), directory=tmp_path)
+
+
+def test_keywords_keep_their_names_and_caches_their_values(tmp_path):
+    table = functools.lru_cache(lambda: torch.arange(3))
+    model, (x, a, b) = Calling(lambda y, a, b: y * a + b + table()), torch.randn(3, 2, 3)
+    infer = graph.load(export_graphs(model, x, {"a": a, "b": b}, directory=tmp_path)[0].path)
+    [found] = infer(*infer.inputs_from(model, x, {"b": b, "a": a}))
+    assert found.tolist() == model(x, a=a, b=b).tolist()
 
 
 def test_the_compile_backend_writes_each_subgraph_and_changes_nothing(tmp_path, monkeypatch):

@@ -67,6 +67,8 @@ def test_a_part_that_does_not_fit_changes_none(tmp_path):
     before, state = snapshot(run["model"]), torch.get_rng_state()
     with pytest.raises(ValueError, match="the saved stopper does not fit"):
         load_checkpoint(tmp_path / "a", **run | {"stopper": EarlyStopping()})
+    with pytest.raises(ValueError, match="it is AdamW of 5 parameters"):
+        load_checkpoint(tmp_path / "a", optimizer=torch.optim.SGD(run["model"].parameters()))
     with pytest.raises(ValueError, match="has no teacher"):
         load_checkpoint(tmp_path / "a", **run, teacher=run["model"])
     assert unchanged(run["model"], before) and torch.equal(state, torch.get_rng_state())
@@ -77,6 +79,9 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
     with pytest.raises(TypeError, match=r"options\['data'\] is a \w*Path"):
         save_checkpoint(tmp_path / "a", options={"data": Path()})
     assert not any(tmp_path.iterdir())
+    (marked := nn.Parameter(torch.ones(1))).origin = Path()
+    save_checkpoint(tmp_path / "a", version=torch.__version__, marked=marked)
+    assert load_checkpoint(tmp_path / "a") == {"version": torch.__version__, "marked": 1}
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):
@@ -115,10 +120,11 @@ def test_damaged_files_are_named(tmp_path):
 
 def save_on_all_ranks(path):
     torch.manual_seed(torch.distributed.get_rank())
-    save_checkpoint(path, all_ranks=True)
-    expected = torch.rand(3)
-    load_checkpoint(path)
-    assert torch.equal(torch.rand(3), expected)
+    own = torch.Generator().manual_seed(torch.distributed.get_rank())
+    save_checkpoint(path, all_ranks=True, own=own)
+    expected = torch.rand(3), torch.rand(3, generator=own)
+    load_checkpoint(path, own=own)
+    torch.testing.assert_close((torch.rand(3), torch.rand(3, generator=own)), expected)
     with pytest.raises((OSError, RuntimeError), match="File exists"):
         save_checkpoint(path / "inside-a-file", all_ranks=True)
 

@@ -22,7 +22,7 @@ Sample = tuple[Picture, Pixels | None]
 def naming(name: object) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, IndexError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"{name}: {error}") from None
 
 
@@ -48,6 +48,8 @@ def as_rgb(image: Any) -> Picture:
         raise TypeError(f"expected a PIL image, an array or a tensor, not {type(image).__name__}")
     if _decoded(image).mode.startswith("I;16"):  # which `convert` would clip
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError(f"an image of mode {image.mode} has no known range; save it with 8 bits")
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

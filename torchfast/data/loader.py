@@ -1,5 +1,6 @@
 """Chooses each rank's batches, and normalises them on the device."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -45,6 +46,7 @@ class Loader:
             for values in (ade20k.MEAN, ade20k.DEVIATION)
         )
         self._next = self._position = (0, 0)  # an epoch and a batch: to start at, and to save
+        self._reader: tuple[int, int] | None = None
         self._requests: list[Request] = []
         self._batches = DataLoader(
             samples,
@@ -66,12 +68,18 @@ class Loader:
         order = np.arange(self._count)
         if self._shuffle:
             np.random.default_rng([self._seed, epoch]).shuffle(order)
-        ranks, size = _ranks.world_size(), self._batch_size
+        (rank, ranks), size = self._reader or (_ranks.rank(), _ranks.world_size()), self._batch_size
         if self._even_ranks:  # a rank with one more batch would wait for the others' gradients
             order = order[: len(order) // ranks * ranks]
-        own = order[_ranks.rank() :: ranks].tolist()
+        own = order[rank::ranks].tolist()
         stop = len(own) // size * size if self._drop_last else len(own)
         return [own[start : start + size] for start in range(0, stop, size)]
+
+    def _part(self, rank: int, ranks: int) -> "Loader":
+        """A twin for one of `ranks` readers, which need not be the ranks of the process group."""
+        twin = copy.copy(self)
+        twin._reader, twin._next = (rank, ranks), (0, 0)
+        return twin
 
     def __len__(self) -> int:
         return len(self._indices(0))
@@ -99,12 +107,13 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass that epoch. A pass that was restored within it keeps its place."""
         if _checks.integer("epoch", epoch) != self._next[0]:
-            self._next = self._position = int(epoch), 0
+            self._next = int(epoch), 0
+        self._position = self._next
 
     def _layout(self) -> str:
         return (
             f"{self._count} samples in batches of {self._batch_size} "
-            f"on {_ranks.world_size()} ranks with seed {self._seed}"
+            f"on {_ranks.world_size()} ranks with seed {self._seed}{', shuffled' * self._shuffle}"
         )
 
     def state_dict(self) -> dict[str, Any]:

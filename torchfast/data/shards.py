@@ -1,5 +1,6 @@
 """Samples as MDS shards, with the columns uid, x (jpeg) and y (png)."""
 
+import hashlib
 import os
 import tempfile
 from pathlib import Path
@@ -24,11 +25,7 @@ class Shards:
     """Read by index: the library's own iterator repeats samples to make the ranks even."""
 
     def __init__(self, remote: str | None, local: str, split: str) -> None:
-        key = remote, local, _ = (
-            remote and os.path.expanduser(remote),
-            os.path.expanduser(local),
-            split,
-        )
+        remote, local = remote and os.path.expanduser(remote), os.path.expanduser(local)
         self._name, self._has_masks = f"{remote or local}/{split}", split != "test"
         if "://" not in self._name and not any(
             Path(top, split, "index.json").exists() for top in (remote or local, local)
@@ -36,11 +33,12 @@ class Shards:
             raise FileNotFoundError(
                 f"{self._name} has no index.json; `torchfast data convert` writes it"
             )
-        self._dataset: Any = _open.get(key)
+        if remote:
+            _claim(Path(local, split), remote, split)
+        self._dataset: Any = _open.get(key := (remote, local, split))
         if self._dataset is None:
-            self._dataset = _open[key] = StreamingDataset(
-                remote=remote, local=local, split=split, batch_size=1
-            )
+            options = {"remote": remote, "local": local, "split": split, "batch_size": 1}
+            self._dataset = _open[key] = StreamingDataset(**options)
 
     def __len__(self) -> int:
         return self._dataset.num_samples
@@ -55,6 +53,17 @@ class Shards:
             return image, as_labels(
                 sample["y"], image.size, ade20k.CLASSES
             ) if self._has_masks else None
+
+
+def _claim(cache: Path, remote: str, split: str) -> None:
+    """The library would serve whatever a cache holds, from whichever remote it came."""
+    index, note = Path(remote, split, "index.json"), cache / "origin.txt"
+    origin = hashlib.sha256(index.read_bytes() if index.exists() else remote.encode()).hexdigest()
+    if not note.exists():
+        with _files.replacing(note) as file:
+            file.write(origin.encode())
+    elif note.read_text() != origin and (index.exists() or "://" in remote):
+        raise ValueError(f"{cache} caches other shards than {remote}; empty it, or choose another")
 
 
 def convert(source: Folder, target: Path, shard_bytes: int) -> None:

@@ -40,6 +40,8 @@ class TrainTransform(Sizes):
     ) -> Pair:
         """Without `random`, it draws from torch's generator, which each DataLoader worker seeds."""
         random = random or np.random.default_rng(int(torch.randint(1 << 62, (), device="cpu")))
+        if not isinstance(random, np.random.Generator):
+            raise TypeError("random must be a numpy Generator, such as np.random.default_rng(seed)")
         image = as_rgb(image)
         size = int(self.base_size * random.uniform(self.min_resize_scale, self.max_resize_scale))
         labels = None if mask is None else as_labels(mask, image.size)

@@ -44,14 +44,12 @@ def slots_of(model: nn.Module, seen: Seen | None = None) -> dict[str, Slot]:
     return slots
 
 
-def require_match(
-    expected: Mapping[str, Any], found: Mapping[str, Any], what: str, target: str = "the average"
-) -> None:
+def require_match(expected: Mapping[str, Any], found: Mapping[str, Any], what: str) -> None:
     """Raises unless the two sets of tensors agree in names, shapes and kind of dtype."""
     both = [(name, expected[name], found[name]) for name in expected if name in found]
     problems = {
         "missing": [name for name in expected if name not in found],
-        f"not in {target}": [name for name in found if name not in expected],
+        "not in the average": [name for name in found if name not in expected],
         "of another shape or kind": [
             f"{name} ({_outline(b)}, not {_outline(a)})"
             for name, a, b in both
@@ -59,7 +57,7 @@ def require_match(
         ],
     }
     if listed := [f"{kind}: {_text.some(names)}" for kind, names in problems.items() if names]:
-        raise ValueError(f"{what} does not match {target}; " + "; ".join(listed))
+        raise ValueError(f"{what} does not match the average; " + "; ".join(listed))
 
 
 def _outline(value: Any) -> str:

@@ -78,6 +78,10 @@ def _trilinear(args: Any, kwargs: Any, output: Any) -> Cost:
     return math.prod(first) + math.prod(torch.broadcast_shapes(kept, shapes[2])), 0
 
 
+def _embedding_bag(args: Any, kwargs: Any, output: Any) -> Cost:
+    return 0, args[1].numel() * args[0].shape[1]
+
+
 def _attention(args: Any, kwargs: Any, output: Any) -> Cost:
     query, key, value = args[:3]
     scores = math.prod(query.shape[:-1]) * key.shape[-2]
@@ -114,6 +118,7 @@ _TABLE: dict[Rule, str] = {
     _convolution: "convolution _convolution",
     _convolution_backward: "convolution_backward",
     _trilinear: "_trilinear",
+    _embedding_bag: "_embedding_bag _embedding_bag_forward_only",
     _attention: _SDPA,
     _attention_backward: " ".join(f"{name}_backward" for name in _SDPA.split()),
     _multi_head_attention: "_native_multi_head_attention",
@@ -153,6 +158,7 @@ _TABLE: dict[Rule, str] = {
         exponential multinomial native_dropout nll_loss_forward nll_loss2d_forward
         _pack_padded_sequence _cudnn_rnn_flatten_weight _use_cudnn_rnn_flatten_weight
         _nested_tensor_from_mask_left_aligned record_stream
+        _sparse_coo_tensor_with_dims_and_tensors
     """,
 }
 _BUILT_IN = {name: rule for rule, names in _TABLE.items() for name in names.split()}

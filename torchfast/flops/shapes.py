@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchfast._internals import operands, tree_map_only
+from torchfast._running import clear_caches
 
 META = torch.device("meta")
 _SMALL = 1 << 16
@@ -81,7 +82,8 @@ class Shapes:
 
     def left_behind(self) -> bool:
         """Whether a meta tensor of the run is still held by something."""
-        if any(made() is not None for made in self._made):
+        if kept := {id(made()) for made in self._made} - {id(None)}:
+            clear_caches(lambda each: id(each) in kept)
             gc.collect()
         return any(made() is not None for made in self._made)
 

@@ -1,53 +1,45 @@
-"""Traces one run with its backward pass, and cuts the trace in two where that begins.
+"""Makes graphs of a trace, which is cut in two where the backward pass begins.
 
 Nothing is decomposed, reordered or recomputed, so the graphs hold the operators that eager mode
 runs, and forward keeps what autograd keeps.
 """
 
-import operator
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from torchfast import _text
 from torchfast._internals import tree_map_only
-from torchfast._modules import all_tensors, unwrap
-from torchfast._running import Example, borrowed, tensors_in
-from torchfast.graph.internals import fake_mode, is_operator, storage_id
-from torchfast.graph.program import Graph, Name, Role, Step, Value, tensors_by_name
-
-_LARGEST_LITERAL = 64
-_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
-aten = torch.ops.aten
-_ALIASES = aten.detach.default, aten.alias.default
-
-
-class Trace(NamedTuple):
-    sources: dict[fx.Node, str]  # the inputs
-    state: list[fx.Node]  # those that are parameters and buffers
-    steps: list[fx.Node]
-    outputs: list[fx.Node]
-    seeds: dict[fx.Node, int]  # the gradient of each output that has one, and that output's index
-    gradients: dict[fx.Node, fx.Node]  # by input
+from torchfast._running import Example
+from torchfast.graph.internals import storage_id
+from torchfast.graph.program import (
+    Graph,
+    Name,
+    Role,
+    Step,
+    Value,
+)
+from torchfast.graph.tracing import Trace, trace_run
 
 
 def inference_graph(model: nn.Module, example: Example) -> Graph:
-    trace = _trace(model, example, training=False)
+    trace = trace_run(model, example, training=False)
     return _graph("infer", _inputs(trace), trace.steps, _outputs(trace))
 
 
 def training_graphs(model: nn.Module, example: Example) -> tuple[Graph, Graph, int] | None:
     """Forward, backward, and the bytes between them. None if no output has a gradient."""
-    trace = _trace(model, example, training=True)
+    trace = trace_run(model, example, training=True)
     if not trace.gradients:
         return None
     cut = trace.steps.index(next(iter(trace.seeds)))
     forward, backward = trace.steps[:cut], [n for n in trace.steps[cut:] if n not in trace.seeds]
+    for node in filter(_draws, backward):
+        raise ValueError(
+            f"cannot capture the backward pass: a checkpoint recomputes {node.target}, whose "
+            "random numbers a graph cannot repeat; turn off checkpointing or dropout"
+        )
     needed = {node for step in backward for node in step.all_input_nodes}
     kept = [node for node in (*trace.sources, *forward) if node in needed]
     passed = [
@@ -69,6 +61,15 @@ def training_graphs(model: nn.Module, example: Example) -> tuple[Graph, Graph, i
         _graph("backward", passed + seeds, backward, gradients),
         sum(sizes.values()),
     )
+
+
+def _draws(node: Any) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = dict(zip((a.name for a in node.target._schema.arguments), node.args, strict=False))
+    if "attention" in str(node.target):  # its backward pass is told the seed
+        return "backward" not in str(node.target) and bool((given | node.kwargs).get("dropout_p"))
+    return True
 
 
 Port = tuple[fx.Node, str, str]  # a node, with its name and source
@@ -102,135 +103,3 @@ def _graph(role: Role, inputs: list[Port], nodes: Sequence[fx.Node], outputs: li
     return Graph(
         role, ins, outs, tuple(map(step, nodes)), tuple(names[port[0]] for port in outputs)
     )
-
-
-def _trace(model: nn.Module, example: Example, training: bool) -> Trace:
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    model = unwrap(model)
-    names = {id(tensor): name for name, tensor in reversed(tensors_by_name(model).items())}
-    state, given = all_tensors(model), example.tensors()
-    sources = [names[id(t)] for t in state] + [f"argument {i}" for i in range(len(given))]
-    indices: list[int] = []
-
-    def run(*_: Tensor) -> Any:
-        arguments = iter(fakes[len(state) :])
-        outputs = list(tensors_in(example.map(lambda _: next(arguments)).run(model)))
-        indices.extend(i for i, output in enumerate(outputs) if training and output.requires_grad)
-        roots, wanted = [outputs[i] for i in indices], [t for t in leaves if t.requires_grad]
-        seeds = [torch.empty(root.shape, dtype=root.dtype, device=root.device) for root in roots]
-        found: Iterator[Any] = iter([None] * len(wanted))
-        if roots and wanted:
-            with torch.autocast(roots[0].device.type.replace("meta", "cpu"), enabled=False):
-                found = iter(torch.autograd.grad(roots, wanted, seeds, allow_unused=True))
-        return [*outputs, *seeds, *(next(found) if x.requires_grad else None for x in leaves)]
-
-    with torch.inference_mode(False), torch.set_grad_enabled(training), _portable_kernels():
-        with (mode := fake_mode()):
-            leaves = [_fake(tensor, training) for tensor in (*state, *given)]
-            fakes = [
-                x if t.is_leaf else x.clone() for x, t in zip(leaves, (*state, *given), strict=True)
-            ]
-        stand_in = dict(zip(map(id, state), fakes, strict=False))
-        with (
-            borrowed(model, lambda t: stand_in[id(t)], lambda t: stand_in[id(t)]),
-            _located(),
-            mode,
-        ):
-            for module in () if training else model.modules():
-                module.training = False
-            traced = make_fx(run)(*fakes)
-
-    inputs = dict(zip(traced.graph.find_nodes(op="placeholder"), sources, strict=True))
-    placeholders = list(inputs)
-    inputs |= _lift_constants(traced, names)
-    _tidy(traced.graph)
-    flat: Any = traced.graph.output_node().args[0]
-    count = len(flat) - len(indices) - len(leaves)
-    if count == 0:
-        raise ValueError("cannot capture the model: it returns no tensor")
-    gradients = {
-        of: node for of, node in zip(placeholders, flat[-len(leaves) :], strict=False) if node
-    }
-    steps = [node for node in traced.graph.nodes if node.op == "call_function"]
-    seeds = dict(zip(flat[count:], indices, strict=False))
-    return Trace(inputs, placeholders[: len(state)], steps, list(flat[:count]), seeds, gradients)
-
-
-def _fake(tensor: Tensor, training: bool) -> Tensor:
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise ValueError("cannot capture the model: it takes a sparse or nested tensor")
-    dense = (
-        torch.empty_like(tensor, device="meta").stride()
-        if 0 in tensor.stride()
-        else tensor.stride()
-    )
-    made = torch.empty_strided(tensor.shape, dense, dtype=tensor.dtype, device=tensor.device)
-    return made.requires_grad_(training and tensor.requires_grad)
-
-
-@contextmanager
-def _portable_kernels() -> Iterator[None]:
-    """The RNNs of oneDNN and cuDNN keep opaque workspaces, whose size only a real run knows."""
-    with ExitStack() as stack:
-        backend: Any
-        for backend in (torch.backends.mkldnn, torch.backends.cudnn):
-            stack.callback(setattr, backend, "enabled", backend.enabled)
-            backend.enabled = False
-        yield
-
-
-@contextmanager
-def _located() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [
-            f
-            for f in frames
-            if not f.filename.startswith((*_LIBRARIES, "<"))
-            and not f.filename.endswith("contextlib.py")
-        ]
-        place = (own or [f for f in frames if f.name == "forward"] or frames)[-1]
-        needs_values = type(error).__name__.startswith(("DataDependent", "DynamicOutputShape"))
-        why = "it depends on a tensor's values" if needs_values else _text.brief(error)
-        raise ValueError(
-            f"cannot capture the model at {place.filename}:{place.lineno}, `{place.line}`: {why}. "
-            'torch.compile(model, backend="torchfast_export") exports the parts around such a place'
-        ) from error
-
-
-def _lift_constants(traced: fx.GraphModule, names: dict[int, str]) -> dict[fx.Node, str]:
-    """A small `torch.tensor(...)` in the code is written out. Any other tensor becomes an input."""
-    lifted: dict[int, fx.Node] = {}
-    for node in traced.graph.find_nodes(op="get_attr"):
-        tensor = operator.attrgetter(node.target)(traced)
-        if not isinstance(tensor, Tensor):
-            user, kind = next(iter(node.users)).target, type(tensor).__name__
-            raise ValueError(f"cannot capture the model: {user} takes a {kind}")
-        is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
-        if is_literal and 0 < tensor.numel() <= _LARGEST_LITERAL:
-            node.op, node.target, node.args = "call_function", torch.tensor, (tensor.tolist(),)
-            node.kwargs = {"dtype": tensor.dtype, "device": tensor.device}
-        elif (first := lifted.setdefault(id(tensor), node)) is not node:
-            node.replace_all_uses_with(first)
-        node.meta["val"] = tensor
-    return {node: names.get(key, "a constant") for key, node in lifted.items()}
-
-
-def _tidy(graph: fx.Graph) -> None:
-    """Drops the aliases that autograd makes of what it saves, and the profiler's marks."""
-    steps: list[Any] = [node for node in graph.nodes if node.op == "call_function"]
-    reshaped = {n.args[0] for n in steps if torch.Tag.inplace_view in getattr(n.target, "tags", ())}
-    for node in reversed(steps):
-        if node.target in _ALIASES and reshaped.isdisjoint((node, node.args[0])):
-            node.replace_all_uses_with(node.args[0])
-        is_idle = (
-            node.target in (*_ALIASES, operator.getitem)
-            or getattr(node.target, "namespace", "") == "profiler"
-        )
-        if is_idle and not node.users:
-            graph.erase_node(node)
-        elif not (is_operator(node.target) or node.target in (operator.getitem, torch.tensor)):
-            raise ValueError(f"cannot capture the model: {node.target} is no plain operator")

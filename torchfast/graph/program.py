@@ -94,8 +94,7 @@ class Graph:
         self, model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
     ) -> tuple[Tensor, ...]:
         """The real inputs of an inference or forward graph, from the model and its arguments."""
-        given = {f"argument {i}": t for i, t in enumerate(Example.of(args, kwargs).tensors())}
-        given |= tensors_by_name(model)
+        given = arguments_by_name(Example.of(args, kwargs)) | tensors_by_name(model)
         for value in self.inputs:
             if value.source not in given:
                 raise ValueError(
@@ -104,13 +103,31 @@ class Graph:
         return tuple(given[value.source] for value in self.inputs)
 
 
+def arguments_by_name(example: Example) -> dict[str, Tensor]:
+    """In the order in which `example.map` meets them."""
+
+    def named(name: str, value: Any) -> dict[str, Tensor]:
+        if type(value) is dict:
+            return {k: t for key in value for k, t in named(f"{name}.{key}", value[key]).items()}
+        found: list[Any] = []
+        Example((value,), {}).map(lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+        return {name + f".{i}" * (len(found) > 1): tensor for i, tensor in enumerate(found)}
+
+    given = (*enumerate(example.args), *example.kwargs.items())
+    return {k: t for key, value in given for k, t in named(f"argument {key}", value).items()}
+
+
 def tensors_by_name(model: nn.Module) -> dict[str, Tensor]:
     """Parameters, buffers, and tensors that are plain attributes."""
     found = {}
+    value: Any
     for module, (path, *_) in named_modules(model).items():
-        for key, value in (vars(module) | module._parameters | module._buffers).items():
-            if isinstance(value, Tensor):
-                found[f"{path}.{key}".lstrip(".")] = value
+        for key, value in (module._parameters | module._buffers | vars(module)).items():
+            name = f"{path}.{key}".lstrip(".")
+            items = enumerate(value) if type(value) in (list, tuple) else ()
+            for each, tensor in ((name, value), *((f"{name}.{i}", item) for i, item in items)):
+                if isinstance(tensor, Tensor):
+                    found[each] = tensor
     return found
 
 

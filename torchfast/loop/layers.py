@@ -1,5 +1,7 @@
 """Pruning, and a new last layer."""
 
+import re
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torchfast._modules import copy_model, named_modules, require_initialised, u
 from torchfast.fold.plain import plain
 
 _CONVS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+_HEAD = re.compile(r"aux|(heads?(_dist)?|fc|classifier|classif|last_linear|score)(\.|$)", re.I)
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 
@@ -39,32 +42,38 @@ def prune_(model: nn.Module, amount: float = 0.3) -> None:
 def replace_classifier_(model: nn.Module, classes: int) -> None:
     """Gives the last Linear or convolution `classes` outputs and fresh weights, if it has not.
 
-    Auxiliary and distillation heads of the same width follow. Create the optimizer afterwards.
+    It looks in the children that are named like a head, if there are any. Parallel, auxiliary and
+    distillation layers of the same width follow. Create the optimizer afterwards.
     """
     classes, model = _checks.integer("classes", classes, 1), unwrap(model)
     require_initialised(model)
-    ends = {  # the last layer within each child
-        path.partition(".")[0].lower(): (path, module)
-        for path, module in model.named_modules()
-        if path and isinstance(module, (nn.Linear, *_CONVS))
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {
+        path: m for path, m in modules.items() if path and isinstance(m, (nn.Linear, *_CONVS))
     }
-    main = [end for child, end in ends.items() if not child.startswith("aux")]
+    heads = {path: m for path, m in layers.items() if _HEAD.match(path)}
+    main = [p for group in (layers, heads) for p in group if not p.lower().startswith("aux")]
     if not main:
         raise ValueError(f"the {type(model).__name__} contains no Linear or convolution")
-    if (old := len(main[-1][1].weight)) == classes:
+    if (old := len(layers[main[-1]].weight)) == classes:
         return
-    _require_last(model, main[-1][0], old)
-    heads = [end for child, end in ends.items() if child.startswith(("aux", "head"))]
-    new = {path: _resized(m, classes) for path, m in (main[-1], *heads) if len(m.weight) == old}
-    for path, layer in new.items():
-        model.set_submodule(path, layer)
-    for name in ("num_classes", "num_labels"):
-        if vars(model).get(name) == old:
-            setattr(model, name, classes)
+    _require_last(model, main[-1], old)
+    chosen = [layers[main[-1]]]
+    if all(layer.weight.shape[1] != old for layer in heads.values()):  # then none of them is hidden
+        chosen += [layer for layer in heads.values() if len(layer.weight) == old]
+    new = {layer: _resized(layer, classes) for layer in dict.fromkeys(chosen)}
+    for path, layer in layers.items():
+        if layer in new:
+            model.set_submodule(path, new[layer])
+    for holder, name in product(
+        (model, getattr(model, "config", None)), ("num_classes", "num_labels")
+    ):
+        if getattr(holder, name, None) == old:
+            setattr(holder, name, classes)
 
 
 def _require_last(model: nn.Module, path: str, width: int) -> None:
-    names = [name for name, _ in model.named_modules()]
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     for name in names[names.index(path) + 1 :]:
         is_near = name.rpartition(".")[0] == path.rpartition(".")[0]
         if is_near and any(

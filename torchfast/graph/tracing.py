@@ -1,0 +1,183 @@
+"""Traces one run of a model, with its backward pass, on tensors without values."""
+
+import operator
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from torchfast import _text
+from torchfast._modules import all_tensors, unwrap
+from torchfast._running import Example, borrowed, clear_caches, tensors_in
+from torchfast.graph.internals import fake_mode, is_operator
+from torchfast.graph.program import (
+    arguments_by_name,
+    tensors_by_name,
+)
+
+_LARGEST_LITERAL = 64
+_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent))
+aten = torch.ops.aten
+_RNNS = torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
+_ALIASES = aten.detach.default, aten.alias.default
+
+
+class Trace(NamedTuple):
+    sources: dict[fx.Node, str]  # the inputs
+    state: list[fx.Node]  # those that are parameters and buffers
+    steps: list[fx.Node]
+    outputs: list[fx.Node]
+    seeds: dict[fx.Node, int]  # the gradient of each output that has one, and that output's index
+    gradients: dict[fx.Node, fx.Node]  # by input
+
+
+def trace_run(model: nn.Module, example: Example, training: bool) -> Trace:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    model = unwrap(model)
+    names = {id(tensor): name for name, tensor in reversed(tensors_by_name(model).items())}
+    arguments = arguments_by_name(example)
+    state, given = all_tensors(model), list(arguments.values())
+    sources = [names[id(t)] for t in state] + list(arguments)
+    indices: list[int] = []
+
+    def run(*_: Tensor) -> Any:
+        supply = iter(fakes[len(state) :])
+        with _Guard():
+            outputs = list(tensors_in(example.map(lambda _: next(supply)).run(model)))
+        indices.extend(i for i, output in enumerate(outputs) if training and output.requires_grad)
+        roots, wanted = [outputs[i] for i in indices], [t for t in leaves if t.requires_grad]
+        seeds = [torch.empty(root.shape, dtype=root.dtype, device=root.device) for root in roots]
+        found: Iterator[Any] = iter([None] * len(wanted))
+        if roots and wanted:
+            with torch.autocast(roots[0].device.type.replace("meta", "cpu"), enabled=False):
+                found = iter(torch.autograd.grad(roots, wanted, seeds, allow_unused=True))
+        return [*outputs, *seeds, *(next(found) if x.requires_grad else None for x in leaves)]
+
+    with torch.inference_mode(False), torch.set_grad_enabled(training):
+        with (mode := fake_mode()):
+            leaves = [_fake(tensor, training) for tensor in (*state, *given)]
+            fakes = [
+                x if t.is_leaf else x.clone() for x, t in zip(leaves, (*state, *given), strict=True)
+            ]
+        stand_in = dict(zip(map(id, state), fakes, strict=False))
+        with (
+            borrowed(model, lambda t: stand_in[id(t)], lambda t: stand_in[id(t)]),
+            _located(),
+            _caches_cleared(mode),
+            mode,
+        ):
+            for module in () if training else model.modules():
+                module.training = False
+            traced = make_fx(run)(*fakes)
+
+    inputs = dict(zip(traced.graph.find_nodes(op="placeholder"), sources, strict=True))
+    placeholders = list(inputs)
+    inputs |= _lift_constants(traced, names)
+    _tidy(traced.graph)
+    flat: Any = traced.graph.output_node().args[0]
+    count = len(flat) - len(indices) - len(leaves)
+    if count == 0:
+        raise ValueError("cannot capture the model: it returns no tensor")
+    gradients = {
+        of: node for of, node in zip(placeholders, flat[-len(leaves) :], strict=False) if node
+    }
+    steps = [node for node in traced.graph.nodes if node.op == "call_function"]
+    seeds = dict(zip(flat[count:], indices, strict=False))
+    return Trace(inputs, placeholders[: len(state)], steps, list(flat[:count]), seeds, gradients)
+
+
+def _fake(tensor: Tensor, training: bool) -> Tensor:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise ValueError("cannot capture the model: it takes a sparse or nested tensor")
+    dense = (
+        torch.empty_like(tensor, device="meta").stride()
+        if 0 in tensor.stride()
+        else tensor.stride()
+    )
+    made = torch.empty_strided(tensor.shape, dense, dtype=tensor.dtype, device=tensor.device)
+    return made.requires_grad_(training and tensor.requires_grad)
+
+
+class _Guard(TorchFunctionMode):
+    """Sees to what a trace would get wrong. Its presence turns off the transformer's fast path."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _SET_DATA:
+            raise ValueError("no operator does an assignment to .data")
+        with ExitStack() as stack:
+            backend: Any  # their RNNs keep opaque workspaces, whose size only a real run knows
+            for backend in (torch.backends.mkldnn, torch.backends.cudnn) if func in _RNNS else ():
+                stack.callback(setattr, backend, "enabled", backend.enabled)
+                backend.enabled = False
+            return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _caches_cleared(mode: Any) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        clear_caches(lambda tensor: getattr(tensor, "fake_mode", None) is mode)
+
+
+@contextmanager
+def _located() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            f
+            for f in frames
+            if not f.filename.startswith((*_LIBRARIES, "<"))
+            and not f.filename.endswith("contextlib.py")
+        ]
+        place = (own or [f for f in frames if f.name == "forward"] or frames)[-1]
+        needs_values = type(error).__name__.startswith(("DataDependent", "DynamicOutputShape"))
+        why = "it depends on a tensor's values" if needs_values else _text.brief(error)
+        raise ValueError(
+            f"cannot capture the model at {place.filename}:{place.lineno}, `{place.line}`: {why}. "
+            'torch.compile(model, backend="torchfast_export") exports the parts around such a place'
+        ) from error
+
+
+def _lift_constants(traced: fx.GraphModule, names: dict[int, str]) -> dict[fx.Node, str]:
+    """A small `torch.tensor(...)` in the code is written out. Any other tensor becomes an input."""
+    lifted: dict[int, fx.Node] = {}
+    for node in traced.graph.find_nodes(op="get_attr"):
+        tensor = operator.attrgetter(node.target)(traced)
+        if not isinstance(tensor, Tensor):
+            user, kind = next(iter(node.users)).target, type(tensor).__name__
+            raise ValueError(f"cannot capture the model: {user} takes a {kind}")
+        is_literal = all(user.target is aten.lift_fresh_copy.default for user in node.users)
+        if is_literal and tensor.numel() <= _LARGEST_LITERAL and 0 not in tensor.shape[:-1]:
+            node.op, node.target, node.args = "call_function", torch.tensor, (tensor.tolist(),)
+            node.kwargs = {"dtype": tensor.dtype, "device": tensor.device}
+        elif (first := lifted.setdefault(id(tensor), node)) is not node:
+            node.replace_all_uses_with(first)
+        node.meta["val"] = tensor
+    return {node: names.get(key, "a constant") for key, node in lifted.items()}
+
+
+def _tidy(graph: fx.Graph) -> None:
+    """Drops the aliases that autograd makes of what it saves, and the profiler's marks."""
+    steps: list[Any] = [node for node in graph.nodes if node.op == "call_function"]
+    reshaped = {n.args[0] for n in steps if torch.Tag.inplace_view in getattr(n.target, "tags", ())}
+    for node in reversed(steps):
+        if node.target in _ALIASES and reshaped.isdisjoint((node, node.args[0])):
+            node.replace_all_uses_with(node.args[0])
+        is_idle = (
+            node.target in (*_ALIASES, operator.getitem)
+            or getattr(node.target, "namespace", "") == "profiler"
+        )
+        if is_idle and not node.users:
+            graph.erase_node(node)
+        elif not (is_operator(node.target) or node.target in (operator.getitem, torch.tensor)):
+            raise ValueError(f"cannot capture the model: {node.target} is no plain operator")
