@@ -30,7 +30,8 @@ def milliseconds(seconds):
 
 def rows(results):
     for result in results["benchmarks"]:
-        info, ours = result["extra_info"], result["stats"]["median"]
+        info = result["extra_info"]
+        ours = info.get("seconds", result["stats"]["median"])
         for position, (peer, theirs) in enumerate(info["peers"].items()):
             yield {
                 "Work": info["work"],

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from torchfast import data as data
     from torchfast import graph as graph
     from torchfast import loop as loop
+    from torchfast import train as train
     from torchfast.graph import export_graphs
 
 __version__ = "0.1.0"

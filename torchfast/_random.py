@@ -26,3 +26,12 @@ def set_state(state: Mapping[str, Any]) -> None:
     torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
     if state["mps"] is not None and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])
+
+
+def seed(value: int) -> None:
+    """Quick enough for every step, which `torch.manual_seed` is not."""
+    random.seed(value)
+    np.random.seed(value)
+    torch.default_generator.manual_seed(value)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(value)

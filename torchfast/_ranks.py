@@ -39,6 +39,15 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
+def total(*numbers: float) -> list[float]:
+    """Each number, summed over the ranks."""
+    if world_size() == 1:
+        return list(numbers)
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    dist.all_reduce(sums := torch.tensor(numbers, dtype=torch.float64, device=device))
+    return sums.tolist()
+
+
 @contextmanager
 def together() -> Iterator[None]:
     """The ranks wait for each other at the end. If one has failed, all raise."""

@@ -34,7 +34,15 @@ def test_every_link_leads_somewhere():
 
 def test_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    packages = torchfast, torchfast.ema, torchfast.graph, torchfast.loop, torchfast.data, yolov5
+    packages = (
+        torchfast,
+        torchfast.ema,
+        torchfast.graph,
+        torchfast.loop,
+        torchfast.data,
+        torchfast.train,
+        yolov5,
+    )
     assert [name for package in packages for name in package.__all__ if name not in text] == []
 
 

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torchfast.cli import data, flops, graph, info
+from torchfast.cli import data, flops, graph, info, train
 
-_COMMANDS = {"info": info, "flops": flops, "graph": graph, "data": data}
+_COMMANDS = {"info": info, "flops": flops, "graph": graph, "data": data, "train": train}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +18,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     try:
         _COMMANDS[options.command].run(options)
-    except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
+    except (ValueError, TypeError, OSError, ImportError, RuntimeError, ArithmeticError) as error:
         print(f"torchfast {options.command}: {error}", file=sys.stderr)
+        if options.command == "train" and error.__cause__:  # the worker's traceback
+            print(error.__cause__, file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
     return 0

@@ -1,0 +1,111 @@
+"""TrainerDesc."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torchfast import _checks
+from torchfast._config import Config
+from torchfast.train.options import Copy, Counters, Dump, Ema
+
+_PADDLE = {
+    "multitrainer": "hogwild",
+    "distmultitrainer": "data_parallel",
+    "pipelinetrainer": "pipeline",
+    "psgputrainer": "sharded_tables",
+    "heterxputrainer": "host_tables",
+    "heterpipelinetrainer": "host_pipeline",
+}
+_PIPELINES = "pipeline", "host_pipeline"
+_WHOLE_MODEL = "hogwild", "data_parallel", "sharded_tables", "host_tables"
+_ONLY_FOR = {
+    "schedule": _PIPELINES,
+    "microbatches": _PIPELINES,
+    "devices": ("host_pipeline",),
+    "device": ("data_parallel", "pipeline", "sharded_tables", "host_tables"),
+    "find_unused_parameters": ("data_parallel", "sharded_tables"),
+    "checkpoint_period": (*_WHOLE_MODEL[1:], *_PIPELINES),
+    "counters": _WHOLE_MODEL,
+    "copy": _WHOLE_MODEL,
+    "scale_sparse_gradients": _WHOLE_MODEL,
+}
+_ONLY_IN_TRAINING = (
+    "ema",
+    "patience",
+    "checkpoint_dir",
+    "copy",
+    "scale_sparse_gradients",
+    "find_unused_parameters",
+)
+_MOST_WORKERS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerDesc(Config):
+    """How to run a job. docs/train.md explains each field."""
+
+    trainer: Literal[
+        "hogwild", "data_parallel", "pipeline", "sharded_tables", "host_tables", "host_pipeline"
+    ] = "data_parallel"
+    workers: int | None = None
+    threads: int | None = None
+    device: str | None = None
+    devices: tuple[str, ...] = ()
+    schedule: Literal["gpipe", "1f1b"] | None = None
+    microbatches: int | None = None
+    find_unused_parameters: bool = False
+
+    epochs: int = 1
+    seed: int = 0
+    infer: bool = False
+    ema: Ema | None = None
+    patience: int | None = None
+    checkpoint_dir: str | None = None
+    checkpoint_period: int | None = None
+    resume: bool = False
+
+    progress: bool = True
+    fetch: Mapping[str, str] = field(default_factory=dict, hash=False)
+    print_period: int = 100
+    debug: bool = False
+    check_nan: tuple[str, ...] = ()
+    dump: Dump | None = None
+
+    counters: Counters | None = None
+    scale_sparse_gradients: tuple[str, ...] = ()
+    copy: Copy | None = None
+
+    def __post_init__(self) -> None:
+        self._set("trainer", _PADDLE.get(str(self.trainer).strip().lower(), self.trainer))
+        if isinstance(self.fetch, list | tuple):
+            self._set("fetch", {name: name for name in self.fetch})
+        super().__post_init__()
+        self._require_positive(
+            "workers",
+            "threads",
+            "microbatches",
+            "epochs",
+            "patience",
+            "checkpoint_period",
+            "print_period",
+        )
+        _checks.integer("seed", self.seed)
+        _checks.real("workers", self.workers or 1, 1, _MOST_WORKERS)
+        for name, trainers in _ONLY_FOR.items():
+            if getattr(self, name) and self.trainer not in trainers:
+                raise ValueError(
+                    f"{self.trainer} cannot honour {name}, which is for {', '.join(trainers)}"
+                )
+        for name in _ONLY_IN_TRAINING if self.infer else ():
+            if getattr(self, name):
+                raise ValueError(f"{name} has no meaning with infer")
+        if self.infer and self.epochs > 1:
+            raise ValueError("infer makes one pass, so epochs must be 1")
+        if (self.resume or self.checkpoint_period) and not self.checkpoint_dir:
+            raise ValueError("resume and checkpoint_period need a checkpoint_dir")
+        if self.trainer == "host_tables" and (self.workers or 1) > 1:
+            raise ValueError("host_tables runs in one worker; sharded_tables takes several")
+        if self.devices and (
+            self.devices[0].lower() != "cpu" or self.workers not in (None, len(self.devices))
+        ):
+            raise ValueError("devices must name one device for each worker, and cpu first")

@@ -1,0 +1,1 @@
+"""Options, as hooks that a hand-written loop can call too."""

@@ -1,0 +1,94 @@
+"""What a user hands over, and what comes back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchfast import _text
+from torchfast._modules import (
+    all_tensors,
+    copy_model,
+    require_initialised,
+    require_module,
+    wrapped_child,
+)
+from torchfast.flops.reach import owner_of
+from torchfast.train.desc import TrainerDesc
+
+
+class Job(NamedTuple):
+    model: nn.Module
+    optimizer: Any
+    loss: Any
+    data: Any
+    validation: Any
+    scheduler: Callable[[Optimizer], Any] | None
+    hooks: Sequence[Callable[[nn.Module], Any]]
+
+    def check(self, desc: TrainerDesc) -> None:
+        require_module(self.model)
+        require_initialised(self.model)
+        if any(map(wrapped_child, self.model.modules())):
+            raise TypeError("give fit the plain model, without DDP or torch.compile around it")
+        for name in ("data", "validation"):
+            data = getattr(self, name)
+            readable = callable(data) or hasattr(data, "__iter__") or hasattr(data, "__getitem__")
+            if isinstance(data, Iterator) or not (readable or (data is None and name != "data")):
+                raise TypeError(
+                    f"{name} must be batches that can be read again, or a function (rank, ranks) "
+                    f"that returns them, not a {type(data).__name__}"
+                )
+        if not all(callable(factory) for factory in (self.scheduler or repr, *self.hooks)):
+            raise TypeError("give functions that make them: scheduler(optimizer), hook(model)")
+        if desc.infer:
+            if self.validation is not None or self.scheduler:
+                raise ValueError("validation and scheduler have no meaning with infer")
+            return
+        if not isinstance(self.optimizer, Optimizer) or not callable(self.loss):
+            raise TypeError("training needs a torch optimizer, and a loss(output, target)")
+        own = set(self.model.parameters())
+        if not all(p in own for group in self.optimizer.param_groups for p in group["params"]):
+            raise ValueError("the optimizer has parameters that are not the model's")
+        if self.scheduler and desc.trainer == "hogwild":
+            raise ValueError("hogwild cannot honour a scheduler: its workers have no common step")
+
+    def copied(self) -> "Job":
+        holder: Any = nn.Module()
+        holder.model, holder.optimizer, holder.loss = self[:3]
+        holder = copy_model(holder)
+        if not set(all_tensors(self.model)).isdisjoint(all_tensors(owner_of(holder.loss))):
+            raise ValueError(
+                "the loss uses the model, but fit trains a copy; let the model return that term"
+            )
+        return self._replace(model=holder.model, optimizer=holder.optimizer, loss=holder.loss)
+
+
+@dataclass(frozen=True)
+class Result:
+    state_dict: dict[str, Any] = field(repr=False)  # of the whole model, on the CPU
+    ema_state_dict: dict[str, Any] | None = field(repr=False)
+    counters: dict[str, Tensor] = field(repr=False)  # by table: (rows, 2), shows and clicks
+    outputs: list[Any] = field(repr=False)  # with infer and no dump: the model's, for each batch
+    losses: tuple[float, ...]  # the mean of each epoch
+    validation_losses: tuple[float, ...]
+    samples_per_second: float
+    flops_per_second: float | None  # None if the model cannot be counted
+
+    def to_dict(self) -> dict[str, Any]:
+        """The figures, without the tensors."""
+        return {
+            name: getattr(self, name) for name, f in self.__dataclass_fields__.items() if f.repr
+        }
+
+    def __str__(self) -> str:
+        validation = self.validation_losses or [None] * len(self.losses)
+        rows = [(n, *pair) for n, pair in enumerate(zip(self.losses, validation, strict=True), 1)]
+        title = speed(self.samples_per_second, self.flops_per_second)
+        return _text.table(("Epoch", "Loss", "Validation loss"), rows, title) if rows else title
+
+
+def speed(samples: float, flops: float | None) -> str:
+    return f"{samples:,.0f} samples/s" + ("" if flops is None else f", {flops / 1e9:,.2f} GFLOP/s")

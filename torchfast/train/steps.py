@@ -1,0 +1,155 @@
+"""The one loop."""
+
+from dataclasses import asdict, dataclass, field
+from itertools import islice, zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchfast import _random, _ranks
+from torchfast._internals import tree_map, tree_map_only
+from torchfast.loop import EarlyStopping
+from torchfast.train.assembly import Parts
+from torchfast.train.batches import Feed, seed_of
+from torchfast.train.hooks.base import Step
+from torchfast.train.job import Result
+from torchfast.train.meter import Meter
+from torchfast.train.strategies.base import Share, Stopwatch
+
+
+@dataclass
+class Position:
+    epoch: int = 0
+    batch: int = 0  # within the epoch
+    number: int = 0  # of all epochs
+    loss_sum: Any = 0.0  # this and the next: of this rank, in this epoch
+    samples: int = 0
+    losses: list[float] = field(default_factory=list)
+    validation_losses: list[float] = field(default_factory=list)
+
+
+class Loop:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._desc, self._strategy = parts, parts.desc, parts.strategy
+        self._at, self._outputs = Position(), list[Any]()
+        self._stateful = [*parts.hooks, *filter(None, [parts.scheduler])]
+        if parts.checkpoints and (saved := parts.checkpoints.load()):
+            if len(saved["states"]) != len(self._stateful):
+                raise ValueError("the checkpoint is of a run with other options or hooks")
+            self._at = Position(**saved["position"])
+            for part, state in zip(self._stateful, saved["states"], strict=True):
+                part.load_state_dict(state)
+        _ranks.total(0)  # no hogwild worker may step while another still loads
+
+    def run(self) -> Result:
+        parts, at = self._parts, self._at
+        with parts.stack, Meter(parts) as meter:
+            while at.epoch < self._desc.epochs and not self._should_stop():
+                meter.begin_epoch(at.epoch, at.batch)
+                self._epoch(meter)
+                at.losses += _mean(at.loss_sum, at.samples)
+                meter.end_epoch()
+                if parts.validation:
+                    at.validation_losses += self._validate(parts.validation)
+                at.epoch, at.batch, at.loss_sum, at.samples = at.epoch + 1, 0, 0.0, 0
+                self._save()
+        _ranks.total(0)
+        return Result(
+            self._strategy.whole(self._strategy.module),
+            self._strategy.whole(parts.ema.ema) if parts.ema else None,
+            parts.counter.counts if parts.counter else {},
+            self._gathered_outputs(),
+            tuple(at.losses),
+            tuple(at.validation_losses),
+            *meter.rates(),
+        )
+
+    def _should_stop(self) -> bool:
+        stopper = EarlyStopping(self._desc.patience, mode="min")
+        return any(
+            stopper(*entry) for entry in enumerate(self._at.validation_losses or self._at.losses)
+        )
+
+    def _epoch(self, meter: Meter) -> None:
+        parts, at, desc = self._parts, self._at, self._desc
+        self._strategy.module.train(not desc.infer)
+        shares = islice(
+            self._strategy.shares(parts.data.epoch(at.epoch), parts.data.is_own), at.batch, None
+        )
+        watch = Stopwatch(desc.debug)
+        with torch.set_grad_enabled(not desc.infer):
+            for share in shares:
+                at.batch, at.number = at.batch + 1, at.number + 1
+                values = self._step(share, watch)
+                if share.size and values["loss"] is not None:
+                    at.loss_sum += values["loss"].detach().float() * share.size
+                    at.samples += share.size
+                if desc.infer and not desc.dump:
+                    kept = values["output"] if share.size else None
+                    self._outputs.append(tree_map_only(Tensor, Tensor.cpu, kept))
+                meter.add(share)
+                if desc.checkpoint_period and at.number % desc.checkpoint_period == 0:
+                    self._save()
+                watch = Stopwatch(desc.debug)
+
+    def _step(self, share: Share, watch: Stopwatch) -> dict[str, Any]:
+        parts, strategy, number = self._parts, self._strategy, self._at.number
+        _random.seed(seed_of("step", self._desc.seed, _ranks.rank(), number))
+        share = share._replace(batch=strategy.prepare(share.batch, parts.criterion))
+        step = Step(
+            number, dict(share.batch.values), share.size, share.total, watch.seconds, strategy.lock
+        )
+        watch.lap("reading")
+        if parts.optimizer:
+            parts.optimizer.zero_grad()
+        for hook in parts.hooks:
+            hook.before_batch(step)
+        step.values.update(strategy.run(share, parts.criterion, watch))
+        for hook in parts.hooks:
+            hook.before_step(step)
+        if parts.optimizer:
+            parts.optimizer.step()
+            if parts.scheduler:
+                parts.scheduler.step()
+            watch.lap("step")
+        if parts.ema:
+            strategy.average(parts.ema)
+            watch.lap("EMA")
+        for hook in parts.hooks:
+            hook.after_step(step)
+        return step.values
+
+    @torch.no_grad()
+    def _validate(self, feed: Feed) -> list[float]:
+        strategy, criterion, total, samples = self._strategy, self._parts.criterion, 0.0, 0
+        strategy.module.eval()
+        for share in strategy.shares(feed.epoch(0), feed.is_own):
+            share = share._replace(batch=strategy.prepare(share.batch, criterion))
+            loss = strategy.run(share, criterion, Stopwatch(False))["loss"]
+            if share.size and loss is not None:
+                total, samples = total + float(loss) * share.size, samples + share.size
+        if not (mean := _mean(total, samples)):
+            raise ValueError("the validation data has no batches")
+        return mean
+
+    def _save(self) -> None:
+        if self._parts.checkpoints:
+            states = [part.state_dict() for part in self._stateful]
+            self._parts.checkpoints.save({"position": asdict(self._at), "states": states})
+
+    def _gathered_outputs(self) -> list[Any]:
+        by_batch = zip_longest(*_ranks.gather(self._outputs))
+        pieces = [[piece for piece in batch if piece is not None] for batch in by_batch]
+        if self._strategy.lock or self._parts.data.is_own:  # each rank had whole batches
+            return [piece for batch in pieces for piece in batch]
+        return [
+            tree_map(lambda *x: torch.cat(x) if getattr(x[0], "ndim", 0) else x[0], *batch)
+            for batch in pieces
+        ]
+
+
+def _mean(total: Any, samples: int) -> list[float]:
+    """Over all ranks; empty if none had a loss."""
+    total, count = _ranks.total(float(total), samples)
+    return [total / count] if count else []
