@@ -1,9 +1,10 @@
-"""The private parts of torch on which watching a model's operators rests.
+"""The private parts of torch that several packages need, mostly to watch operators.
 
 torch documents dispatch modes and pytrees as its extension points, but under private names.
 """
 
 import functools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,20 @@ __all__ = ["OperatorMode", "tree_map", "tree_map_only", "unwatched"]
 
 
 _UPDATE_STATISTICS = {f"aten::{maker}_batch_norm" for maker in ("native", "cudnn", "miopen")}
+
+
+schema_of = operator.attrgetter("_schema")  # an operator's name, its arguments, and what it writes
+
+
+def qualified_name(op: Any, default: Any) -> Any:
+    """As "library::name", for an operator, one of its overloads, or a `custom_op`."""
+    packet = getattr(getattr(op, "_opoverload", op), "overloadpacket", op)
+    return getattr(packet, "_qualified_op_name", default)
+
+
+def leave_out_of_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    """DDP has no public way to skip parameters."""
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = names
 
 
 class OperatorMode(TorchDispatchMode):

@@ -77,9 +77,13 @@ def on_two_ranks(folder):
     assert model.weight.grad == 1 and y.is_parallel(wrapped) and y.de_parallel(wrapped) is model
 
 
-def test_ranks_wait_for_rank_0_but_not_for_its_failure(tmp_path):
+def test_ranks_wait_for_rank_0_but_not_for_its_failure(tmp_path, monkeypatch):
     in_ranks(2, on_two_ranks, tmp_path)
-    with y.torch_distributed_zero_first(-1), pytest.raises(RuntimeError, match="process group"):
+    with y.torch_distributed_zero_first(-1):
+        assert not y.is_parallel(y.smart_DDP(nn.Linear(1, 1)))
+    for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"):
+        monkeypatch.setenv(name, "1")
+    with pytest.raises(RuntimeError, match="have not joined"):
         y.smart_DDP(nn.Linear(1, 1))
 
 

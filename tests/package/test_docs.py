@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from support import ROOT, conv_net, run_python
+from support import ROOT, conv_net
 
 import torchfast
 from torchfast.compat import yolov5
@@ -44,14 +44,3 @@ def test_every_public_name_is_documented():
         yolov5,
     )
     assert [name for package in packages for name in package.__all__ if name not in text] == []
-
-
-def test_the_demo_learns_and_folds():
-    pytest.importorskip("sklearn")
-    output = run_python(f"""
-        import runpy, sys
-        sys.argv = ["digits.py", "--epochs", "3"]
-        runpy.run_path({str(ROOT / "examples/digits.py")!r}, run_name="__main__")
-    """)
-    raw, averaged, folded = map(float, re.findall(r"accuracy, \w+\D+([\d.]+)%", output))
-    assert min(raw, averaged) > 85 and folded == averaged

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import _SpectralNorm
 
 from torchfast import _text
 from torchfast._modules import copy_model, like
+from torchfast.ema.internals import is_spectral_vector
 from torchfast.ema.slots import Slot, slots_of
 from torchfast.ops.memory import is_plain
 
@@ -76,10 +76,7 @@ def _default_rule(slot: Slot, trainable_only: bool) -> str:
     if trainable_only and not slot.tensor.requires_grad:
         return SHARE
     # The average of spectral norm's unit vectors is no unit vector.
-    is_hooked_vector = (
-        slot.key[-2:] in ("_u", "_v") and f"{slot.key[:-2]}_orig" in slot.owner._parameters
-    )
-    return COPY if is_hooked_vector or isinstance(slot.owner, _SpectralNorm) else AVERAGE
+    return COPY if is_spectral_vector(slot.owner, slot.key) else AVERAGE
 
 
 def _chosen_rules(slots: dict[str, Slot], policy: Policy) -> dict[int, str]:

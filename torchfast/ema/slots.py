@@ -8,6 +8,7 @@ from torch.jit import ScriptModule
 
 from torchfast import _text
 from torchfast._modules import wrapped_child
+from torchfast.ema.internals import is_persistent
 from torchfast.ops.watch import Seen
 
 
@@ -33,7 +34,7 @@ def slots_of(model: nn.Module, seen: Seen | None = None) -> dict[str, Slot]:
             )
         for table in ("_parameters", "_buffers"):
             for key, tensor in seen.table(module, table).items():
-                if tensor is not None and key not in module._non_persistent_buffers_set:
+                if tensor is not None and is_persistent(module, key):
                     slots[prefix + key] = Slot(module, table, key, tensor)
         inner = wrapped_child(module)
         for key, child in seen.table(module, "_modules").items():

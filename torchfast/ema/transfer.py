@@ -68,7 +68,7 @@ def lent(average: nn.Module, model: nn.Module, recipe: Recipe) -> Iterator[None]
         for module in {slot.owner for slot, _ in pairs}:
             _on_loan[module] = copies
             stack.callback(_on_loan.pop, module, None)
-            stack.enter_context(module._register_state_dict_hook(_detach_state))
+            stack.enter_context(module.register_state_dict_post_hook(_detach_state))
         _write(model, pairs)
         yield
 

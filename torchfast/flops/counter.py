@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from torchfast import _internals
-from torchfast._internals import OperatorMode, operands, written_by
+from torchfast._internals import OperatorMode, operands, schema_of, written_by
 from torchfast.flops import fused, rules
 from torchfast.flops.ledger import Ledger
 from torchfast.flops.shapes import META, REMEMBERED, Shapes, from_outline, outline_of
@@ -37,7 +37,7 @@ class Operators(OperatorMode):
         return result
 
     def _count(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        name = op._schema.name
+        name = schema_of(op).name
         rule = self._user_rules.get(name) or rules.built_in_rule(op)
         if rule is rules.free:
             return
@@ -149,7 +149,7 @@ class Functions(TorchFunctionMode):
 
 def _is_torchs(func: Any) -> bool:
     """False for another library's operator that only shares a name."""
-    name = getattr(func, "_qualified_op_name", f"{getattr(func, 'namespace', 'aten')}::")
+    name = _internals.qualified_name(func, f"{getattr(func, 'namespace', 'aten')}::")
     return name.startswith(("aten::", "higher_order::"))
 
 

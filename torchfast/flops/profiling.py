@@ -2,7 +2,7 @@
 
 import statistics
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -67,33 +67,47 @@ def _cells(row: ProfileRow) -> list[object]:
 
 def profile(
     input: Tensor | tuple[Any, ...] | list[Any],
-    ops: Callable[..., Any] | Sequence[Callable[..., Any]],
+    ops: Callable[..., Any] | Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
     n: int = 10,
     device: torch.device | str | int | None = None,
+    *,
+    backward: bool = True,
 ) -> Profile:
     """Measures each module or function on each input, `n` times after a warm-up.
 
-    A list is several inputs, and a tuple the arguments of one. Modules are measured as copies, on
-    `device` or else that of the input; compiled ones stay where they are.
-    An op that fails gets a row with its error.
+    A list is several inputs, and a tuple the arguments of one; a dict of ops names them. Modules
+    are measured as copies, on `device` or else that of the input; compiled ones stay where they
+    are. An op that fails gets a row with its error. Without `backward`, no gradient is recorded.
     """
     n = _checks.integer("n", n, 1)
     place = None if device is None else torch.device(device)
     examples = [Example.of(each) for each in (input if isinstance(input, list) else [input])]
-    several = isinstance(ops, list | tuple | nn.ModuleList)
-    functions: list[Any] = list(ops) if several else [ops]  # type: ignore[arg-type]
     rows = []
     for example in examples:
-        for op in functions:
-            kind = type(unwrap(op) if isinstance(op, nn.Module) else op)
-            name = "compiled " * is_compiled(op) + getattr(op, "__name__", kind.__name__)
+        for name, op in _named(ops):
             row = ProfileRow(name, _shapes(example))
             try:
-                with torch.inference_mode(False), borrowed(nn.Module(), eager=False):
+                with (
+                    torch.inference_mode(False),
+                    torch.set_grad_enabled(backward),
+                    borrowed(nn.Module(), eager=False),
+                ):
                     rows.append(_measure(row, op, example, n, place))
             except Exception as error:
                 rows.append(replace(row, error=_text.brief(error)))
     return Profile(tuple(rows))
+
+
+def _named(ops: Any) -> list[tuple[str, Any]]:
+    def name(op: Any) -> str:
+        kind = type(unwrap(op) if isinstance(op, nn.Module) else op)
+        return "compiled " * is_compiled(op) + getattr(op, "__name__", kind.__name__)
+
+    if isinstance(ops, Mapping):
+        return list(ops.items())
+    return [
+        (name(op), op) for op in (ops if isinstance(ops, list | tuple | nn.ModuleList) else [ops])
+    ]
 
 
 def _shapes(value: Any) -> Shapes:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from torchfast import _checks
-from torchfast._internals import operands
+from torchfast._internals import operands, qualified_name, schema_of
 
 Cost = tuple[int, int]
 Rule = Callable[[Any, Any, Any], Cost]
@@ -173,7 +173,7 @@ def built_in_rule(op: Any) -> Rule | None:
     name = name if name.endswith("__") else name.removesuffix("_")
     if name in _BUILT_IN:
         return _BUILT_IN[name]
-    takes_tensors = any("Tensor" in str(a.type) and not a.is_out for a in op._schema.arguments)
+    takes_tensors = any("Tensor" in str(a.type) and not a.is_out for a in schema_of(op).arguments)
     if op.is_view or torch.Tag.inplace_view in op.tags or not takes_tensors:
         return free
     packet = getattr(torch.ops.aten, name, op.overloadpacket)
@@ -198,8 +198,7 @@ def register_flop_rule(target: Any, rule: Callable[..., int | Cost]) -> Removabl
     returned has `remove()`, and is a context manager.
     """
     if not (isinstance(target, type) and issubclass(target, nn.Module)):
-        name = getattr(getattr(target, "_opoverload", target), "overloadpacket", target)
-        target = getattr(name, "_qualified_op_name", name)
+        target = qualified_name(target, target)
         if not isinstance(target, str) or "::" not in target:
             raise TypeError(f"target must be a module class or an operator, not {target!r}")
     if not callable(rule):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchfast._internals import operands, tree_map_only
+from torchfast._internals import operands, schema_of, tree_map_only
 from torchfast._running import clear_caches
 
 META = torch.device("meta")
@@ -59,7 +59,7 @@ _results: dict[Any, Any] = {}
 
 
 def _on_meta(op: Any, args: Any, kwargs: Any) -> Any:
-    schema = op._schema
+    schema = schema_of(op)
     in_place = schema.is_mutable and schema.name.endswith("_") and not kwargs.get("out")
     if op.is_view or torch.Tag.inplace_view in op.tags or schema.is_mutable > in_place:
         return op(*args, **kwargs)
@@ -96,7 +96,7 @@ class Shapes:
     def _run(self, op: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         tensors = operands(*args, *kwargs.values())
         real = [tensor for tensor in tensors if not tensor.is_meta]
-        name = op._schema.name
+        name = schema_of(op).name
         if op.is_view or name == "aten::_pack_padded_sequence":  # which reads its real lengths
             return op(*args, **kwargs)
         if tensors and not real:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfast._internals import operands
+from torchfast._internals import operands, schema_of
 from torchfast.ops.memory import is_plain
 
 
@@ -26,7 +26,7 @@ class Undo:
 
     def after(self, op: Any, result: Any) -> list[torch.UntypedStorage]:
         """Returns the memory that the operator allocated."""
-        if op.is_view or op._schema.is_mutable or "unsafe_" in op._schema.name:
+        if op.is_view or schema_of(op).is_mutable or "unsafe_" in schema_of(op).name:
             return []
         storages = [tensor.untyped_storage() for tensor in operands(result) if is_plain(tensor)]
         self._fresh.update(storages)

@@ -1,4 +1,7 @@
-"""Turns a layer whose weight is computed into one that stores it."""
+"""Turns a layer whose weight is computed into one that stores it.
+
+This is also where folding reads a module's tables of hooks, which torch keeps private.
+"""
 
 import copy
 from collections.abc import Callable
@@ -99,6 +102,16 @@ def transposed_groups(layer: Any) -> int:
     return layer.groups if vars(layer).get("transposed") else 0
 
 
+def user_hooks(module: nn.Module) -> tuple[bool, bool]:
+    """Whether it has hooks before its forward, but for those of its weight; and after it."""
+    before = module._forward_pre_hooks.values()
+    return any(not isinstance(hook, WEIGHT_HOOKS) for hook in before), bool(module._forward_hooks)
+
+
+def drop_forward_hooks(module: nn.Module) -> None:
+    module._forward_hooks.clear()
+
+
 def has_user_hooks(module: nn.Module, on_input: bool = True) -> bool:
     """Whether a hook, the module's own or a global one, sees its output, or if asked its input."""
     everywhere = torch.nn.modules.module
@@ -108,4 +121,4 @@ def has_user_hooks(module: nn.Module, on_input: bool = True) -> bool:
         return False
     if module._backward_hooks or module._backward_pre_hooks or everywhere._global_forward_pre_hooks:
         return True
-    return any(not isinstance(hook, WEIGHT_HOOKS) for hook in module._forward_pre_hooks.values())
+    return user_hooks(module)[0]

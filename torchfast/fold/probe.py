@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchfast.fold.plain import stand_in
+from torchfast.fold.plain import drop_forward_hooks, stand_in
 
 CONVS = (
     nn.Conv1d,
@@ -40,7 +40,7 @@ class Norm(NamedTuple):
 def _specimen(module: nn.Module) -> Any:
     twin = stand_in(module, _to_float64)
     twin.training = False
-    twin._forward_hooks.clear()
+    drop_forward_hooks(twin)
     twin._modules = {name: child and _specimen(child) for name, child in module._modules.items()}
     return twin
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchfast._internals import OperatorMode, operands, tree_map_only, written_by
 from torchfast._modules import all_tensors
 from torchfast._running import Example, borrowed, tensors_in
-from torchfast.fold.plain import WEIGHT_HOOKS, is_computed
+from torchfast.fold.plain import is_computed, user_hooks
 from torchfast.fold.probe import LAYERS, NORMS, is_exactly
 from torchfast.ops.memory import is_plain
 
@@ -104,12 +104,10 @@ class Record(OperatorMode):
         for module in self._model.modules():
             if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
                 continue
-            before = [
-                h for h in module._forward_pre_hooks.values() if not isinstance(h, WEIGHT_HOOKS)
-            ]
-            if before or module._forward_hooks:
+            before, after = user_hooks(module)
+            if before or after:
                 yield module.register_forward_hook(
-                    partial(self._show_to_hooks, bool(module._forward_hooks)), with_kwargs=True
+                    partial(self._show_to_hooks, after), with_kwargs=True
                 )
             if before:
                 yield module.register_forward_pre_hook(
@@ -208,7 +206,7 @@ class Record(OperatorMode):
         if (
             name in _MOVES
             and op.namespace == "aten"
-            and op._overloadname != "dtype"
+            and not op.name().endswith(".dtype")
             and not written
         ):
             step.move = op, *tree_map_only(Tensor, self._value, (args, kwargs))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from torchfast._internals import tree_map_only
+from torchfast._internals import schema_of, tree_map_only
 from torchfast._running import Example
 from torchfast.graph.internals import storage_id
 from torchfast.graph.program import (
@@ -66,7 +66,7 @@ def training_graphs(model: nn.Module, example: Example) -> tuple[Graph, Graph, i
 def _draws(node: Any) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    given = dict(zip((a.name for a in node.target._schema.arguments), node.args, strict=False))
+    given = dict(zip((a.name for a in schema_of(node.target).arguments), node.args, strict=False))
     if "attention" in str(node.target):  # its backward pass is told the seed
         return "backward" not in str(node.target) and bool((given | node.kwargs).get("dropout_p"))
     return True

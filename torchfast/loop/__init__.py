@@ -7,7 +7,7 @@ from torchfast.loop.hub import hub_load
 from torchfast.loop.images import scale_images
 from torchfast.loop.layers import prune_, replace_classifier_, sparsity
 from torchfast.loop.optimizers import make_optimizer, parameter_groups
-from torchfast.loop.ranks import data_parallel, rank_zero_first
+from torchfast.loop.ranks import data_parallel, process_group, rank_zero_first
 from torchfast.loop.stopping import EarlyStopping
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "load_checkpoint",
     "make_optimizer",
     "parameter_groups",
+    "process_group",
     "prune_",
     "rank_zero_first",
     "replace_classifier_",

@@ -1,23 +1,40 @@
 """Data parallelism, on gloo and NCCL alike."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchfast import _checks, _ranks
 from torchfast._modules import require_module
 
-_NO_GROUP = "call torch.distributed.init_process_group() first, under torchrun"
+_NO_GROUP = "use `with torchfast.loop.process_group():` around this"
 
 
-def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
-    """DDP on the device that the model is on. `options` are DDP's."""
+@contextmanager
+def process_group(backend: str | None = None) -> Iterator[int]:
+    """Joins the other processes of torchrun, if it started this one, and yields the rank."""
+    with ExitStack() as stack:
+        if _ranks.is_under_torchrun() and not _ranks.is_distributed():
+            if backend != "gloo" and torch.cuda.is_available():
+                torch.cuda.set_device(_ranks.local_rank() % torch.cuda.device_count())
+                backend = backend or "cpu:gloo,cuda:nccl"
+            dist.init_process_group(backend or "gloo")
+            stack.callback(dist.destroy_process_group)
+        yield _ranks.rank()
+
+
+def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
+    """DDP, with its `options`, on the device that the model is on; in a lone process, the model."""
     require_module(model)
     if not _ranks.is_distributed():
-        raise RuntimeError(f"data parallelism needs a process group; {_NO_GROUP}")
+        if _ranks.is_under_torchrun():
+            raise RuntimeError(f"the processes have not joined; {_NO_GROUP}")
+        return model
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) == 1 and (device := devices.pop()).type != "cpu":
         options.setdefault("device_ids", [device])

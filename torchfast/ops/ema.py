@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchfast.ops import backends
+from torchfast.ops.internals import copy_all_, lerp_all_, version_of
 from torchfast.ops.memory import is_plain, overlapping, writing
 from torchfast.ops.rounding import dither, narrow, noise_key
 
@@ -177,7 +178,7 @@ class _ForeachEma:
         return plain and average.dtype == source.dtype and average.device == source.device
 
     def _current_versions(self) -> list[int]:
-        return [average._version for average, _ in self._large]
+        return [version_of(average) for average, _ in self._large]
 
     def _find_special_values(self) -> None:
         self._guarded, smooth = list(self._irregular), list[Pair]()
@@ -187,7 +188,7 @@ class _ForeachEma:
 
     def update(self, weight: float) -> None:
         if self._copies[0]:
-            torch._foreach_copy_(*self._copies)
+            copy_all_(*self._copies)
         for pair in self._conversions:
             blend_(*pair, 1)
         if weight in (0, 1):
@@ -201,7 +202,7 @@ class _ForeachEma:
         for pair in self._guarded:
             blend_(*pair, weight)
         if self._smooth[0]:
-            torch._foreach_lerp_(*self._smooth, weight)
+            lerp_all_(*self._smooth, weight)
         self._versions = self._current_versions()
 
 
@@ -223,7 +224,7 @@ class _Pack:
         torch.where(self._mask, new, old, out=old)  # an infinite average takes the source
         torch.eq(old, new, out=self._mask)
         torch.where(self._mask, old, new.sub_(old).mul_(weight).add_(old), out=new)
-        torch._foreach_copy_(self._averages, self._parts)
+        copy_all_(self._averages, self._parts)
 
 
 def _columns(pairs: list[Pair]) -> tuple[list[Tensor], list[Tensor]]:

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from torchfast.ops.internals import TORCH_LIBRARY
+
 if TYPE_CHECKING:
     from torchfast.ops._cpu import Device
 
@@ -60,7 +62,7 @@ def _parallel_for() -> int:
     """The address of torch_parallel_for, from torch's stable C interface, or 0."""
     try:
         # A lookup in torch's extension module also searches the libraries that it links.
-        function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+        function = ctypes.CDLL(TORCH_LIBRARY).torch_parallel_for
     except (OSError, AttributeError):
         return 0
     return ctypes.cast(function, ctypes.c_void_p).value or 0

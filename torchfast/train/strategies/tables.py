@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchfast import _ranks
-from torchfast._internals import tree_map_only
+from torchfast._internals import leave_out_of_ddp, tree_map_only
 from torchfast.train.batches import Batch
 from torchfast.train.hooks.tables import TABLES, tables_of
 from torchfast.train.strategies.base import Criterion, Share, Stopwatch, Strategy
@@ -71,8 +71,7 @@ class ShardedTables(DataParallel):
             ):
                 tensor.data = tensor.data[start : start + _rows_each(table)].clone()
             table.forward, table.is_idle = partial(_look_up, table), False
-        # DDP has no public way to leave parameters out.
-        vars(self.module)["_ddp_params_and_buffers_to_ignore"] = list(self._tables)
+        leave_out_of_ddp(self.module, list(self._tables))
         super().place(example, costs)
         if self._tables:
             self._mesh = dist.DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
