@@ -34,6 +34,8 @@ class Example(NamedTuple):
                 f"args must be a tensor or a tuple, not a {type(args).__name__}; "
                 "write (value,) for a single argument, or () and kwargs for named ones"
             )
+        if len(args) > 1 and not kwargs and all(type(size) is int for size in args):
+            raise TypeError(f"args is the shape {args}; give a tensor, as in torch.zeros{args}")
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"kwargs must be a dict, not a {type(kwargs).__name__}")
         return cls(args, dict(kwargs or {}))

@@ -89,3 +89,8 @@ def test_flex_attention_counts_and_a_double_backward_is_not_lost():
         count_flops(
             lambda x: torch.autograd.grad(gru(x)[0].sum(), x, create_graph=True), x, backward=True
         )
+
+
+def test_a_shape_in_place_of_a_tensor_is_explained():
+    with pytest.raises(TypeError, match=r"as in torch\.zeros\(1, 3\)"):
+        count_flops(nn.Linear(3, 3), (1, 3))

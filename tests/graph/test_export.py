@@ -163,6 +163,13 @@ def test_what_a_graph_would_get_wrong_is_refused(function, message, tmp_path):
         export_graphs(Calling(function), torch.ones(2, 3), directory=tmp_path)
 
 
+def test_an_encoder_with_a_padding_mask_exports(tmp_path):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, 0, batch_first=True), 1)
+    x, mask = torch.randn(1, 3, 8), {"src_key_padding_mask": torch.tensor([[False, False, True]])}
+    infer = graph.load(export_graphs(model, x, mask, directory=tmp_path)[0].path)
+    torch.testing.assert_close(infer(*infer.inputs_from(model, x, mask))[0], model(x, **mask))
+
+
 def test_keywords_keep_their_names_and_caches_their_values(tmp_path):
     table = functools.lru_cache(lambda: torch.arange(3))
     model, (x, a, b) = Calling(lambda y, a, b: y * a + b + table()), torch.randn(3, 2, 3)

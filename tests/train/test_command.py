@@ -79,6 +79,8 @@ def test_a_killed_run_resumes_to_what_torchrun_gives_without_a_break(tmp_path):
         ({"data": iter([])}, "can be read again"),
         ({"data": []}, "no batches"),
         ({"data": [(1, 2, 3)]}, "a batch must be"),
+        ({"data": torch.utils.data.DataLoader([1], collate_fn=print)}, "a batch must be"),
+        ({"loss": torch.nn.MSELoss(reduction="sum")}, "must be a mean"),
         ({"optimizer": None}, "needs a torch optimizer"),
         ({"model": torch.nn.Linear(1, 1)}, "not the model's"),
         ({"loss": lambda output, target: 1.0}, "not a tensor"),

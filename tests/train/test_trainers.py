@@ -43,6 +43,19 @@ def assert_matches(settings, job, reference=None):
     assert result.validation_losses[-1] == pytest.approx(torch.cat(each).mean().item())
 
 
+def assert_matches_with_class_weights(settings):
+    """Whole microbatches, and one rank's whole part, are ignored."""
+    model = jobs.sequential()["model"][:-2].append(nn.Linear(16, 2).double())
+    labels = torch.tensor([-1, -1, -1, -1, 0, 1, 1, -1])
+    job = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.5)}
+    job["loss"] = nn.CrossEntropyLoss(torch.tensor([1.0, 9]).double(), ignore_index=-1)
+    job["data"] = [(x, labels.roll(i)) for i, (x, _) in enumerate(jobs.batches([8] * 3))]
+    expected = jobs.by_hand(job | {"loss": lambda *pair: job["loss"](*pair)[None]}, 1)
+    result = fit(TrainerDesc(**settings), **job)
+    close(result.state_dict, dict(expected[0].state_dict()))
+    assert result.losses == pytest.approx(expected[2])
+
+
 def halving(optimizer):
     return torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
 
@@ -53,6 +66,8 @@ def all_match_the_plain_loop():
         job = jobs.sequential()
         outputs = fit(TrainerDesc(**settings, infer=True), job["model"], data=job["data"]).outputs
         close(outputs, [job["model"](x).detach() for x, _ in job["data"]])
+    for settings in SYNCHRONOUS[:3]:
+        assert_matches_with_class_weights(settings)
     for settings in SYNCHRONOUS[:2]:
         assert_matches(settings, jobs.sequential(sparse=True, optimizer=torch.optim.Adagrad))
         assert_matches(settings, jobs.bag())
@@ -95,7 +110,12 @@ def all_resume(folder):
         if "pipeline" not in settings["trainer"]:
             settings = settings | {"counters": {"tables": ["0"], "rare_below": 4, "rare_ratio": 2}}
         x, y = map(torch.cat, zip(*job["data"], strict=True))
-        job["data"] = DataLoader(TensorDataset(x, y), 12, shuffle=True)
+        job["data"] = DataLoader(
+            TensorDataset(x, y),
+            12,
+            shuffle=True,
+            generator=torch.Generator() if index % 2 else None,
+        )
         desc = TrainerDesc(**settings, epochs=3, ema=jobs.EMA)
         expected = fit(desc, **job)
         desc = dataclasses.replace(
@@ -103,7 +123,9 @@ def all_resume(folder):
         )
         with pytest.raises(ZeroDivisionError):
             fit(desc, **job, hooks=[lambda model: Crash(6)])
-        found = fit(desc, **job, hooks=[lambda model: Crash(4)])
+        found = fit(
+            dataclasses.replace(desc, check_nan=["loss"]), **job, hooks=[lambda model: Crash(4)]
+        )
         for name in ("state_dict", "ema_state_dict", "counters", "losses"):
             torch.testing.assert_close(
                 getattr(found, name), getattr(expected, name), rtol=0, atol=0
@@ -147,6 +169,11 @@ def options_across_ranks(folder):
     for settings in SYNCHRONOUS[:3]:
         with pytest.raises(FloatingPointError, match=r"in loss.* at batch 2 on rank 1"):
             fit(TrainerDesc(**settings, check_nan=["loss", "7.weight.grad"]), **job)
+
+    job = jobs.sequential()
+    job["model"][0].register_forward_hook(lambda table, ids, rows: rows + table.weight[:3])
+    with pytest.raises(ValueError, match=r"reads 0\.weight, which is sharded"):
+        fit(TrainerDesc(trainer="sharded_tables"), **job)
 
     dump = {"directory": folder, "fields": ["1", "output"], "tag": "stages"}
     fit(TrainerDesc(trainer="pipeline", dump=dump), **jobs.sequential())
@@ -196,6 +223,35 @@ def test_hogwild_reaches_the_same_loss_with_one_average(tmp_path, caplog):
     assert (
         0 < (shared.ema_state_dict["0.weight"] - shared.state_dict["0.weight"]).norm() < moved / 20
     )
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(jobs.batches())
+
+
+def test_streams_lose_no_batch():
+    job, once = jobs.sequential(), iter(jobs.batches())
+    expected = fit(TrainerDesc(), **job).state_dict
+    for data in (DataLoader(Stream(), None), lambda rank, ranks: once):
+        close(fit(TrainerDesc(), **job | {"data": data}).state_dict, expected)
+    once = iter(jobs.batches())
+    with pytest.raises(ValueError, match="no batches in epoch 2"):
+        fit(TrainerDesc(epochs=2), **job | {"data": data})
+
+
+def test_inference_sees_the_counts_of_training_and_frozen_layers_stay_frozen():
+    job, counters = jobs.sequential(extra=6), {"tables": ["0"], "cvm": True}
+    job["model"].append(nn.BatchNorm1d(1).double().eval())
+    result = fit(TrainerDesc(counters=counters), **job, validation=job["data"])
+    job["model"].load_state_dict(result.state_dict)
+    desc = TrainerDesc(infer=True, counters=counters)
+    assert fit(desc, **job, counters=result.counters).losses == pytest.approx(
+        result.validation_losses
+    )
+    assert job["model"][-1].num_batches_tracked == 0
+    with pytest.raises(ValueError, match="needs the counts"):
+        fit(desc, **job)
 
 
 def test_stages_are_balanced_and_keep_tied_layers_together():

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,8 +31,6 @@ def run(options: argparse.Namespace) -> None:
     folder = Path(options.out).expanduser()
     if not desc.infer:
         folder.mkdir(parents=True, exist_ok=True)  # it is better to fail now than after the run
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("torchfast").setLevel(logging.INFO)
     result = torchfast.train.fit(desc, **job)
     if os.environ.get("RANK", "0") == "0":
         print(result)

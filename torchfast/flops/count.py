@@ -121,8 +121,8 @@ def _count(
             output = example.run(unwrap(model) if isinstance(model, nn.Module) else model)
         if backward and not ledger.ran_backward:
             roots, gradients = backward_roots(list(tensors_in(output)))
-            with operators, functions:
-                torch.autograd.backward(roots, gradients)
+            with operators:
+                functions.run_backward(roots, gradients, {})
     return ledger
 
 

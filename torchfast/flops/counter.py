@@ -86,7 +86,7 @@ class Functions(TorchFunctionMode):
                 return _internals.transparent(func)(*args, **kwargs)
         if func is torch.autograd.backward or func is Tensor.backward:
             gradients = kwargs.pop("gradient", kwargs.pop("grad_tensors", None))
-            return self._run_backward(operands(args[0]), gradients, kwargs)
+            return self.run_backward(operands(args[0]), gradients, kwargs)
         if func in _COMMON and self._remembers and not torch.is_grad_enabled():
             return self._run_remembered(func, args, kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
@@ -99,7 +99,7 @@ class Functions(TorchFunctionMode):
             return result
         return func(*args, **kwargs)
 
-    def _run_backward(self, roots: list[Tensor], gradients: Any, kwargs: Any) -> None:
+    def run_backward(self, roots: list[Tensor], gradients: Any, kwargs: Any) -> None:
         ledger, before = self._ledger, self._ledger.in_backward
         ledger.in_backward = ledger.ran_backward = True
         try:  # a reentrant checkpoint, which runs within another pass, reads the gradients

@@ -56,7 +56,9 @@ class FlopReport(Flops):
                 )
         columns = len(header) - (not self.backward_macs)
         how = "from shapes" if self.method == "shapes" else "in a real run"
-        title = f"{self.flops / 1e9:,.3f} GFLOPs forward, counted {how}"
+        title = (
+            f"{self.flops / 1e9:,.{3 if self.flops >= 1e7 else 6}f} GFLOPs forward, counted {how}"
+        )
         if self.uncounted:
             title += f"; not counted: {_text.some(self.uncounted)}"
         return _text.table(header[:columns], (row[:columns] for row in rows), title)

@@ -49,7 +49,7 @@ def trace_run(model: nn.Module, example: Example, training: bool) -> Trace:
 
     def run(*_: Tensor) -> Any:
         supply = iter(fakes[len(state) :])
-        with _Guard():
+        with _Guard(), _without_fast_path():
             outputs = list(tensors_in(example.map(lambda _: next(supply)).run(model)))
         indices.extend(i for i, output in enumerate(outputs) if training and output.requires_grad)
         roots, wanted = [outputs[i] for i in indices], [t for t in leaves if t.requires_grad]
@@ -106,7 +106,7 @@ def _fake(tensor: Tensor, training: bool) -> Tensor:
 
 
 class _Guard(TorchFunctionMode):
-    """Sees to what a trace would get wrong. Its presence turns off the transformer's fast path."""
+    """Sees to what a trace would get wrong."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _SET_DATA:
@@ -117,6 +117,17 @@ class _Guard(TorchFunctionMode):
                 stack.callback(setattr, backend, "enabled", backend.enabled)
                 backend.enabled = False
             return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """The transformer's, which looks at the values of a mask."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
 
 
 @contextmanager

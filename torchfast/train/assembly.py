@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchfast import ModelEMA, _ranks, _text, count_flops
 from torchfast.train import checkpoints
 from torchfast.train.batches import Batch, Feed
+from torchfast.train.criterion import Criterion
 from torchfast.train.desc import TrainerDesc
 from torchfast.train.hooks.base import Hook
 from torchfast.train.hooks.dump import DumpHook
@@ -27,12 +27,13 @@ def make_ema(desc: TrainerDesc, module: nn.Module) -> ModelEMA | None:
     return ModelEMA(module, **desc.ema.to_dict()) if desc.ema else None
 
 
-def make_counter(desc: TrainerDesc, model: nn.Module, stack: ExitStack) -> CounterHook | None:
-    return (
-        stack.enter_context(CounterHook(model, **desc.counters.to_dict()))
-        if desc.counters
-        else None
-    )
+def make_counter(desc: TrainerDesc, job: Job, stack: ExitStack) -> CounterHook | None:
+    if not desc.counters:
+        return None
+    counter = stack.enter_context(CounterHook(job.model, **desc.counters.to_dict()))
+    if job.counters is not None:
+        counter.load_state_dict(job.counters)
+    return counter
 
 
 class Parts:
@@ -51,24 +52,26 @@ class Parts:
             None if job.validation is None else Feed(job.validation, *reader, desc.seed)
         )
 
-        first = next(self.data.epoch(0), None)
+        first = self.data.peek()
         example = next(filter(None, _ranks.gather(first) if self.data.is_own else [first]), None)
         if example is None:
             raise ValueError("the data has no batches")
+        # Such as a frozen BatchNorm, in a model that is otherwise in training mode.
+        self._resting = [m for m in job.model.modules() if job.model.training and not m.training]
+        self.set_mode(not desc.infer)
         costs = self._count(example)
         self.flops_per_sample = 2 * costs[""] / example.size if costs else None
         strategy.place(example, costs)
 
         self.optimizer = job.optimizer
-        if (
-            job.optimizer and strategy.device.type != "cpu"
-        ):  # loading moves the state to the weights
+        if job.optimizer and strategy.device.type != "cpu":  # this moves its state there
             job.optimizer.load_state_dict(job.optimizer.state_dict())
         if isinstance(job.loss, nn.Module):
             job.loss.to(strategy.wire)
         self.scheduler = job.scheduler(job.optimizer) if job.scheduler else None
         self.ema = make_ema(desc, strategy.module)  # before the hooks, which it would copy
-        self.counter = make_counter(desc, job.model, stack)
+        self.counter = make_counter(desc, job, stack)
+        self.criterion = Criterion(desc, job.loss, self.counter)
         if shared and isinstance(strategy, Hogwild):
             counts = list(self.counter.counts.values()) if self.counter else []
             strategy.adopt(shared, tensors_to_share(job.model, self.ema, counts))
@@ -78,16 +81,20 @@ class Parts:
         if desc.checkpoint_dir:
             self.checkpoints = checkpoints.Checkpoints(desc.checkpoint_dir, strategy, self.ema)
 
+    def set_mode(self, training: bool) -> None:
+        self._job.model.train(training)
+        self.strategy.module.train(training)
+        for module in self._resting:
+            module.training = False
+
     def _count(self, example: Batch) -> dict[str, int]:
         """The MACs of each module, or nothing: a model that cannot be counted can still run."""
         model, training = self._job.model, not self.desc.infer
         with ExitStack() as stack:
-            make_counter(self.desc, model, stack)  # it may widen the tables' rows
+            make_counter(self.desc, self._job, stack)  # it may widen the tables' rows
             device = next(model.parameters(), torch.empty(0)).device
             try:
-                report = count_flops(
-                    model.train(training), *example.to(device).example, backward=training
-                )
+                report = count_flops(model, *example.to(device).example, backward=training)
             except Exception as error:
                 log.warning("the model's FLOPs are unknown: %s", _text.brief(error))
                 return {}
@@ -111,23 +118,3 @@ class Parts:
                 seed=desc.seed,
                 **desc.dump.to_dict() | ({"mode": "append"} if resumes else {}),
             )
-
-    def criterion(self, output: Any, values: dict[str, Any]) -> Tensor | None:
-        """The mean loss of a batch."""
-        function = self._job.loss
-        weights: Any = values.get("weight")
-        if function is None or (self.desc.infer and values["target"] is None):
-            return None
-        loss = function(output, values["target"])
-        if not isinstance(loss, Tensor):
-            raise TypeError(f"the loss returned a {type(loss).__name__}, not a tensor")
-        is_raised = (
-            self.desc.counters and self.desc.counters.rare_below and self.strategy.module.training
-        )
-        if weights is None and not is_raised:
-            return loss.mean() if loss.ndim else loss
-        if not loss.ndim:
-            raise ValueError('weights need a loss for each sample, as with reduction="none"')
-        each = loss.reshape(len(loss), -1).mean(1)
-        weights = None if weights is None else torch.as_tensor(weights).reshape(len(each))
-        return (self.counter.weighted(each, weights) if self.counter else each * weights).mean()

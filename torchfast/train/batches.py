@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import torch
@@ -102,8 +102,19 @@ class Feed:
             raise ValueError("the DistributedSampler does not fit these workers; leave it out")
         self.is_own = callable(data) or is_sampled or isinstance(data, Loader)
         self._data, self._rank, self._ranks, self._seed = data, rank, ranks, seed
+        self._begun: Iterator[Batch] | None = None
+
+    def peek(self) -> Batch | None:
+        """The first batch, which epoch 0 will still yield."""
+        first = next(batches := self._read(0), None)
+        self._begun = chain([first] if first else [], batches)
+        return first
 
     def epoch(self, epoch: int) -> Iterator[Batch]:
+        begun, self._begun = self._begun, None
+        return begun if begun and epoch == 0 else self._read(epoch)
+
+    def _read(self, epoch: int) -> Iterator[Batch]:
         data = self._data
         if isinstance(data, Sequence):
             yield from map(Batch.of, data)
@@ -117,9 +128,11 @@ class Feed:
         for holder in (data, getattr(data, "sampler", None)):
             if holder is not None and hasattr(holder, "set_epoch"):
                 holder.set_epoch(epoch)
+            if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
+                generator.manual_seed(seed_of(words))
         items = iter(data)
         for index in count():
             _random.seed(seed_of(words, index))
-            if (item := next(items, None)) is None:
+            if (item := next(items, items)) is items:
                 return
             yield Batch.of(item)

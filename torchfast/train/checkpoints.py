@@ -36,6 +36,7 @@ class Checkpoints:
         self._optimizer = strategy.job.optimizer
         self._parameters = dict(strategy.module.named_parameters())
         self._layout = f"{strategy.desc.trainer} on {_ranks.world_size()} workers"
+        self._layout += f" by {type(self._optimizer).__name__}"
         self._layout += " with EMA" if ema else " without EMA"
 
     def _weights(self) -> list[tuple[str, str, Tensor]]:
@@ -70,6 +71,11 @@ class Checkpoints:
             "states": states,
             "groups": groups,
             "updates": updates,
+            "extra": {
+                k: v
+                for k, v in self._strategy.module.state_dict().items()
+                if not isinstance(v, Tensor)
+            },
             "rest": rest,
         }
         torch.save(storable(own), file := io.BytesIO())
@@ -131,6 +137,8 @@ class Checkpoints:
         )
         for group, saved in zip(self._optimizer.param_groups, own["groups"], strict=True):
             group.update(saved)
+        for name, value in own["extra"].items():
+            self._strategy.module.get_submodule(name.rpartition(".")[0]).set_extra_state(value)
         if self._ema:
             self._ema.updates = own["updates"]
         return own["rest"]

@@ -1,11 +1,12 @@
 """What a user hands over, and what comes back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
+from torch.utils.data import TensorDataset
 
 from torchfast import _text
 from torchfast._modules import (
@@ -27,6 +28,7 @@ class Job(NamedTuple):
     validation: Any
     scheduler: Callable[[Optimizer], Any] | None
     hooks: Sequence[Callable[[nn.Module], Any]]
+    counters: Mapping[str, Tensor] | None
 
     def check(self, desc: TrainerDesc) -> None:
         require_module(self.model)
@@ -36,19 +38,29 @@ class Job(NamedTuple):
         for name in ("data", "validation"):
             data = getattr(self, name)
             readable = callable(data) or hasattr(data, "__iter__") or hasattr(data, "__getitem__")
-            if isinstance(data, Iterator) or not (readable or (data is None and name != "data")):
+            if isinstance(data, Iterator | TensorDataset) or not (
+                readable or (data is None and name != "data")
+            ):
                 raise TypeError(
                     f"{name} must be batches that can be read again, or a function (rank, ranks) "
                     f"that returns them, not a {type(data).__name__}"
                 )
         if not all(callable(factory) for factory in (self.scheduler or repr, *self.hooks)):
             raise TypeError("give functions that make them: scheduler(optimizer), hook(model)")
+        if getattr(self.loss, "reduction", None) == "sum":
+            raise ValueError('the loss must be a mean; use reduction="mean" or "none"')
+        if self.counters is not None and not desc.counters:
+            raise ValueError("counters are given, but the description has none")
+        if desc.infer and desc.counters and desc.counters.cvm and self.counters is None:
+            raise ValueError("with cvm the model needs the counts; give fit the run's counters")
         if desc.infer:
             if self.validation is not None or self.scheduler:
                 raise ValueError("validation and scheduler have no meaning with infer")
             return
         if not isinstance(self.optimizer, Optimizer) or not callable(self.loss):
             raise TypeError("training needs a torch optimizer, and a loss(output, target)")
+        if isinstance(self.optimizer, LBFGS):
+            raise TypeError("LBFGS needs a closure, which fit does not give")
         own = set(self.model.parameters())
         if not all(p in own for group in self.optimizer.param_groups for p in group["params"]):
             raise ValueError("the optimizer has parameters that are not the model's")

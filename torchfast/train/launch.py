@@ -20,6 +20,7 @@ from typing import Any
 import cloudpickle
 import torch
 import torch.distributed as dist
+from rich.console import Console
 
 from torchfast import _text
 
@@ -41,7 +42,7 @@ def launch(work: Callable[[Any], Any], shared: Any, workers: int, backend: str) 
     `work` travels through a file, and may hold lambdas. `shared` holds tensors in shared memory.
     """
     context = torch.multiprocessing.get_context("spawn")
-    level = logging.getLogger("torchfast").getEffectiveLevel()
+    level = logging.getLogger("torchfast.train").getEffectiveLevel()
     processes, pipes = [], []
     with tempfile.TemporaryDirectory(prefix="torchfast-") as folder:
         try:
@@ -60,6 +61,7 @@ def launch(work: Callable[[Any], Any], shared: Any, workers: int, backend: str) 
             _supervise(processes, pipes)
         finally:
             _end(processes)
+            Console(stderr=True).show_cursor()  # a killed progress bar leaves it hidden
         return torch.load(Path(folder, "result"), weights_only=False)
 
 
@@ -87,11 +89,7 @@ def _supervise(processes: list[Any], pipes: list[Any]) -> None:
     time.sleep(0.2)  # a killed worker's neighbours can notice it before this process does
     for rank, code in enumerate(process.exitcode for process in processes):
         if code and code != _REPORTED:
-            how = (
-                f"was killed by {signal.strsignal(-code)} (signal {-code})"
-                if code < 0
-                else f"exited with status {code}"
-            )
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
             raise RuntimeError(f"worker {rank} {how}" + _GUARD * (code == 1))
     _, data, brief, trace, rank = min(errors)
     error = RuntimeError(f"worker {rank} failed with {brief}")
@@ -139,6 +137,10 @@ def _work(
             rank=rank,
             world_size=workers,
         )
+        if rank == 0:  # all have opened it, and a parent that is killed could not remove it
+            with suppress(OSError):
+                (folder / "work").unlink()
+        multiprocessing.set_start_method(None, force=True)  # the usual one, for DataLoaders
         result = work(shared)
         if rank == 0:
             torch.save(result, folder / "result")

@@ -1,7 +1,7 @@
 """The speed of a run, and its progress bar."""
 
 import time
-from collections.abc import Sized
+from contextlib import suppress
 from typing import Any
 
 from torchfast import _clock, _ranks
@@ -18,11 +18,9 @@ class Meter:
         self._parts, data = parts, parts.strategy.job.data
         self._bar = progress_bar(parts.desc.progress and _ranks.rank() == 0)
         self._apart = _ranks.world_size() if parts.strategy.lock else 1  # workers that do not wait
-        self._batches = (
-            -(-len(data) // self._apart)
-            if isinstance(data, Sized) and not parts.data.is_own
-            else None
-        )
+        self._batches = None
+        with suppress(TypeError):  # it has no length
+            self._batches = None if parts.data.is_own else -(-len(data) // self._apart)
         self._task = self._bar.add_task("")
         self._samples, self._in_epoch, self._seconds = 0.0, 0, 0.0
 

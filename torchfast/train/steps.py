@@ -33,13 +33,17 @@ class Loop:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._desc, self._strategy = parts, parts.desc, parts.strategy
         self._at, self._outputs = Position(), list[Any]()
-        self._stateful = [*parts.hooks, *filter(None, [parts.scheduler])]
+        self._stateful: dict[str, Any] = {}  # an option without a state may change at a resume
+        for part in filter(
+            lambda part: part and part.state_dict(), [*parts.hooks, parts.scheduler]
+        ):
+            self._stateful[f"{len(self._stateful)} {type(part).__name__}"] = part
         if parts.checkpoints and (saved := parts.checkpoints.load()):
-            if len(saved["states"]) != len(self._stateful):
-                raise ValueError("the checkpoint is of a run with other options or hooks")
+            if (found := list(saved["states"])) != (own := list(self._stateful)):
+                raise ValueError(f"the checkpoint has the states {found}, but this run {own}")
             self._at = Position(**saved["position"])
-            for part, state in zip(self._stateful, saved["states"], strict=True):
-                part.load_state_dict(state)
+            for name, part in self._stateful.items():
+                part.load_state_dict(saved["states"][name])
         _ranks.total(0)  # no hogwild worker may step while another still loads
 
     def run(self) -> Result:
@@ -48,6 +52,8 @@ class Loop:
             while at.epoch < self._desc.epochs and not self._should_stop():
                 meter.begin_epoch(at.epoch, at.batch)
                 self._epoch(meter)
+                if not _ranks.total(at.batch)[0]:
+                    raise ValueError(f"the data has no batches in epoch {at.epoch + 1}")
                 at.losses += _mean(at.loss_sum, at.samples)
                 meter.end_epoch()
                 if parts.validation:
@@ -73,7 +79,7 @@ class Loop:
 
     def _epoch(self, meter: Meter) -> None:
         parts, at, desc = self._parts, self._at, self._desc
-        self._strategy.module.train(not desc.infer)
+        parts.set_mode(not desc.infer)
         shares = islice(
             self._strategy.shares(parts.data.epoch(at.epoch), parts.data.is_own), at.batch, None
         )
@@ -93,10 +99,16 @@ class Loop:
                     self._save()
                 watch = Stopwatch(desc.debug)
 
+    def _prepared(self, share: Share) -> Share:
+        strategy, criterion = self._strategy, self._parts.criterion
+        batch = strategy.prepare(share.batch, criterion)
+        criterion.begin(batch.values["target"], share.size, share.total, not strategy.reads_apart)
+        return Share(batch, share.size, share.total)
+
     def _step(self, share: Share, watch: Stopwatch) -> dict[str, Any]:
         parts, strategy, number = self._parts, self._strategy, self._at.number
         _random.seed(seed_of("step", self._desc.seed, _ranks.rank(), number))
-        share = share._replace(batch=strategy.prepare(share.batch, parts.criterion))
+        share = self._prepared(share)
         step = Step(
             number, dict(share.batch.values), share.size, share.total, watch.seconds, strategy.lock
         )
@@ -123,9 +135,9 @@ class Loop:
     @torch.no_grad()
     def _validate(self, feed: Feed) -> list[float]:
         strategy, criterion, total, samples = self._strategy, self._parts.criterion, 0.0, 0
-        strategy.module.eval()
+        self._parts.set_mode(False)
         for share in strategy.shares(feed.epoch(0), feed.is_own):
-            share = share._replace(batch=strategy.prepare(share.batch, criterion))
+            share = self._prepared(share)
             loss = strategy.run(share, criterion, Stopwatch(False))["loss"]
             if share.size and loss is not None:
                 total, samples = total + float(loss) * share.size, samples + share.size
@@ -135,7 +147,7 @@ class Loop:
 
     def _save(self) -> None:
         if self._parts.checkpoints:
-            states = [part.state_dict() for part in self._stateful]
+            states = {name: part.state_dict() for name, part in self._stateful.items()}
             self._parts.checkpoints.save({"position": asdict(self._at), "states": states})
 
     def _gathered_outputs(self) -> list[Any]:

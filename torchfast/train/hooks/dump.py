@@ -1,10 +1,10 @@
 """Writes values as JSON Lines. It writes in the loop's thread, so a slow disk needs no buffer."""
 
-import glob
 import hashlib
 import json
 import math
 import random
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping
@@ -35,13 +35,14 @@ class DumpHook(ReadingHook):
     def _open(self) -> None:
         """At the first batch, so that a run that cannot start overwrites nothing."""
         dump, folder = self._options, Path(self._options.directory).expanduser()
-        stem = "-".join(filter(None, ["part", dump.tag, str(_ranks.rank())]))
+        stem, own = "-".join(filter(None, ["part", dump.tag])), _ranks.rank()
         folder.mkdir(parents=True, exist_ok=True)
-        for old in folder.glob(f"{glob.escape(stem)}-*") if dump.mode == "overwrite" else ():
-            if old.name[len(stem) + 1 :].isdecimal():
-                old.unlink()
+        for old in folder.iterdir() if dump.mode == "overwrite" else ():
+            match = re.fullmatch(rf"{re.escape(stem)}-(\d+)-\d+", old.name)
+            if match and (int(match[1]) == own or int(match[1]) >= _ranks.world_size()):
+                old.unlink(missing_ok=True)
         for index in range(dump.files):
-            file: Any = self._stack.enter_context((folder / f"{stem}-{index}").open("ab"))
+            file: Any = self._stack.enter_context((folder / f"{stem}-{own}-{index}").open("ab"))
             if dump.converter:
                 process = subprocess.Popen(
                     dump.converter, stdin=subprocess.PIPE, stdout=file, start_new_session=True

@@ -78,6 +78,8 @@ class Pipeline(Strategy):
             _ranks.world_size(),
             self.desc.microbatches or max(_MICROBATCHES, _ranks.world_size()),
         )
+        if any(getattr(m, "running_var", None) is not None for m in self.job.model.modules()):
+            most = max(min(most, batch.size // 2), 1)  # a BatchNorm needs two samples
         parts = max(n for n in range(1, most + 1) if batch.size % n == 0)
         kind = Schedule1F1B if self.desc.schedule == "1f1b" and parts >= ranks else ScheduleGPipe
 

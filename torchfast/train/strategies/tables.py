@@ -1,5 +1,6 @@
 """Embedding tables that are too large for one accelerator: on the host, or cut by row."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -85,9 +86,11 @@ class ShardedTables(DataParallel):
         return []
 
     def run(self, share: Share, criterion: Criterion, watch: Stopwatch) -> dict[str, Any]:
-        for table in self._tables.values():
-            table.is_idle = not share.size
-        return super().run(share, criterion, watch)
+        with ExitStack() as stack:
+            for name, table in self._tables.items():
+                table.is_idle, vars(table)["weight"] = not share.size, _Withheld(name, table.weight)
+                stack.callback(vars(table).pop, "weight")
+            return super().run(share, criterion, watch)
 
     def stored(self, name: str, tensor: Tensor) -> tuple[Tensor, bool]:
         from torch.distributed.tensor import DTensor, Shard
@@ -99,6 +102,22 @@ class ShardedTables(DataParallel):
         return DTensor.from_local(
             tensor, self._mesh, [Shard(0)], shape=shape, stride=(shape[1], 1)
         ), True
+
+
+class _Withheld:
+    """Stands for a shard while the model runs, which would take it for the whole table."""
+
+    def __init__(self, name: str, shard: Tensor) -> None:
+        self.name, self.shard, self.dtype, self.device = name, shard, shard.dtype, shard.device
+
+    def _refuse(self, *_: Any) -> Any:
+        raise ValueError(f"the model reads {self.name}, which is sharded; look its rows up instead")
+
+    __getattr__ = __getitem__ = __add__ = __mul__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tree_map_only(cls, cls._refuse, (args, kwargs))
 
 
 def _rows_each(table: Any) -> int:
@@ -140,7 +159,7 @@ def _look_up(
     asked, padding = _exchange(wanted, *sizes) % each, table.padding_idx
     is_here = padding is not None and padding // each == _ranks.rank()
     found = F.embedding(
-        asked, table.weight, padding % each if is_here else None, sparse=table.sparse
+        asked, table.weight.shard, padding % each if is_here else None, sparse=table.sparse
     )
     rows = _Exchange.apply(found, *sizes[::-1])
     if table.is_idle:
