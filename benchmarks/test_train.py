@@ -11,7 +11,7 @@ from torchfast.train import TrainerDesc, fit
 
 
 def test_the_loop_beside_a_hand_written_one(race):
-    """The whole call, with its set-up, on the demo's model and as many steps as the demo takes."""
+    """The whole call, with its set-up, on the demo's model."""
     model = runpy.run_path(str(Path(__file__).parents[1] / "examples/digits.py"))["Reader"]()
     data = [(torch.rand(32, 1, 8, 8), torch.randint(10, (32,))) for _ in range(44)]
     job = model, torch.optim.AdamW(model.parameters(), 5e-3), nn.functional.cross_entropy, data
@@ -19,14 +19,14 @@ def test_the_loop_beside_a_hand_written_one(race):
     def by_hand():
         model, optimizer, loss, _ = copy.deepcopy(job)
         ema = torchfast.ModelEMA(model)
-        for images, labels in data * 15:
+        for images, labels in data * 5:
             optimizer.zero_grad()
             loss(model(images), labels).backward()
             optimizer.step()
             ema.update()
 
-    desc, peers = TrainerDesc(epochs=15, ema={}), {"a hand-written loop": by_hand}
-    race("`fit`, 660 steps of the demo", lambda: fit(desc, *job), peers, must=0.95, rounds=11)
+    desc, peers = TrainerDesc(epochs=5, ema={}), {"a hand-written loop": by_hand}
+    race("`fit`, 220 steps of the demo", lambda: fit(desc, *job), peers, must=0.95, rounds=31)
 
 
 def test_two_hogwild_workers(benchmark):

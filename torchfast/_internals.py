@@ -21,6 +21,7 @@ __all__ = ["OperatorMode", "tree_map", "tree_map_only", "unwatched"]
 _UPDATE_STATISTICS = {f"aten::{maker}_batch_norm" for maker in ("native", "cudnn", "miopen")}
 
 
+undispatched = torch._C._DisableTorchDispatch  # as `unwatched`, but quick, and for one operator
 schema_of = operator.attrgetter("_schema")  # an operator's name, its arguments, and what it writes
 
 

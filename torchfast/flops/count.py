@@ -116,7 +116,7 @@ def _count(
         _watch_modules(ledger, owner, names)
         example = example.map(argument)
         operators = Operators(ledger, undo, shapes)
-        functions = Functions(ledger, shapes is not None, causal)
+        functions = Functions(ledger, shapes, causal)
         with operators, functions:
             output = example.run(unwrap(model) if isinstance(model, nn.Module) else model)
         if backward and not ledger.ran_backward:

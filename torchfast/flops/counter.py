@@ -12,7 +12,7 @@ from torchfast import _internals
 from torchfast._internals import OperatorMode, operands, schema_of, written_by
 from torchfast.flops import fused, rules
 from torchfast.flops.ledger import Ledger
-from torchfast.flops.shapes import META, REMEMBERED, Shapes, from_outline, outline_of
+from torchfast.flops.shapes import META, REMEMBERED, Shapes, outline_of
 from torchfast.flops.undo import Undo, gradients_kept
 
 
@@ -74,10 +74,10 @@ class Functions(TorchFunctionMode):
     It stays active inside attention, and in the backward pass, where checkpoints recompute.
     """
 
-    def __init__(self, ledger: Ledger, shapes_only: bool, causal: bool) -> None:
+    def __init__(self, ledger: Ledger, shapes: Shapes | None, causal: bool) -> None:
         super().__init__()
-        self._ledger, self._shapes_only, self._fused = ledger, shapes_only, fused.rules(causal)
-        self._remembers = shapes_only and not rules.user_rules()
+        self._ledger, self._shapes, self._fused = ledger, shapes, fused.rules(causal)
+        self._remembers = shapes is not None and not rules.user_rules()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -113,7 +113,7 @@ class Functions(TorchFunctionMode):
         if (known := _calls.get(key)) is not None:
             for entry in known[1]:
                 self._ledger.book(*entry)
-            return args[0] if known[0] is None else from_outline(known[0])
+            return self._shapes.make(known[0]) if self._shapes and known[0] else args[0]
         with self._ledger.journal() as entries:
             result = func(*args, **kwargs)
         pure = all(tensor.is_meta for tensor in operands(*args, *kwargs.values()))
@@ -132,9 +132,11 @@ class Functions(TorchFunctionMode):
         self._ledger.book(name, cost.macs, cost.elementwise)
 
         def compute() -> Any:
-            if not self._shapes_only:
+            if not self._shapes:
                 with _internals.unwatched():  # flex_attention refuses to run under a mode
                     return func(*args, **kwargs)
+            if name.endswith("attention") and cost.shapes == [inputs[0].shape]:
+                return torch.empty_like(inputs[0], device=META)  # the fused kernels keep its layout
             made = [torch.empty(shape, dtype=inputs[0].dtype, device=META) for shape in cost.shapes]
             return made[0] if len(made) == 1 else tuple(made)
 

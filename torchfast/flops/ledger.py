@@ -64,16 +64,19 @@ class Ledger:
         """Wraps `forward`, which unlike a hook also sees direct calls. The caller undoes it."""
         original = module.forward
 
-        def by_rule(*args: Any, **kwargs: Any) -> Any:
-            with self.mute():
-                output = original(*args, **kwargs)
-                cost = rule(module, args, kwargs, output)  # type: ignore[misc]
-            self.book(type(module).__name__, *cost)
-            return output
-
-        wrapper: Any = partial(self._call, name, by_rule if rule else original)
+        forward = partial(self._by_rule, module, original, rule) if rule else original
+        wrapper: Any = partial(self._call, name, forward)
         wrapper.__wrapped__ = original  # for code that inspects the signature
         vars(module)["forward"] = wrapper
+
+    def _by_rule(
+        self, module: nn.Module, forward: Any, rule: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self.mute():
+            output = forward(*args, **kwargs)
+            cost = rule(module, args, kwargs, output)
+        self.book(type(module).__name__, *cost)
+        return output
 
     def _call(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._stack.append(name)

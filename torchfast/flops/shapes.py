@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchfast._internals import operands, schema_of, tree_map_only
+from torchfast._internals import operands, schema_of, tree_map_only, undispatched
 from torchfast._running import clear_caches
 
 META = torch.device("meta")
@@ -86,6 +86,12 @@ class Shapes:
             clear_caches(lambda each: id(each) in kept)
             gc.collect()
         return any(made() is not None for made in self._made)
+
+    def make(self, outline: Any) -> Tensor:
+        with undispatched():
+            tensor = from_outline(outline)
+        self._made.append(weakref.ref(tensor))
+        return tensor
 
     def run(self, op: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         result = self._run(op, args, kwargs, written)

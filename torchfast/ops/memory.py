@@ -35,7 +35,10 @@ def require_readable(tensor: Tensor, name: str) -> None:
     """Refuses a tensor that torch's own operators would fail or crash on."""
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; only dense ones are supported")
-    if is_plain(tensor) and (extent := _extent(tensor)):
+    if not is_plain(tensor):
+        return
+    tensor = tensor.data  # one view, even if another thread is assigning to `.data`
+    if extent := _extent(tensor):
         needed = int(tensor.storage_offset()) * tensor.itemsize + extent
         if (found := tensor.untyped_storage().nbytes()) < needed:
             raise ValueError(f"the storage of {name} was freed: it has {found} of {needed} bytes")
