@@ -30,7 +30,7 @@ def race_count(race, name, model, x, **options):
 
 def test_count_a_large_lstm(race):
     model = torch.nn.Sequential(torch.nn.LSTM(512, 1024, 4, bidirectional=True))
-    race_count(race, "4-layer BiLSTM", model, torch.randn(200, 16, 512), must=1000, rounds=1)
+    race_count(race, "4-layer BiLSTM", model, torch.randn(200, 16, 512), must=1000, rounds=5)
 
 
 @pytest.mark.parametrize("batch", [1, 8])

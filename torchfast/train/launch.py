@@ -141,6 +141,8 @@ def _work(
             with suppress(OSError):
                 (folder / "work").unlink()
         multiprocessing.set_start_method(None, force=True)  # the usual one, for DataLoaders
+        # Until it has freed a large block, glibc gets each middling tensor anew from the kernel.
+        torch.empty(30 << 20, dtype=torch.uint8)
         result = work(shared)
         if rank == 0:
             torch.save(result, folder / "result")
