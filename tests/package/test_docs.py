@@ -18,7 +18,7 @@ def code_of(page):
 def test_the_code_of_each_page_runs(page, tmp_path, monkeypatch):
     pytest.importorskip("torchvision")
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "page"}
+    namespace = {"__name__": "__main__"}
     if page.name != "README.md":  # what the manual takes for granted
         namespace |= {"torch": torch, "torchfast": torchfast, "model": conv_net()}
         namespace["images"] = torch.randn(2, 3, 16, 16)

@@ -1,7 +1,9 @@
 """`torchfast train`, and how a run ends."""
 
 import dataclasses
+import functools
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -21,8 +23,16 @@ def train(folder, desc, *options, launcher=(sys.executable,), trouble=""):
     desc.to_file(folder / "desc.toml")
     command = [*launcher, "-m", "torchfast", "train", "desc.toml", "jobs:troubled", *options]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "TROUBLE": trouble}
+    # A shell ignores Ctrl-C in its background jobs, and their children inherit that.
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     return subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120
+        command,
+        preexec_fn=listen,
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
     )
 
 

@@ -134,6 +134,7 @@ def all_resume(folder):
         fit(dataclasses.replace(desc, trainer="pipeline"), **job)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_uninterrupted_one(tmp_path):
     in_ranks(2, all_resume, tmp_path)
     assert len(list((tmp_path / "0").iterdir())) == 1
@@ -190,6 +191,7 @@ def options_across_ranks(folder):
     assert result.state_dict["1.num_batches_tracked"] == 2 * 4  # batches times microbatches
 
 
+@pytest.mark.slow
 def test_the_options_hold_across_ranks(tmp_path):
     counters = {"tables": ["0"], "cvm": True, "rare_below": 4, "rare_ratio": 2}
     alone = fit(
