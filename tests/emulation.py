@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchfast
-from torchfast.ops import backends, cuda, staging
+from torchfast.ops import backends, cuda
+from torchfast.ops.ema import staging
 
 
 def build(target):

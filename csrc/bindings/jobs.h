@@ -9,7 +9,7 @@
 
 namespace torchfast {
 
-// `track` is an ops.ema.Track, and `fold` an ops.fold.Fold.
+// `track` is an ops.ema.blend.Track, and `fold` an ops.fold.Fold.
 std::optional<EmaSegment> ema_segment(const Gate& gate, Place place, Place place_of_averages,
                                       const py::tuple& track, int averages);
 std::optional<FoldJob> fold_job(const Gate& gate, Place place, const py::tuple& fold);
@@ -19,7 +19,7 @@ std::optional<FoldJob> fold_job(const Gate& gate, Place place, const py::tuple& 
 std::vector<EmaSegment> ema_pairs(const Gate& gate, Place place, const py::list& averages,
                                   const py::list& sources, std::vector<size_t>& rest);
 
-// `step` is an ops.ema.EmaStep, and `clock` an ops.progress.Clock.
+// `step` is an ops.ema.blend.EmaStep, and `clock` an ops.ema.progress.Clock.
 EmaStepSource ema_step(const Gate& gate, Place place, const py::tuple& step);
 EmaClock ema_clock(const py::tuple& clock);
 // These two throw unless `tensor` is a float64 tensor of the right size.

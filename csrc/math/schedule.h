@@ -1,5 +1,5 @@
 // Counts an EMA's updates and evaluates its schedules on the device, so that the host need not
-// know whether a step was skipped. The twin is in ops/progress.py.
+// know whether a step was skipped. The twin is in ops/ema/progress.py.
 #pragma once
 
 #include "math/ema.h"

@@ -8,7 +8,7 @@ from torch.nn.utils import parametrizations
 
 import torchfast
 from torchfast import ModelEMA
-from torchfast.ops import staging
+from torchfast.ops.ema import staging
 
 
 def towards(start, target, steps, size=1, device="cpu", **options):

@@ -67,7 +67,7 @@ def train_and_save(folder):
         with ema.applied():
             torch.testing.assert_close(model(x), expected.ema(x))
         assert same_bits(model(x), before)
-    with CommDebugMode() as traffic, mock.patch("torchfast.ops.ema.blend_") as twin:
+    with CommDebugMode() as traffic, mock.patch("torchfast.ops.ema.blend.blend_") as twin:
         ema.update()
     assert (
         traffic.get_total_counts() == 0

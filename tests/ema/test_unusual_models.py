@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 from torchfast import ModelEMA
 from torchfast.ema import conform
-from torchfast.ops.ema import blend_
+from torchfast.ops.ema.blend import blend_
 
 
 def test_a_pruning_mask_stays_a_mask(device):

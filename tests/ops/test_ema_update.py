@@ -10,8 +10,8 @@ from support import FLOATS, Wrapped, same_bits
 import torchfast
 from torchfast import ema_update_
 from torchfast.ops import backends
-from torchfast.ops.ema import Track, blend_
-from torchfast.ops.ema_plan import EmaPlan
+from torchfast.ops.ema.blend import Track, blend_
+from torchfast.ops.ema.plan import EmaPlan
 
 SIZES = [0, 1, 7, 63, 64, 255, 256, 257, 1134, 32769, 100_003]
 

@@ -13,7 +13,8 @@ from support import FLOATS, Wrapped, same_bits
 from torch import nn
 
 import torchfast
-from torchfast.ops import backends, optim
+from torchfast.ops import backends
+from torchfast.ops.optim import walk as optim
 
 each_configuration = pytest.mark.parametrize("name", CONFIGURATIONS)
 each_kind = pytest.mark.parametrize("name", ["AdamW", "SGD, nesterov"])

@@ -2,8 +2,8 @@
 
 import torch
 
-from torchfast.ops import progress
-from torchfast.ops.progress import BAD_DECAY, SKIPPED, UPDATES
+from torchfast.ops.ema import progress
+from torchfast.ops.ema.progress import BAD_DECAY, SKIPPED, UPDATES
 
 
 class UpdateCounts:

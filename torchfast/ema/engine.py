@@ -1,6 +1,6 @@
 """Runs an EMA's updates, and owns its plan, its counts and any unfinished offloaded update.
 
-An update goes from `Engine.submit` to `ModelPlan` (plan.py), `EmaPlan` (ops/ema_plan.py), the
+An update goes from `Engine.submit` to `ModelPlan` (plan.py), `EmaPlan` (ops/ema/plan.py), the
 bindings (csrc/bindings/device.h) and the kernel (csrc/cpu/ema.cpp or csrc/cuda/ema.cu).
 """
 
@@ -27,9 +27,10 @@ from torchfast.ema.rules import TensorRules
 from torchfast.ema.slots import slots_of
 from torchfast.ema.stepping import OptimizerPass
 from torchfast.ema.timing import Timing
-from torchfast.ops import backends, progress
-from torchfast.ops.ema import EmaStep
-from torchfast.ops.optim_plan import OptimPlan
+from torchfast.ops import backends
+from torchfast.ops.ema import progress
+from torchfast.ops.ema.blend import EmaStep
+from torchfast.ops.optim.plan import OptimPlan
 from torchfast.ops.watch import ModelSnapshot
 
 

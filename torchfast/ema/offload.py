@@ -13,9 +13,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchfast.common import _sharding
 from torchfast.ema.slots import Slot, slots_of
-from torchfast.ops import backends, memory, staging
-from torchfast.ops.ema import EmaStep
-from torchfast.ops.ema_plan import EmaPlan
+from torchfast.ops import backends, memory
+from torchfast.ops.ema import staging
+from torchfast.ops.ema.blend import EmaStep
+from torchfast.ops.ema.plan import EmaPlan
 from torchfast.ops.internals import version_of
 from torchfast.ops.streams import Streams
 

@@ -15,11 +15,12 @@ from torchfast.ema import offload
 from torchfast.ema.conform import conform, require_fit, require_same_sharding
 from torchfast.ema.rules import AVERAGE, IGNORE, MIRROR, SHARE, TensorRules
 from torchfast.ema.slots import Slot, slots_of
-from torchfast.ops import backends, staging
-from torchfast.ops.ema import Track
-from torchfast.ops.ema_plan import EmaPlan
+from torchfast.ops import backends
+from torchfast.ops.ema import staging
+from torchfast.ops.ema.blend import Track
+from torchfast.ops.ema.plan import EmaPlan
 from torchfast.ops.loader import fork_safe
-from torchfast.ops.optim_plan import OptimPlan
+from torchfast.ops.optim.plan import OptimPlan
 from torchfast.ops.watch import ModelSnapshot, Watch
 
 _requires_grad = attrgetter("requires_grad")

@@ -15,8 +15,8 @@ from torchfast.ema.internals import (
     is_inside_own_step,
     step_post_hooks,
 )
-from torchfast.ops.ema import EmaStep
-from torchfast.ops.optim_plan import OptimPlan
+from torchfast.ops.ema.blend import EmaStep
+from torchfast.ops.optim.plan import OptimPlan
 
 
 class OptimizerPass:

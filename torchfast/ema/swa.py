@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchfast.ema.schedules import Schedule
 from torchfast.ema.timing import as_schedule, decay_at
-from torchfast.ops.ema import EmaStep
-from torchfast.ops.ema_lists import update_lists_
+from torchfast.ops.ema.blend import EmaStep
+from torchfast.ops.ema.lists import update_lists_
 
 
 def multi_avg_fn(

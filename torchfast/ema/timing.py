@@ -12,7 +12,7 @@ import torch
 from torchfast.common import _checks
 from torchfast.ema import schedules
 from torchfast.ema.schedules import BUILT_IN, ExponentialRamp, Schedule
-from torchfast.ops.progress import MAX_AVERAGES, Clock, Formula, Kind
+from torchfast.ops.ema.progress import MAX_AVERAGES, Clock, Formula, Kind
 
 # The built-in schedules as the kernel evaluates them.
 _FORMULAS: dict[type, Callable[[Any], Formula]] = {

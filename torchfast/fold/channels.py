@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from torchfast.common._internals import named_arguments, tree_map_only
-from torchfast.fold.record import Step, Value
+from torchfast.fold.record import RecordedStep, Value
 
-Passes = Callable[[Step], bool]  # whether a BatchNorm can be moved across a step
+Passes = Callable[[RecordedStep], bool]  # whether a BatchNorm can be moved across a step
 
 FOREIGN = -1  # the label of an element that comes from none of the labelled tensors
 
@@ -23,12 +23,12 @@ class FoldRefusedError(Exception):
     """The reason why a BatchNorm cannot be folded in the way that was tried."""
 
 
-def is_move(step: Step) -> bool:
+def is_move(step: RecordedStep) -> bool:
     is_leaving_torch = step.name == "detach" and not step.outputs[0].readers  # as by `numpy()`
     return step.is_move and not is_leaving_torch
 
 
-def averaged_axes(step: Step) -> list[int] | None:
+def averaged_axes(step: RecordedStep) -> list[int] | None:
     """The axes along which a step takes weighted means, which keep a constant as it is."""
     is_pooling = step.name.lstrip("_").startswith(("avg_pool", "adaptive_avg_pool", "upsample_"))
     if step.call is None or not (is_pooling or step.name == "mean") or "backward" in step.name:
@@ -46,7 +46,7 @@ def averaged_axes(step: Step) -> list[int] | None:
     return list(range(rank - spatial, rank))
 
 
-def is_sum(step: Step) -> bool:
+def is_sum(step: RecordedStep) -> bool:
     """Whether the step adds or subtracts two tensors.
 
     An in-place sum counts only if no other step reads the tensor that it overwrites.
@@ -60,7 +60,7 @@ def is_sum(step: Step) -> bool:
     )
 
 
-def upstream(value: Value, passes: Passes) -> tuple[list[Step | None], set[Step]]:
+def upstream(value: Value, passes: Passes) -> tuple[list[RecordedStep | None], set[RecordedStep]]:
     """Walks back from `value` across the steps that `passes` accepts.
 
     Returns the steps at which the walk stopped (None for an input), and the steps that it crossed.
@@ -85,8 +85,8 @@ class Region:
     """
 
     values: list[Value]
-    passed: list[Step] = field(default_factory=list)
-    readers: list[Step] = field(default_factory=list)
+    passed: list[RecordedStep] = field(default_factory=list)
+    readers: list[RecordedStep] = field(default_factory=list)
 
     @classmethod
     def after(cls, seeds: Iterable[Value], passes: Passes) -> "Region":
@@ -104,7 +104,7 @@ class Region:
     def labels(
         self,
         seeds: dict[Value, tuple[int, Tensor]],
-        add: Callable[[Step, Tensor, Tensor], Tensor] | None = None,
+        add: Callable[[RecordedStep, Tensor, Tensor], Tensor] | None = None,
         foreign: int = FOREIGN,
     ) -> Callable[[Value], Tensor]:
         """Returns a function that gives the integer label of each element of a value.
@@ -143,7 +143,7 @@ class Region:
         return labels_of
 
 
-def _labels_of_average(step: Step, labels: Tensor, axes: list[int]) -> Tensor:
+def _labels_of_average(step: RecordedStep, labels: Tensor, axes: list[int]) -> Tensor:
     keeps_axes = len(step.outputs[0].shape) == labels.ndim
     if not torch.equal(lowest := labels.amin(axes, keeps_axes), labels.amax(axes, keeps_axes)):
         raise FoldRefusedError(f"{step.name} averages over its channels")

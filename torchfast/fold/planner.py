@@ -22,7 +22,7 @@ from torchfast.fold.channels import (
     upstream,
 )
 from torchfast.fold.plain import has_user_hooks, plain, stored, transposed_groups
-from torchfast.fold.record import Record, Step, Value
+from torchfast.fold.record import Record, RecordedStep, Value
 from torchfast.ops import memory
 
 _SPLITS = {"split", "split_with_sizes", "slice", "select", "unbind"}
@@ -131,7 +131,7 @@ class Plan:
         elif not twin.weight.is_floating_point():
             raise FoldRefusedError(f"{name} has a weight of {twin.weight.dtype}")
 
-    def _axis(self, call: Step) -> int:
+    def _axis(self, call: RecordedStep) -> int:
         """The channel axis of a call's input and output."""
         module: Any = call.module
         if module in self.norms:
@@ -142,12 +142,12 @@ class Plan:
         """The scale and shift of `norm`, composed with those already folded into it."""
         return Affine.of_norm(norm, self.norms[norm].eps).then(self.after.get(norm))
 
-    def _passes(self, step: Step) -> bool:
+    def _passes(self, step: RecordedStep) -> bool:
         if step.module:
             return step.module in self._removed
         return is_move(step) or (self._is_extended and averaged_axes(step) is not None)
 
-    def _passes_upstream(self, step: Step) -> bool:
+    def _passes_upstream(self, step: RecordedStep) -> bool:
         return self._passes(step) or (self._is_extended and is_sum(step))
 
     def _fold_backwards(self, norm: nn.Module) -> None:
@@ -164,7 +164,7 @@ class Plan:
         for module in absorbers:
             self._require_absorber(module)
 
-        def passes(step: Step) -> bool:
+        def passes(step: RecordedStep) -> bool:
             return step in between or self._passes(step)
 
         layer_calls = [call for its_calls in absorbers.values() for call in its_calls]
@@ -187,7 +187,7 @@ class Plan:
         self._record_fold(norm, list(absorbers), region)
         self.altered.update(absorbers)
 
-    def _not_after_a_layer(self, call: Step, source: Step | None) -> str:
+    def _not_after_a_layer(self, call: RecordedStep, source: RecordedStep | None) -> str:
         if source is None:
             return "its input is not computed by a layer"
         siblings = [s for s in call.inputs[0].readers if isinstance(s.module, probe.LAYERS)]
@@ -198,7 +198,7 @@ class Plan:
         return f"{source.name} lies between it and any layer before it"
 
     def _require_sole_reader(
-        self, norm: nn.Module, call: Step, region: Region, is_split: bool
+        self, norm: nn.Module, call: RecordedStep, region: Region, is_split: bool
     ) -> None:
         """Raises unless only `norm` reads the call's output. `_shares_of` checks split outputs."""
         name = self._describe(call)
@@ -217,12 +217,12 @@ class Plan:
             raise FoldRefusedError(f"the output of {name} is returned or kept")
 
     def _shares_of(
-        self, norm: nn.Module, region: Region, layer_calls: list[Step], is_split: bool
+        self, norm: nn.Module, region: Region, layer_calls: list[RecordedStep], is_split: bool
     ) -> dict[nn.Module, Affine]:
         """The scale and shift that each layer before `norm` must absorb."""
         calls, affine = self._record.calls[norm], self._affine(norm)
         axis = self._axis(calls[0])
-        layers: dict[Any, list[Step]] = defaultdict(list)
+        layers: dict[Any, list[RecordedStep]] = defaultdict(list)
         for call in layer_calls:
             layers[call.module].append(call)
         if not region.passed and all(self._axis(call) == axis for call in layer_calls):
@@ -265,7 +265,7 @@ class Plan:
     def _fold_forwards(self, norm: nn.Module) -> None:
         calls = self._record.calls[norm]
         region = Region.after((call.outputs[0] for call in calls), self._passes)
-        readers: dict[Any, list[Step]] = defaultdict(list)
+        readers: dict[Any, list[RecordedStep]] = defaultdict(list)
         for step in region.readers:
             readers[step.module].append(step)
         layers: list[Any] = [module for module in readers if isinstance(module, probe.LAYERS)]
@@ -311,7 +311,7 @@ class Plan:
         if self.norms[norm].rest is None:
             self._removed.add(norm)
 
-    def _describe(self, step: Step) -> str:
+    def _describe(self, step: RecordedStep) -> str:
         return self._names[step.module] if step.module else step.name
 
     def _order_to_restore(self, norm: nn.Module) -> tuple[int, ...] | None:
@@ -344,17 +344,17 @@ def _matching_channels(rows: Tensor, channels: int) -> Tensor | None:
     return row_of if torch.equal(row_of[labels], numbers) else None
 
 
-def _either_label(step: Step, first: Tensor, second: Tensor) -> Tensor:
+def _either_label(step: RecordedStep, first: Tensor, second: Tensor) -> Tensor:
     if ((first != second) & (first != FOREIGN) & (second != FOREIGN)).any():
         raise FoldRefusedError("different channels of a layer before it are added")
     return first.maximum(second)
 
 
-def _label_of_first_term(step: Step, first: Tensor, second: Tensor) -> Tensor:
+def _label_of_first_term(step: RecordedStep, first: Tensor, second: Tensor) -> Tensor:
     return first
 
 
-def _count_shifts(step: Step, first: Tensor, second: Tensor) -> Tensor:
+def _count_shifts(step: RecordedStep, first: Tensor, second: Tensor) -> Tensor:
     return first + 2 * second  # a shifted second term may be scaled, so it must not count as 1
 
 

@@ -50,8 +50,8 @@ class Value:
     strides: tuple[int, ...]
     dtype: torch.dtype
     memory: Memory
-    source: "Step | None" = None
-    readers: "list[Step]" = field(default_factory=list)
+    source: "RecordedStep | None" = None
+    readers: "list[RecordedStep]" = field(default_factory=list)
     is_constant: bool = False  # it is a weight, or computed from weights alone
     tensor: Tensor | None = None  # kept only for a weight
 
@@ -64,7 +64,7 @@ class ModuleCall:
 
 
 @dataclass(eq=False)
-class Step:
+class RecordedStep:
     """An operator, a hook, or the call of a layer or BatchNorm."""
 
     name: str
@@ -93,11 +93,13 @@ class Record(OperatorMode):
         follow_modules: bool = False,
     ) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[RecordedStep] = []
         self.tensors_read: set[tuple[nn.Module, str]] = set()
         self._follows_modules = follow_modules
         self._scope: tuple[ModuleCall, ...] = ()
-        self.calls: dict[nn.Module, list[Step]] = defaultdict(list)  # in the order of first use
+        self.calls: dict[nn.Module, list[RecordedStep]] = defaultdict(
+            list
+        )  # in the order of first use
         self.read_directly: set[nn.Module] = set()
         self._model, self._watched = model, watched
         # The operators inside torch's own layers and BatchNorms need not be recorded.
@@ -105,7 +107,7 @@ class Record(OperatorMode):
             m for m in watched if is_exactly(m, (*LAYERS, *NORMS)) and not is_computed(m)
         }
         self._time = 0
-        self._open: list[Step] = []
+        self._open: list[RecordedStep] = []
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._memories = weakref.WeakKeyDictionary[torch.UntypedStorage, Memory]()
         self._original = original
@@ -201,7 +203,7 @@ class Record(OperatorMode):
         storage = tensor.untyped_storage()
         return self._memories.get(storage) or self._memories.setdefault(storage, Memory())
 
-    def _define(self, tensor: Tensor, source: Step | None) -> Value:
+    def _define(self, tensor: Tensor, source: RecordedStep | None) -> Value:
         plain = is_plain(tensor)
         layout = (tuple(tensor.shape), tensor.stride()) if plain else ((), ())
         value = Value(*layout, tensor.dtype, self._memory(tensor), source)
@@ -220,14 +222,14 @@ class Record(OperatorMode):
         value = self._define(tensor, None)
         first = value.memory.first
         if first and first is not value:  # a view that no operator made
-            first.readers.append(Step("an alias", self._time, [first]))
+            first.readers.append(RecordedStep("an alias", self._time, [first]))
         if is_plain(tensor) and (first is None or first is value or first.tensor is not None):
             value.is_constant, value.tensor = True, tensor
         return value
 
-    def _step(self, name: str, tensors: list[Tensor], **details: Any) -> Step:
+    def _step(self, name: str, tensors: list[Tensor], **details: Any) -> RecordedStep:
         self._time += 1
-        step = Step(
+        step = RecordedStep(
             name, self._time, list(map(self.value_of, tensors)), scope=self._scope, **details
         )
         self.steps.append(step)
@@ -261,7 +263,7 @@ class Record(OperatorMode):
         if len(args) + len(kwargs) == 1 or type(module).__module__.startswith("torch.nn"):
             self.calls[module].append(call)
         else:  # a probe cannot tell what further arguments do
-            self.calls[module].append(Step(call.name, call.time, []))
+            self.calls[module].append(RecordedStep(call.name, call.time, []))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         call = self._open.pop()

@@ -15,9 +15,9 @@ from torchfast.common._running import Example
 from torchfast.graph.internals import storage_id
 from torchfast.graph.program import (
     Graph,
+    Instruction,
     Name,
     Role,
-    Step,
     Value,
 )
 from torchfast.graph.tracing import Trace, trace_run
@@ -91,13 +91,15 @@ def _outputs(trace: Trace) -> list[Port]:
 def _graph(role: Role, inputs: list[Port], nodes: Sequence[fx.Node], outputs: list[Port]) -> Graph:
     names = {node: name for node, name, _ in inputs} | {n: f"t{i}" for i, n in enumerate(nodes)}
 
-    def step(node: Any) -> Step:
+    def step(node: Any) -> Instruction:
         value = node.meta.get("val")
         kind = (value.dtype, tuple(value.shape)) if isinstance(value, Tensor) else None
         arguments = tree_map_only(fx.Node, lambda n: Name(names[n]), (node.args, node.kwargs))
         is_strided = isinstance(value, Tensor) and value.layout == torch.strided
         strides = value.stride() if is_strided and not value.is_contiguous() else None
-        return Step(names[node], kind, node.target, arguments[0], dict(arguments[1]), strides)
+        return Instruction(
+            names[node], kind, node.target, arguments[0], dict(arguments[1]), strides
+        )
 
     def value(node: fx.Node, name: str, source: str) -> Value:
         tensor = node.meta["val"]

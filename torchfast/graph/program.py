@@ -37,7 +37,7 @@ class Name:
     text: str
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     name: str
     kind: tuple[torch.dtype, tuple[int, ...]] | None  # None unless the result is one tensor
     op: Callable[..., Any]
@@ -60,7 +60,7 @@ class Graph:
     role: Role
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    _steps: tuple[Step, ...] = field(repr=False)
+    _steps: tuple[Instruction, ...] = field(repr=False)
     _results: tuple[str, ...] = field(repr=False)  # the value that each output is
     _has_strides: bool = field(default=True, repr=False)  # Format 1 has none for the steps.
 
@@ -77,7 +77,7 @@ class Graph:
         if len(tensors) != len(self.inputs):
             raise TypeError(f"the graph takes {len(self.inputs)} tensors, not {len(tensors)}")
         values = {v.name: _checked_input(t, v) for v, t in zip(self.inputs, tensors, strict=True)}
-        last_use: dict[str, Step | None] = {}
+        last_use: dict[str, Instruction | None] = {}
         for step in self._steps:
             last_use |= dict.fromkeys(_names_in(step), step)
         last_use |= dict.fromkeys(self._results)
@@ -177,7 +177,7 @@ def tensors_by_name(model: nn.Module) -> dict[str, Tensor]:
     return found
 
 
-def _names_in(step: Step) -> set[str]:
+def _names_in(step: Instruction) -> set[str]:
     names: set[str] = set()
     tree_map_only(Name, lambda name: names.add(name.text), (step.args, step.kwargs))
     return names
@@ -195,7 +195,7 @@ def _checked_input(tensor: Any, value: Value) -> Tensor:
     return _with_strides(tensor, value.strides)
 
 
-def _allocated(steps: tuple[Step, ...]) -> set[str]:
+def _allocated(steps: tuple[Instruction, ...]) -> set[str]:
     """The steps whose results have memory of their own. A view's layout follows from its base's."""
     names: set[str] = set()
     for step in steps:
@@ -209,7 +209,7 @@ def _allocated(steps: tuple[Step, ...]) -> set[str]:
     return names
 
 
-def _as_recorded(result: Any, step: Step) -> Any:
+def _as_recorded(result: Any, step: Instruction) -> Any:
     """Gives a step's result the traced strides, since a kernel's layout varies with the device.
 
     Later steps depend on the traced strides: a `reshape` was recorded as a view, and a

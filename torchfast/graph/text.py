@@ -19,7 +19,7 @@ import torch
 from torchfast.common import _files
 from torchfast.graph import limits
 from torchfast.graph.internals import is_operator
-from torchfast.graph.program import Graph, Name, Role, Step, Value
+from torchfast.graph.program import Graph, Instruction, Name, Role, Value
 
 _FORMAT = 2
 _LONGEST_REASON = 200  # It may quote the file.
@@ -134,7 +134,7 @@ class _Reader:
         self._has_strides = True
         self._known: set[str] = set()
         self._inputs: list[Value] = []
-        self._steps: list[Step] = []
+        self._steps: list[Instruction] = []
         self._outputs: list[Value] = []
         self._results: list[str] = []
 
@@ -193,14 +193,18 @@ class _Reader:
                 self._results.append(args[0].text)
                 return
             case ast.Call(ast.Name("constant")):
-                self._steps.append(Step(name, kind, torch.tensor, args, kwargs, strides))
+                self._steps.append(Instruction(name, kind, torch.tensor, args, kwargs, strides))
             case ast.Call(ast.Attribute(ast.Attribute(ast.Name(library), op), overload)):
                 self._steps.append(
-                    Step(name, kind, self._operator(library, op, overload), args, kwargs, strides)
+                    Instruction(
+                        name, kind, self._operator(library, op, overload), args, kwargs, strides
+                    )
                 )
             case ast.Subscript(ast.Name() as whole, ast.Constant(int(index))):
                 self._steps.append(
-                    Step(name, kind, operator.getitem, (self._value(whole), index), {}, strides)
+                    Instruction(
+                        name, kind, operator.getitem, (self._value(whole), index), {}, strides
+                    )
                 )
             case _:
                 raise ValueError("the right side is no input, output, constant or operator")

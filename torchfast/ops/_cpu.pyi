@@ -2,10 +2,10 @@ from typing import Any
 
 from torch import Tensor
 
-from torchfast.ops.ema import EmaStep
+from torchfast.ops.ema.blend import EmaStep
+from torchfast.ops.ema.progress import Clock
 from torchfast.ops.internals import TorchInterface
-from torchfast.ops.optim import Hyper, StepOptions
-from torchfast.ops.progress import Clock
+from torchfast.ops.optim.walk import Hyper, StepOptions
 
 def set_parallel_for(address: int, /) -> None: ...
 def isa() -> str: ...

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from torchfast.common import _checks
-from torchfast.ops import backends, ema_lists, progress, rnn
-from torchfast.ops.ema import EmaStep
+from torchfast.ops import backends, rnn
+from torchfast.ops.ema import lists, progress
+from torchfast.ops.ema.blend import EmaStep
 
 
 def ema_update_(
@@ -35,7 +36,7 @@ def ema_update_(
     averages, tensors = list(averages), list(tensors)
     if not torch.compiler.is_compiling():
         return _ema_update_(averages, tensors, decay)
-    ema_lists.check_pairs(averages, tensors)
+    lists.check_pairs(averages, tensors)
     if averages:
         # As a tensor, a decay that changes at every step does not cause a recompilation.
         scalar = torch.ones((), dtype=torch.float64, device="cpu") * decay
@@ -51,9 +52,9 @@ def _ema_update_(averages: list[Tensor], tensors: list[Tensor], decay: float | T
             raise ValueError(f"decay must be one number, not a tensor of {decay.numel()}")
         if decay.is_cuda or backends.capturing(decay.device):  # reading it would wait for the GPU
             step = EmaStep(progress=progress.with_weight(1 - decay.detach().double()))
-            return ema_lists.update_lists_(averages, tensors, step)
+            return lists.update_lists_(averages, tensors, step)
         decay = decay.item()
-    ema_lists.update_lists_(averages, tensors, EmaStep([1 - _checks.real("decay", decay, 0, 1)]))
+    lists.update_lists_(averages, tensors, EmaStep([1 - _checks.real("decay", decay, 0, 1)]))
 
 
 def add_tokens_(total: Tensor, lengths: Tensor) -> None:

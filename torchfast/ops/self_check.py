@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from torchfast.ops import backends, ema_lists, optim, progress, rnn
-from torchfast.ops.ema import EmaStep, Track, blend_track_
-from torchfast.ops.ema_plan import EmaPlan
+from torchfast.ops import backends, rnn
+from torchfast.ops.ema import lists, progress
+from torchfast.ops.ema.blend import EmaStep, Track, blend_track_
+from torchfast.ops.ema.plan import EmaPlan
 from torchfast.ops.fold import Fold, fold_
-from torchfast.ops.optim_plan import OptimPlan
+from torchfast.ops.optim import walk as optim
+from torchfast.ops.optim.plan import OptimPlan
 from torchfast.ops.streams import Streams
 
 if TYPE_CHECKING:
@@ -85,7 +87,7 @@ def _ema_problem(device: torch.device) -> list[Tensor]:
 
     tracks = tracks_with(1)[1:]
     listed = [track.averages[0] for track in tracks]
-    ema_lists.update_lists_(listed, [track.source for track in tracks], EmaStep([0.3]))
+    lists.update_lists_(listed, [track.source for track in tracks], EmaStep([0.3]))
     return results + listed
 
 

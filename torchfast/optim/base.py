@@ -1,6 +1,6 @@
 """The step, the saving and the loading that torchfast's optimizers have in common.
 
-A step goes from `FusedOptimizer._step` to `StepPlan` (plan.py), `OptimPlan` (ops/optim_plan.py),
+A step goes from `FusedOptimizer._step` to `StepPlan` (plan.py), `OptimPlan` (ops/optim/plan.py),
 the bindings (csrc/bindings/optim.h) and the kernels (csrc/cpu/optim.cpp or csrc/cuda/optim.cu). An
 attached EMA joins the last stage through `OptimizerPass` (ema/stepping.py).
 """
@@ -16,8 +16,9 @@ from torch import Tensor
 from torchfast.common import _checks, _sharding
 from torchfast.common._internals import call_uncompiled
 from torchfast.ema.stepping import FusingOptimizer, OptimizerPass, clear_scaler_attributes
-from torchfast.ops import backends, memory, optim
-from torchfast.ops.optim import Hyper, StepOptions
+from torchfast.ops import backends, memory
+from torchfast.ops.optim import walk as optim
+from torchfast.ops.optim.walk import Hyper, StepOptions
 from torchfast.ops.watch import ModelSnapshot
 from torchfast.optim import state as states
 from torchfast.optim.plan import StepPlan

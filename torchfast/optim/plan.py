@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torchfast.common import _sharding
 from torchfast.ops import backends
-from torchfast.ops.optim import Parameter
-from torchfast.ops.optim_plan import OptimPlan
+from torchfast.ops.optim.plan import OptimPlan
+from torchfast.ops.optim.walk import Parameter
 from torchfast.ops.watch import ModelSnapshot, Watch
 
 _gradient_of = attrgetter("grad")

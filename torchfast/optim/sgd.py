@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchfast.ops.optim import Hyper
+from torchfast.ops.optim.walk import Hyper
 from torchfast.optim import state as states
 from torchfast.optim.base import FusedOptimizer, scalars
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchfast.common import _sharding
 from torchfast.ops import memory
-from torchfast.ops.optim import counting_device
+from torchfast.ops.optim.walk import counting_device
 
 
 def moment_dtype(parameter: Tensor) -> torch.dtype:

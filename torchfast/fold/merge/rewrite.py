@@ -16,7 +16,7 @@ from torchfast.fold.merge.convolution import Convolution
 from torchfast.fold.merge.search import Merge, Search
 from torchfast.fold.merge.tracing import UntraceableError
 from torchfast.fold.plain import plain
-from torchfast.fold.record import Record, Step, Value
+from torchfast.fold.record import Record, RecordedStep, Value
 from torchfast.fold.verify import same_results
 from torchfast.ops.fold import round_folded
 
@@ -154,7 +154,7 @@ class _GraphRun(fx.Interpreter):
     def record_call(self, call: Example, inputs: Example) -> None:
         """Also checks that the graph computes what the forward does, and writes what it writes."""
         self.record = Record(self.module, self._watched, original=None)
-        self._steps: dict[fx.Node, list[Step]] = {}
+        self._steps: dict[fx.Node, list[RecordedStep]] = {}
         self._values: dict[fx.Node, Value] = {}
         self._node_of: dict[Value, fx.Node] = {}
         self._static: set[fx.Node] = set()  # nodes whose results do not depend on the input

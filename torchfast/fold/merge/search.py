@@ -27,7 +27,7 @@ from torchfast.fold.merge.steps import (
     spatial_axes_of,
 )
 from torchfast.fold.plain import has_user_hooks
-from torchfast.fold.record import Record, Step, Value
+from torchfast.fold.record import Record, RecordedStep, Value
 
 # One larger kernel beats several small ones and their additions only up to a point.
 MAX_GROWTH = 3
@@ -40,11 +40,11 @@ class Branch(NamedTuple):
     """The steps that compute a value from a base, and the convolution that they amount to."""
 
     geometry: Geometry | str  # a string says why no single convolution equals the steps
-    steps: frozenset[Step] = frozenset()
-    in_series: frozenset[Step] = frozenset()  # the layers and poolings that follow another
+    steps: frozenset[RecordedStep] = frozenset()
+    in_series: frozenset[RecordedStep] = frozenset()  # the layers and poolings that follow another
     has_kernel: bool = False
 
-    def then(self, step: Step, linear: LinearStep) -> "Branch":
+    def then(self, step: RecordedStep, linear: LinearStep) -> "Branch":
         has_kernel = linear.kind != SCALE
         return Branch(
             _joined(Geometry.then, self.geometry, linear.geometry),
@@ -77,7 +77,7 @@ class Merge:
     terms: list[Term]
     other_terms: list[Term]
     branch: Branch
-    steps: dict[Step, LinearStep | Sum]  # all that it replaces, in order
+    steps: dict[RecordedStep, LinearStep | Sum]  # all that it replaces, in order
 
     @property
     def geometry(self) -> Geometry:
@@ -85,7 +85,7 @@ class Merge:
         return self.branch.geometry
 
     @property
-    def layers(self) -> dict[Step, LinearStep]:
+    def layers(self) -> dict[RecordedStep, LinearStep]:
         steps = self.steps.items()
         return {s: each for s, each in steps if isinstance(each, LinearStep) and each.kind == LAYER}
 
@@ -137,12 +137,12 @@ class Search:
         veto: Callable[[Merge], str | None],
     ) -> None:
         self._veto = veto
-        self._merge_of: dict[Step, Merge] = {}
+        self._merge_of: dict[RecordedStep, Merge] = {}
         self._refusals: list[tuple[Merge, str]] = []
         for spatial in sorted(set(map(spatial_axes_of, record.steps)) - {None}):  # type: ignore[type-var]
             assert spatial is not None
             self._context = Context(spatial, norms, exact)
-            self._linear: dict[Step, LinearStep | Sum] = {}
+            self._linear: dict[RecordedStep, LinearStep | Sum] = {}
             self._branches: dict[Value, dict[Value, Branch]] = {}
             for step in record.steps:
                 if linear := classify(step, self._context):
@@ -151,7 +151,9 @@ class Search:
 
     @property
     def refused(self) -> list[tuple[Merge, str]]:
-        kept: dict[Step, tuple[Merge, str]] = {}  # a sum's last refusal covers the most terms
+        kept: dict[
+            RecordedStep, tuple[Merge, str]
+        ] = {}  # a sum's last refusal covers the most terms
         for merge, reason in self._refusals:
             owners = {self._merge_of.get(step) for step in merge.branch.steps}
             if None in owners or len(owners) > 1:
@@ -164,7 +166,7 @@ class Search:
         identity = Branch(Geometry.per_channel(value.shape[-1 - spatial], spatial, has_bias=False))
         return {value: identity, **self._branches.get(value, {})}
 
-    def _visit(self, step: Step, linear: LinearStep | Sum) -> None:
+    def _visit(self, step: RecordedStep, linear: LinearStep | Sum) -> None:
         self._linear[step] = linear
         output = step.outputs[0]
         if isinstance(linear, Sum):
@@ -185,7 +187,7 @@ class Search:
                     del self._merge_of[its_step]
             self._merge_of.update(dict.fromkeys(best.steps, best))
 
-    def _merges_of_chain(self, last: Step, output: Value) -> Iterator[Merge]:
+    def _merges_of_chain(self, last: RecordedStep, output: Value) -> Iterator[Merge]:
         """The merges of layers in series, or of a scale after a convolution or another merge."""
         source = last.inputs[0].source
         follows_function = source is not None and source.name == "convolution"
@@ -210,7 +212,7 @@ class Search:
         return is_scaled and self._context.spatial > 0
 
     def _merges_of_sum(self, output: Value) -> Iterator[Merge]:
-        additions: list[Step] = []
+        additions: list[RecordedStep] = []
         terms = self._terms_of(output, additions)
         by_base: dict[Value, dict[int, Branch]] = defaultdict(dict)
         for index, (_, value) in enumerate(terms):
@@ -238,7 +240,7 @@ class Search:
                 if len(chosen) > 1 and self._is_new(merge := merge_of(base, sorted(chosen))):
                     yield merge
 
-    def _terms_of(self, output: Value, additions: list[Step]) -> list[Term]:
+    def _terms_of(self, output: Value, additions: list[RecordedStep]) -> list[Term]:
         """The terms of a chain of additions, whose steps are appended to `additions`."""
         terms: list[Term] = []
         pending: list[Term] = [(1, output)]
@@ -262,7 +264,7 @@ class Search:
         output: Value,
         terms: list[Term],
         others: list[Term],
-        additions: list[Step],
+        additions: list[RecordedStep],
     ) -> Merge:
         branch = functools.reduce(
             Branch.plus, (self._branches_to(value)[base] for _, value in terms)

@@ -13,7 +13,7 @@ from torchfast.fold import probe
 from torchfast.fold.affine import Affine, Weights, exact_weights, wide
 from torchfast.fold.merge.convolution import Axis, Convolution, Geometry
 from torchfast.fold.plain import plain, stored
-from torchfast.fold.record import Step, Value
+from torchfast.fold.record import RecordedStep, Value
 from torchfast.ops.memory import is_plain
 
 LAYER, POOLING, SCALE = "layer", "pooling", "scale"
@@ -49,14 +49,14 @@ class Context(NamedTuple):
     exact: Mapping[nn.Module, Weights]  # the unrounded weights of earlier merged layers
 
 
-def spatial_axes_of(step: Step) -> int | None:
+def spatial_axes_of(step: RecordedStep) -> int | None:
     """The number of spatial axes of a convolution, 0 for a Linear, and None for other steps."""
     if isinstance(step.module, probe.LAYERS):
         return len(vars(step.module).get("kernel_size", ()))
     return len(step.inputs[1].shape) - 2 if step.name == "convolution" else None
 
 
-def classify(step: Step, context: Context) -> LinearStep | Sum | None:
+def classify(step: RecordedStep, context: Context) -> LinearStep | Sum | None:
     """Describes a step as a convolution or a sum. Returns None if the step is not linear."""
     rule = _module if step.module else _RULES.get(step.name.removesuffix("_"))
     if rule is None or not step.outputs or not (step.module or step.call):
@@ -71,7 +71,7 @@ def classify(step: Step, context: Context) -> LinearStep | Sum | None:
     return rule(step, context)
 
 
-def _module(step: Step, context: Context) -> LinearStep | None:
+def _module(step: RecordedStep, context: Context) -> LinearStep | None:
     module: Any = step.module
     if len(step.inputs) != 1:
         return None
@@ -112,7 +112,7 @@ def _per_axis(setting: Any, spatial: int) -> list[int]:
     return values * spatial if len(values) == 1 else values
 
 
-def _convolution(step: Step, context: Context) -> LinearStep | None:
+def _convolution(step: RecordedStep, context: Context) -> LinearStep | None:
     given = named_arguments(*step.call)
     weight, bias = given["weight"], given["bias"]
     if (
@@ -125,7 +125,7 @@ def _convolution(step: Step, context: Context) -> LinearStep | None:
     return LinearStep(LAYER, given["input"], geometry, lambda: (_wide(weight), _wide(bias or 0)))
 
 
-def _batch_norm(step: Step, context: Context) -> LinearStep | None:
+def _batch_norm(step: RecordedStep, context: Context) -> LinearStep | None:
     given = named_arguments(*step.call)
     tensors = [given.get(name) for name in ("running_mean", "running_var", "weight", "bias")]
     is_channel_axis = len(given["input"].shape) - 2 == context.spatial
@@ -142,7 +142,7 @@ def _batch_norm(step: Step, context: Context) -> LinearStep | None:
     )
 
 
-def _average_pooling(step: Step, context: Context, spatial: int) -> LinearStep | None:
+def _average_pooling(step: RecordedStep, context: Context, spatial: int) -> LinearStep | None:
     given = named_arguments(*step.call)
     if spatial != context.spatial:
         return None
@@ -160,7 +160,7 @@ def _average_pooling(step: Step, context: Context, spatial: int) -> LinearStep |
     )
 
 
-def _add(step: Step, context: Context, sign: int) -> LinearStep | Sum | None:
+def _add(step: RecordedStep, context: Context, sign: int) -> LinearStep | Sum | None:
     given = named_arguments(*step.call)
     first, second = given["self"], given["other"]
     if step.name == "rsub":
@@ -175,7 +175,7 @@ def _add(step: Step, context: Context, sign: int) -> LinearStep | Sum | None:
     return None
 
 
-def _multiply(step: Step, context: Context, power: int) -> LinearStep | None:
+def _multiply(step: RecordedStep, context: Context, power: int) -> LinearStep | None:
     given = named_arguments(*step.call)
     orders = [(given["self"], given["other"]), (given["other"], given["self"])]
     for value, factor in orders if power == 1 else orders[:1]:
@@ -184,7 +184,7 @@ def _multiply(step: Step, context: Context, power: int) -> LinearStep | None:
     return None
 
 
-def _times(step: Step, context: Context, factor: int) -> LinearStep:
+def _times(step: RecordedStep, context: Context, factor: int) -> LinearStep:
     return _scale(step.inputs[0], context, lambda: (factor, 0), has_bias=False)
 
 
@@ -238,7 +238,7 @@ def _wide(constant: Any) -> Any:
     return result if isinstance(result, Tensor) else result[constant.source.outputs.index(constant)]
 
 
-_RULES: dict[str, Callable[[Step, Context], LinearStep | Sum | None]] = {
+_RULES: dict[str, Callable[[RecordedStep, Context], LinearStep | Sum | None]] = {
     "convolution": _convolution,
     "native_batch_norm": _batch_norm,
     "cudnn_batch_norm": _batch_norm,

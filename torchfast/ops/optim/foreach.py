@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 
 from torchfast.ops import backends, internals
 from torchfast.ops.memory import is_plain
-from torchfast.ops.optim import FACTOR, Hyper, Parameter, StepOptions, skip_flag
+from torchfast.ops.optim.walk import FACTOR, Hyper, Parameter, StepOptions, skip_flag
 
 # The elements whose gradients are scaled together. On the CPU they then stay in the cache.
 _BATCH_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 25}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchfast.ops import backends
-from torchfast.ops.ema import Track, blend_
+from torchfast.ops.ema.blend import Track, blend_
 from torchfast.ops.internals import copy_all_, version_of
 from torchfast.ops.memory import is_plain
 

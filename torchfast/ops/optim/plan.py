@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from torchfast.common import _sharding
-from torchfast.ops import backends, memory, optim
-from torchfast.ops.ema import EmaStep, Track
-from torchfast.ops.optim import SUM_OF_SQUARES, Hyper, Parameter, StepOptions
-from torchfast.ops.optim_foreach import (
+from torchfast.ops import backends, memory
+from torchfast.ops.ema.blend import EmaStep, Track
+from torchfast.ops.optim import walk as optim
+from torchfast.ops.optim.foreach import (
     ForeachStep,
     suits_fused_hyper,
     suits_fused_operators,
     sum_of_squares,
 )
+from torchfast.ops.optim.walk import SUM_OF_SQUARES, Hyper, Parameter, StepOptions
 
 if TYPE_CHECKING:
     from torchfast.ops import _cpu

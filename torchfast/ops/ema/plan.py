@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from torchfast.ops import backends
-from torchfast.ops.ema import EmaStep, Track, blend_track_, has_nonfinite
-from torchfast.ops.ema_foreach import ForeachEma
+from torchfast.ops.ema.blend import EmaStep, Track, blend_track_, has_nonfinite
+from torchfast.ops.ema.foreach import ForeachEma
+from torchfast.ops.ema.progress import NONFINITE, Clock
 from torchfast.ops.memory import writing
-from torchfast.ops.progress import NONFINITE, Clock
 
 if TYPE_CHECKING:
     from torchfast.ops import _cpu

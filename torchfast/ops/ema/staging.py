@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchfast.ops.ema import Track
+from torchfast.ops.ema.blend import Track
 from torchfast.ops.memory import is_plain
 
 

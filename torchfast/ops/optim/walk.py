@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchfast.ops import backends
-from torchfast.ops.progress import MAX_AVERAGES
+from torchfast.ops.ema.progress import MAX_AVERAGES
 from torchfast.ops.rounding import dither, noise_key
 
 Scalar = float | Tensor

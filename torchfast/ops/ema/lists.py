@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from torchfast.ops import backends, memory
-from torchfast.ops.ema import EmaStep, Track, blend_track_
+from torchfast.ops.ema.blend import EmaStep, Track, blend_track_
 
 
 def check_pairs(averages: list[Any], tensors: list[Any]) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchfast.ops import backends
+from torchfast.ops.ema.progress import ACTIVE, NOISE, WEIGHTS
 from torchfast.ops.memory import overlapping
-from torchfast.ops.progress import ACTIVE, NOISE, WEIGHTS
 from torchfast.ops.rounding import dither, narrow, noise_key
 
 
@@ -27,7 +27,7 @@ class EmaStep(NamedTuple):
 
     weights: Sequence[float] = ()  # 1 - decay, for each average
     noise: int = -1  # seeds the stochastic rounding of bfloat16 averages; negative turns it off
-    # If given, the device reads the weights and the noise from this tensor: see ops/progress.py.
+    # If given, the device reads the weights and the noise from this tensor: see ops/ema/progress.py.
     # `noise` then only tells, by its sign, whether the rounding is stochastic.
     progress: Tensor | None = None
 
