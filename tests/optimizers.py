@@ -30,10 +30,20 @@ def widened(tensor):
 class Pair:
     """`group` turns a list of parameters into what the optimizers are given."""
 
-    def __init__(self, name, ours, max_grad_norm=None, skip_nonfinite=False, group=list, **options):
+    def __init__(
+        self,
+        name,
+        ours,
+        max_grad_norm=None,
+        skip_nonfinite=False,
+        group=list,
+        fused=None,
+        **options,
+    ):
         kind, defaults = CONFIGURATIONS[name]
         self.ours, self.theirs = ours, [nn.Parameter(widened(p)) for p in ours]
         own = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite}
+        own |= {"fused": fused} if fused else {}
         self.optimizer = getattr(torchfast.optim, kind)(group(ours), **defaults | options | own)
         self.reference = getattr(torch.optim, kind)(group(self.theirs), **defaults | options)
         self.max_grad_norm = max_grad_norm

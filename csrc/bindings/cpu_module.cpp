@@ -88,14 +88,12 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("set_isa", &set_isa);
 
   py::class_<Watch>(module, "Watch", py::module_local(), collectable<Watch>())
-      .def_readonly("rest", &Watch::rest)
+      .def("add", &Watch::add)
       .def("pin", &Watch::pin);
 
   py::class_<CpuDevice> device(module, "Device", py::module_local());
   device.def(py::init([](py::handle torch) { return CpuDevice{Gate(torch)}; }));
-  device.def("watch", [](const CpuDevice& self, const py::list& dicts, const py::list& tensors) {
-    return Watch(self.gate, dicts, tensors);
-  });
+  device.def("watch", [](const CpuDevice& self) { return Watch(self.gate); });
   device.def("are_apart", &are_apart);
   bind_ema(module, device);
   bind_fold(module, device);

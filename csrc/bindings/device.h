@@ -22,10 +22,33 @@ struct Plan {
   std::vector<size_t> taken, rest;
 };
 
+// It keeps its segments on the host too, so that an optimizer's plan can take some of them over.
+template <class Device>
+struct EmaPlan : Plan<Device, typename Device::Ema> {
+  using Kernel = typename Device::Ema;
+
+  std::vector<EmaSegment> segments;
+  int averages;
+  int64_t moves = 0;
+
+  EmaPlan(const Device& device, Selection<EmaSegment> work, int averages)
+      : Plan<Device, Kernel>{device, device.template make<Kernel>(work.items, averages),
+                             std::move(work.taken), std::move(work.rest)},
+        segments(std::move(work.items)),
+        averages(averages) {}
+
+  void move_source(size_t segment, uintptr_t address) {
+    const void* source = reinterpret_cast<const void*>(address);
+    segments.at(segment).source = source;
+    ++moves;
+    this->device.run(this->kernel, &Kernel::move_source, segment, source);
+  }
+};
+
 template <class Device>
 void bind_ema(py::module_& module, py::class_<Device>& device_class) {
   using Kernel = typename Device::Ema;
-  using EmaPlan = Plan<Device, Kernel>;
+  using EmaPlan = torchfast::EmaPlan<Device>;
   // With `offloaded`, the caller vouches that the averages lie in pinned host memory.
   device_class.def(
       "plan_ema", [](const Device& device, const py::list& tracks, int averages, bool offloaded) {
@@ -33,8 +56,7 @@ void bind_ema(py::module_& module, py::class_<Device>& device_class) {
         Selection<EmaSegment> work(tracks, [&](const py::tuple& track) {
           return ema_segment(device.gate, device.place, place_of_averages, track, averages);
         });
-        return EmaPlan{device, device.template make<Kernel>(std::move(work.items), averages),
-                       work.taken, work.rest};
+        return EmaPlan(device, std::move(work), averages);
       });
   py::class_<EmaPlan>(module, "EmaPlan", py::module_local())
       .def_readonly("taken", &EmaPlan::taken)
@@ -51,10 +73,7 @@ void bind_ema(py::module_& module, py::class_<Device>& device_class) {
              device.run(plan.kernel, &Kernel::scan,
                         ema_progress(device.gate, device.place, progress), ema_clock(clock));
            })
-      .def("move_source", [](EmaPlan& plan, size_t segment, uintptr_t address) {
-        plan.device.run(plan.kernel, &Kernel::move_source, segment,
-                        reinterpret_cast<const void*>(address));
-      });
+      .def("move_source", &EmaPlan::move_source);
 
   // Returns the positions of the pairs that it leaves to torch. With `all_or_none`, it updates
   // nothing if there are any.

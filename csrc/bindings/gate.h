@@ -64,6 +64,8 @@ struct Selection {
   std::vector<Item> items;
   std::vector<size_t> taken, rest;
 
+  Selection() = default;
+
   template <class Parse>
   Selection(const py::list& list, Parse parse) {
     for (size_t i = 0; i < list.size(); ++i) {

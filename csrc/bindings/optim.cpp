@@ -8,11 +8,54 @@ namespace {
 // The address of an empty gradient or moment, since null would mean that there is none.
 alignas(16) char no_elements;
 
+// An attribute's name as a Python string, which is made once and never freed.
+#define TF_NAME(text)                                                \
+  ([] {                                                              \
+    static const py::handle name = PyUnicode_InternFromString(text); \
+    return name;                                                     \
+  }())
+
+struct KnownRule {
+  std::string name;
+  size_t moments;
+  std::vector<py::handle> hyperparameters;  // their names, which are never freed
+};
+
+const std::vector<KnownRule>& known_rules() {
+  static const std::vector<KnownRule> rules = [] {
+    std::vector<KnownRule> found;
+    for (int position = 0; position < Rules::kCount; ++position) {
+      Rules::with<float>(position, [&](auto tag) {
+        using Rule = typename decltype(tag)::Type;
+        found.push_back({Rule::kName, Rule::kMoments, {}});
+        for (const char* rest = Rule::kHyperNames; *rest != 0; rest += strspn(rest, ", ")) {
+          const std::string name(rest, strcspn(rest, ", "));
+          found.back().hyperparameters.push_back(PyUnicode_InternFromString(name.c_str()));
+          rest += name.size();
+        }
+      });
+    }
+    return found;
+  }();
+  return rules;
+}
+
+int32_t position_of_rule(const std::string& name) {
+  for (int32_t position = 0; position < Rules::kCount; ++position) {
+    if (known_rules()[position].name == name) return position;
+  }
+  return -1;
+}
+
 }  // namespace
 
-OptimWork::OptimWork(const Gate& gate, Place place, const py::list& parameters)
-    : gate_(gate), place_(place) {
-  Selection<OptimSegment> selection(parameters, [&](const py::tuple& p) { return segment_of(p); });
+OptimWork::OptimWork(const Gate& gate, Place place, const py::list& parameters,
+                     const py::list& rules)
+    : groups(rules.size()), gate_(gate), place_(place) {
+  for (const py::handle rule : rules) {
+    rule_of_.push_back(position_of_rule(rule.attr("name").cast<std::string>()));
+  }
+  Selection<OptimSegment> selection(parameters, [&](py::handle p) { return segment_of(p); });
   segments = std::move(selection.items);
   taken = std::move(selection.taken);
   rest = std::move(selection.rest);
@@ -23,49 +66,78 @@ OptimWork::OptimWork(const Gate& gate, Place place, const py::list& parameters)
   }
 }
 
-std::optional<OptimSegment> OptimWork::segment_of(const py::tuple& parameter) {
-  const auto weights = gate_.admit(parameter[0], place_);
-  const py::tuple moments = parameter[1];
-  if (!weights || !is_float(weights->dtype) || !weights->is_dense() || moments.size() > 2)
-    return {};
-
+std::optional<OptimSegment> OptimWork::segment_of(py::handle parameter) {
   OptimSegment segment{};
+  segment.group = parameter.attr(TF_NAME("group")).cast<int32_t>();
+  segment.salt = parameter.attr(TF_NAME("position")).cast<uint32_t>();
+  segment.rule = rule_of_.at(segment.group);
+  const auto weights = gate_.admit(parameter.attr(TF_NAME("weights")), place_);
+  if (segment.rule < 0 || !weights || !is_float(weights->dtype) || !weights->is_dense()) return {};
   segment.weights = weights->data;
   segment.size = weights->numel();
   segment.dtype = weights->dtype;
+
+  const py::tuple moments = parameter.attr(TF_NAME("moments"));
+  if (moments.size() != known_rules()[segment.rule].moments) {
+    throw py::value_error("the rule " + known_rules()[segment.rule].name + " has other moments");
+  }
   const DType wide = weights->dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
   for (size_t k = 0; k < moments.size(); ++k) {
     const auto moment = gate_.admit(moments[k], place_);
     if (!moment || moment->dtype != wide || !moment->has_layout_of(*weights)) return {};
     segment.moments[k] = segment.size > 0 ? moment->data : &no_elements;
   }
-  size_t field = 2;
-  for (float** counter : {&segment.steps, &segment.started}) {
-    const py::object tensor = parameter[field++];
+  for (const auto& [name, counter] : {std::pair(TF_NAME("steps"), &segment.steps),
+                                      std::pair(TF_NAME("started"), &segment.started)}) {
+    const py::object tensor = parameter.attr(name);
     if (tensor.is_none()) continue;
     const auto view = gate_.admit(tensor, place_);
     if (!view || view->dtype != DType::kFloat32 || view->numel() != 1) return {};
     *counter = reinterpret_cast<float*>(view->data);
   }
-  segment.group = parameter[4].cast<int32_t>();
-  segment.salt = parameter[5].cast<uint32_t>();
-  auto& layout = layouts_.emplace_back(weights->shape, weights->shape + weights->ndim);
-  layout.insert(layout.end(), weights->strides, weights->strides + weights->ndim);
+  layouts_.push_back(weights->ndim);
+  layouts_.insert(layouts_.end(), weights->shape, weights->shape + weights->ndim);
+  layouts_.insert(layouts_.end(), weights->strides, weights->strides + weights->ndim);
   return segment;
 }
 
-std::vector<size_t> OptimWork::read_gradients(const py::list& all) {
-  if (all.size() != taken.size() + rest.size())
-    throw py::value_error("the gradients do not match the planned parameters");
+GroupOptions OptimWork::options_of(py::handle rule, int32_t position) const {
+  GroupOptions options{};
+  options.maximize = rule.attr(TF_NAME("maximize")).cast<bool>();
+  const std::vector<py::handle>& names = known_rules()[position].hyperparameters;
+  for (size_t k = 0; k < names.size(); ++k) {
+    const py::object value = rule.attr(names[k]);
+    if (!gate_.is_plain(value)) {
+      options.values[k].number = value.cast<double>();
+      continue;
+    }
+    const auto view = gate_.admit(value, place_);
+    if (!view || view->dtype > DType::kFloat32 || view->numel() != 1) {
+      throw py::value_error("a hyperparameter must be one float32 or float64 on the plan's device");
+    }
+    options.values[k].address = view->data;
+    options.kinds[k] =
+        view->dtype == DType::kFloat64 ? GroupOptions::kDoubleTensor : GroupOptions::kFloatTensor;
+  }
+  return options;
+}
+
+std::vector<size_t> OptimWork::read(const py::list& rules, const py::list& all) {
+  if (rules.size() != groups.size() || all.size() != taken.size() + rest.size()) {
+    throw py::value_error("the groups or the gradients do not match the planned parameters");
+  }
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (rule_of_[i] >= 0) groups[i] = options_of(rules[i], rule_of_[i]);
+  }
   std::vector<size_t> refused;
-  for (size_t i = 0; i < segments.size(); ++i) {
+  const int64_t* layout = layouts_.data();
+  for (size_t i = 0; i < segments.size(); ++i, layout += 1 + 2 * *layout) {
     gradients[i] = nullptr;
     if (i + 8 < segments.size()) gate_.prefetch(PyList_GET_ITEM(all.ptr(), taken[i + 8]));
     const py::handle tensor = PyList_GET_ITEM(all.ptr(), taken[i]);
     if (tensor.is_none()) continue;
     const auto view = gate_.admit(tensor, place_);
-    const int ndim = layouts_[i].size() / 2;
-    const int64_t* shape = layouts_[i].data();
+    const int64_t ndim = layout[0], *shape = layout + 1;
     if (view && view->dtype == segments[i].dtype && view->has_layout(ndim, shape, shape + ndim)) {
       gradients[i] = segments[i].size > 0 ? view->data : &no_elements;
     } else {
@@ -75,60 +147,32 @@ std::vector<size_t> OptimWork::read_gradients(const py::list& all) {
   return refused;
 }
 
-// Tracks are matched to segments by address, because the model and the optimizer may hold different
-// tensor objects for the same memory.
-std::vector<FusedAverages> OptimWork::match(const py::list& tracks,
-                                            std::vector<size_t>& unmatched) const {
+// They are matched by address, because the model and the optimizer may hold different tensor
+// objects for the same memory.
+std::vector<int64_t> OptimWork::match(const std::vector<EmaSegment>& averaged) const {
   std::unordered_map<const void*, size_t> free;
   for (size_t i = 0; i < segments.size(); ++i) free[segments[i].weights] = i;
-  std::vector<FusedAverages> entries(segments.size());
-  for (size_t i = 0; i < tracks.size(); ++i) {
-    const py::tuple track = tracks[i];
-    const int count = py::len(track[1]);
-    const auto ema = ema_segment(gate_, place_, place_, track, count);
-    const auto found =
-        ema && is_average_type(ema->average_type) ? free.find(ema->source) : free.end();
-    if (found != free.end() && segments[found->second].size == ema->size &&
-        segments[found->second].dtype == ema->source_type) {
-      entries[found->second] = {*ema, count};
-      free.erase(found);
-    } else {
-      unmatched.push_back(i);
-    }
+  std::vector<int64_t> positions;
+  for (const EmaSegment& ema : averaged) {
+    const auto found = is_average_type(ema.average_type) ? free.find(ema.source) : free.end();
+    const bool matches = found != free.end() && segments[found->second].size == ema.size &&
+                         segments[found->second].dtype == ema.source_type;
+    positions.push_back(matches ? int64_t(found->second) : -1);
+    if (matches) free.erase(found);
   }
-  return entries;
+  return positions;
 }
 
-Scalar OptimWork::scalar(py::handle value) const {
-  if (!gate_.is_plain(value)) return {value.cast<double>(), nullptr, false};
-  const auto view = gate_.admit(value, place_);
-  if (!view || view->dtype > DType::kFloat32 || view->numel() != 1) {
-    throw py::value_error("a hyperparameter must be one float32 or float64 on the plan's device");
-  }
-  return {0, view->data, view->dtype == DType::kFloat64};
-}
-
-std::vector<Hyper> OptimWork::hypers(const py::list& groups) const {
-  std::vector<Hyper> parsed;
-  for (const py::handle group : groups) {
-    const auto g = py::reinterpret_borrow<py::tuple>(group);
-    parsed.push_back({scalar(g[0]), scalar(g[1]), scalar(g[2]), scalar(g[3]), scalar(g[4]),
-                      g[5].cast<bool>(), g[6].cast<bool>(), g[7].cast<bool>(), g[8].cast<bool>()});
-  }
-  for (const OptimSegment& segment : segments) {
-    if (parsed.at(segment.group).is_adam && !(segment.moments[1] && segment.steps)) {
-      throw py::value_error("Adam needs two moments and a step count");
-    }
-  }
-  return parsed;
-}
-
-StepOptions OptimWork::step_options(const py::tuple& options) const {
-  return {options[0].cast<double>(), options[1].cast<bool>(), options[2].cast<bool>(),
-          optional_float(gate_, place_, options[3]), optional_float(gate_, place_, options[4])};
+StepOptions OptimWork::step_options(py::handle options) const {
+  return {options.attr(TF_NAME("max_norm")).cast<double>(),
+          options.attr(TF_NAME("has_norm")).cast<bool>(),
+          options.attr(TF_NAME("skip_nonfinite")).cast<bool>(),
+          optional_float(gate_, place_, options.attr(TF_NAME("grad_scale"))),
+          optional_float(gate_, place_, options.attr(TF_NAME("found_inf")))};
 }
 
 StepRecord* OptimWork::step_record(py::handle tensor) const {
+  if (tensor.is_none()) return nullptr;
   return reinterpret_cast<StepRecord*>(record_in(gate_, place_, tensor, sizeof(StepRecord)));
 }
 

@@ -2,94 +2,159 @@
 // A Device also has the classes `Optim` and `OptimAverages`.
 #pragma once
 
-#include <pybind11/stl.h>
-
-#include "bindings/jobs.h"
+#include "bindings/device.h"
 #include "math/optim.h"
 
 namespace torchfast {
 
-// The parameters that the kernels take, and the gradients of the current step.
+// The parameters that the kernels take, and the gradients and hyperparameters of the current step.
 class OptimWork {
  public:
-  // `parameters` holds ops.optim.Parameter, in the order of their groups.
-  OptimWork(const Gate& gate, Place place, const py::list& parameters);
+  // `parameters` holds ops.optim.walk.Parameter, in the order of their groups, and `rules` the
+  // ops.optim.rules.Rule of each group. Only the rules' names are read.
+  OptimWork(const Gate& gate, Place place, const py::list& parameters, const py::list& rules);
 
-  // Reads the gradients' addresses for all `parameters`. Returns the positions of the planned
-  // parameters whose gradients the kernels cannot take in this step, such as those of another
-  // layout. The caller keeps the gradients alive.
-  std::vector<size_t> read_gradients(const py::list& gradients);
+  // Reads the groups' hyperparameters by name, and the gradients' addresses for all `parameters`.
+  // Returns the positions of the planned parameters whose gradients the kernels cannot take in this
+  // step, such as those of another layout. The caller keeps the tensors of both lists alive.
+  std::vector<size_t> read(const py::list& rules, const py::list& gradients);
 
-  // Finds the segment that steps each track's source. `rest` gets the tracks that have none.
-  std::vector<FusedAverages> match(const py::list& tracks, std::vector<size_t>& rest) const;
+  // For each of the EMA's segments, the position of the segment that steps its source, or -1.
+  std::vector<int64_t> match(const std::vector<EmaSegment>& averaged) const;
 
-  // `groups` holds ops.optim.Hyper, and `options` is an ops.optim.StepOptions.
-  std::vector<Hyper> hypers(const py::list& groups) const;
-  StepOptions step_options(const py::tuple& options) const;
+  // `options` is an ops.optim.record.StepOptions.
+  StepOptions step_options(py::handle options) const;
+  // Null for None.
   StepRecord* step_record(py::handle tensor) const;
 
   std::vector<OptimSegment> segments;
   std::vector<const void*> gradients;  // of `segments`
+  std::vector<GroupOptions> groups;
   std::vector<size_t> taken, rest;
 
  private:
-  std::optional<OptimSegment> segment_of(const py::tuple& parameter);
-  Scalar scalar(py::handle value) const;
+  std::optional<OptimSegment> segment_of(py::handle parameter);
+  GroupOptions options_of(py::handle rule, int32_t position) const;
 
   Gate gate_;
   Place place_;
-  std::vector<std::vector<int64_t>> layouts_;  // of each segment: its shape, then its strides
+  std::vector<int32_t> rule_of_;  // of each group: a position in `Rules`, or -1
+  std::vector<int64_t> layouts_;  // of each segment in turn: its rank, shape and strides
+};
+
+template <class Device>
+struct OptimPlan {
+  using Kernel = typename Device::Optim;
+
+  Device device;
+  OptimWork work;
+  Kernel kernel;
+  int64_t moves = 0;
+
+  void move_weights(size_t segment, uintptr_t address) {
+    void* weights = reinterpret_cast<void*>(address);
+    work.segments.at(segment).weights = weights;
+    ++moves;
+    device.run(kernel, &Kernel::move_weights, segment, weights);
+  }
+};
+
+// Divides an EMA's plan: a table of the averages that an optimizer's pass updates, and the rest.
+template <class Device>
+class DividedAverages {
+ public:
+  DividedAverages(const OptimPlan<Device>& optimizer, const EmaPlan<Device>& ema)
+      : optimizer_(optimizer),
+        ema_(ema),
+        stepped_by_(optimizer.work.match(ema.segments)),
+        table(ema.device.template make<typename Device::OptimAverages>(fused())),
+        rest(ema.device, unfused(), ema.averages) {}
+
+  // Follows the tensors that have moved in either plan. Returns false if the table is stale,
+  // because an average's source is no longer the weights that it was matched with.
+  bool follow() {
+    if (moves_ == optimizer_.moves + ema_.moves) return true;
+    for (size_t i = 0, k = 0; i < stepped_by_.size(); ++i) {
+      const void* source = ema_.segments[i].source;
+      if (stepped_by_[i] >= 0) {
+        if (source != optimizer_.work.segments[stepped_by_[i]].weights) return false;
+      } else if (source != rest.segments[k++].source) {
+        rest.move_source(k - 1, uintptr_t(source));
+      }
+    }
+    moves_ = optimizer_.moves + ema_.moves;
+    return true;
+  }
+
+ private:
+  std::vector<FusedAverages> fused() const {
+    std::vector<FusedAverages> entries(optimizer_.work.segments.size());
+    for (size_t i = 0; i < stepped_by_.size(); ++i) {
+      if (stepped_by_[i] >= 0) entries[stepped_by_[i]] = {ema_.segments[i], ema_.averages};
+    }
+    return entries;
+  }
+
+  Selection<EmaSegment> unfused() const {
+    Selection<EmaSegment> work;
+    for (size_t i = 0; i < stepped_by_.size(); ++i) {
+      if (stepped_by_[i] >= 0) continue;
+      work.items.push_back(ema_.segments[i]);
+      work.taken.push_back(i);
+    }
+    return work;
+  }
+
+  const OptimPlan<Device>& optimizer_;  // the caller keeps both plans alive
+  const EmaPlan<Device>& ema_;
+  std::vector<int64_t> stepped_by_;
+  int64_t moves_ = -1;
+
+ public:
+  typename Device::OptimAverages table;
+  EmaPlan<Device> rest;
 };
 
 template <class Device>
 void bind_optim(py::module_& module, py::class_<Device>& device_class) {
-  using Kernel = typename Device::Optim;
-  struct Plan {
-    Device device;
-    OptimWork work;
-    Kernel kernel;
-  };
-  struct Averages {
-    typename Device::OptimAverages table;
-    std::vector<size_t> rest;
-  };
+  using Plan = OptimPlan<Device>;
+  using Kernel = typename Plan::Kernel;
+  using Averages = DividedAverages<Device>;
 
-  device_class.def("plan_optim", [](const Device& device, const py::list& parameters) {
-    OptimWork work(device.gate, device.place, parameters);
-    Kernel kernel = device.template make<Kernel>(work.segments);
-    return Plan{device, std::move(work), std::move(kernel)};
-  });
-  py::class_<Averages>(module, "OptimAverages", py::module_local())
-      .def_readonly("rest", &Averages::rest);
+  device_class.def("plan_optim",
+                   [](const Device& device, const py::list& parameters, const py::list& rules) {
+                     OptimWork work(device.gate, device.place, parameters, rules);
+                     Kernel kernel = device.template make<Kernel>(work.segments);
+                     return Plan{device, std::move(work), std::move(kernel)};
+                   });
+  py::class_<Averages>(module, "DividedAverages", py::module_local())
+      .def_readonly("rest", &Averages::rest)
+      .def("follow", &Averages::follow);
   py::class_<Plan>(module, "OptimPlan", py::module_local())
+      .def_property_readonly("taken", [](const Plan& plan) { return plan.work.taken; })
       .def_property_readonly("rest", [](const Plan& plan) { return plan.work.rest; })
-      .def("plan_averages",
-           [](const Plan& plan, const py::list& tracks) {
-             std::vector<size_t> rest;
-             const auto entries = plan.work.match(tracks, rest);
-             return Averages{plan.device.template make<typename Device::OptimAverages>(entries),
-                             rest};
-           })
+      .def("move_weights", &Plan::move_weights)
       .def(
-          "read_gradients",
-          [](Plan& plan, const py::list& gradients) { return plan.work.read_gradients(gradients); })
-      .def("sum_squares",
-           [](Plan& plan, py::handle record) {
-             double* sum = &plan.work.step_record(record)->sum_of_squares;
-             plan.device.run(plan.kernel, &Kernel::sum_squares, plan.work.gradients, sum);
-           })
-      .def("prepare",
-           [](Plan& plan, const py::list& groups, const py::tuple& options, py::handle record) {
+          "divide",
+          [](const Plan& plan, const EmaPlan<Device>& ema) { return Averages(plan, ema); },
+          py::keep_alive<0, 1>(), py::keep_alive<0, 2>())
+      .def("read", [](Plan& plan, const py::list& rules,
+                      const py::list& gradients) { return plan.work.read(rules, gradients); })
+      .def("decide",
+           [](Plan& plan, py::handle options, py::handle record) {
              const OptimWork& work = plan.work;
-             plan.device.run(plan.kernel, &Kernel::prepare, work.gradients, work.hypers(groups),
+             if (record.is_none()) throw py::value_error("the decision needs a record");
+             plan.device.run(plan.kernel, &Kernel::decide, work.gradients,
                              work.step_options(options), work.step_record(record));
            })
-      .def("step", [](Plan& plan, const Averages* averages, const py::tuple& step) {
-        const Device& device = plan.device;
-        device.run(plan.kernel, &Kernel::step, plan.work.gradients,
-                   averages != nullptr ? &averages->table : nullptr,
-                   ema_step(device.gate, device.place, step));
-      });
+      .def("step",
+           [](Plan& plan, py::handle record, const Averages* averages, const py::tuple& ema) {
+             const Device& device = plan.device;
+             const OptimWork& work = plan.work;
+             device.run(plan.kernel, &Kernel::step, work.gradients, work.groups,
+                        work.step_record(record), averages != nullptr ? &averages->table : nullptr,
+                        ema_step(device.gate, device.place, ema));
+           });
 }
 
 }  // namespace torchfast

@@ -24,7 +24,8 @@ PyObject* referent(py::handle weak) {
 
 }  // namespace
 
-Watch::Watch(const Gate& gate, const py::list& dicts, const py::list& tensors) : gate_(gate) {
+std::vector<size_t> Watch::add(const py::list& dicts, const py::list& tensors) {
+  epoch_ = UINT64_MAX;
   for (const py::handle entry : dicts) {
     const auto [dict, seen, whole] = entry.cast<std::tuple<py::dict, py::dict, bool>>();
     dicts_.push_back({dict, items_.size(), seen.size(), whole});
@@ -34,24 +35,32 @@ Watch::Watch(const Gate& gate, const py::list& dicts, const py::list& tensors) :
           {py::reinterpret_borrow<py::object>(key), py::reinterpret_borrow<py::object>(value)});
     }
   }
-  std::vector<Span> written;
+  std::vector<size_t> rest;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const auto [object, alias, is_written, on_move] =
         tensors[i].cast<std::tuple<py::object, py::object, bool, py::object>>();
     py::object storage;
-    const auto view = gate.admit(alias, &storage);
+    const auto view = gate_.admit(alias, &storage);
     if (!view) {
       rest.push_back(i);
       continue;
     }
     if (!on_move.is_none()) movable_[object.ptr()] = tensors_.size();
     tensors_.push_back({object, {}, nullptr, nullptr, words_.size(), view->ndim, 0, {}});
-    details_.push_back({on_move, view->place, view->format, view->extent()});
+    details_.push_back({on_move, view->place, view->format, view->extent(), is_written});
     words_.insert(words_.end(), view->shape, view->shape + view->ndim);
     words_.insert(words_.end(), view->strides, view->strides + view->ndim);
-    const uintptr_t begin = uintptr_t(view->data), end = begin + view->extent();
-    if (is_written && begin < end) written.push_back({begin, end, i});
     remember_memory(tensors_.back(), alias, *view, storage);
+  }
+  find_written_spans();
+  return rest;
+}
+
+void Watch::find_written_spans() {
+  std::vector<Span> written;
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    const uintptr_t begin = uintptr_t(tensors_[i].data), end = begin + details_[i].extent;
+    if (details_[i].is_written && begin < end) written.push_back({begin, end, i});
   }
   written_ = SortedSpans(std::move(written));
 }
@@ -166,7 +175,11 @@ bool Watch::follow(size_t position, bool allow_moves) {
   const uintptr_t address = uintptr_t(view->data);
   const bool moved = view->data != tensor.data;
   if (moved && (!allow_moves || details.on_move.is_none())) return false;
-  if (moved && written_.touches(address, address + details.extent)) return false;
+  if (moved && details.is_written) {
+    has_written_tensor_moved_ = true;  // it may lie where another has been, so `pin` checks last
+  } else if (moved && written_.touches(address, address + details.extent)) {
+    return false;
+  }
   remember_memory(tensor, tensor.object, *view, storage);
   if (moved) details.on_move(address);
   return true;
@@ -191,6 +204,10 @@ py::object Watch::pin(bool allow_moves) {
     if (storage == nullptr && follow(i, allow_moves)) storage = referent(tensors_[i].weak_storage);
     if (storage == nullptr) return py::none();
     PyTuple_SET_ITEM(storages.ptr(), i, storage);
+  }
+  if (std::exchange(has_written_tensor_moved_, false)) {
+    find_written_spans();
+    if (!written_.are_disjoint()) return py::none();
   }
   stale_ = false;
   return std::move(storages);

@@ -12,15 +12,15 @@ namespace torchfast {
 
 class Watch {
  public:
+  explicit Watch(const Gate& gate) : gate_(gate) {}
+
   // `dicts` holds (dict, the items that the plan saw, whether those were all of its items).
   // A set in place of a value allows any value, for as long as the key is in that set.
   // `tensors` holds (tensor, the alias that the plan saw, whether the plan writes to it, on_move).
   // Unless `on_move` is None, the tensor may be replaced by one of the same dtype, device and
   // layout, and `on_move` is then called with the new address.
-  Watch(const Gate& gate, const py::list& dicts, const py::list& tensors);
-
-  // The positions of the tensors that did not pass the gate, which the caller must watch itself.
-  std::vector<size_t> rest;
+  // Returns the positions of the tensors that did not pass the gate, which the caller must watch.
+  std::vector<size_t> add(const py::list& dicts, const py::list& tensors);
 
   // Returns None if the plan is stale, and always from then on. Otherwise it returns the tensors'
   // storages, which the caller holds so that another thread cannot free them under a kernel.
@@ -52,6 +52,7 @@ class Watch {
     Place place;
     int32_t format;
     int64_t extent;
+    bool is_written;
   };
 
   static void prefetch(const Tensor& tensor);
@@ -62,6 +63,7 @@ class Watch {
                   const int64_t* strides) const;
   bool is_alike(size_t position, const View& view) const;
   bool follow(size_t position, bool allow_moves);
+  void find_written_spans();
   void remember_memory(Tensor& tensor, py::handle seen, const View& view, py::handle storage) const;
 
   Gate gate_;
@@ -75,7 +77,7 @@ class Watch {
   std::unordered_map<PyObject*, size_t> movable_;
   SortedSpans written_;
   uint64_t epoch_ = UINT64_MAX;
-  bool stale_ = false;
+  bool stale_ = false, has_written_tensor_moved_ = false;
 };
 
 }  // namespace torchfast

@@ -44,70 +44,65 @@ TF_INLINE double sum_of_squares(const P* values, int64_t count) {
   return sum;
 }
 
-template <class P>
-void blend_range(const FusedAverages& averages, const EmaStep& step, const P* weights,
+void blend_range(const OptimSegment& segment, const FusedAverages& averages, const EmaStep& step,
                  int64_t begin, int64_t end) {
-  const EmaSegment& segment = averages.segment;
-  with_average_type(segment.average_type, [&](auto a) {
-    using A = decltype(a);
-    vectorised([&] {
-      for (int k = 0; k < averages.count; ++k) {
-        A* average = static_cast<A*>(segment.averages[k]) + begin;
-        Blend<A, P>(segment, step, k)(average, weights + begin, begin, end - begin);
-      }
+  with_float_type(segment.dtype, [&](auto p) {
+    with_average_type(averages.segment.average_type, [&](auto a) {
+      using P = decltype(p);
+      using A = decltype(a);
+      const P* weights = static_cast<const P*>(segment.weights) + begin;
+      vectorised([&] {
+        for (int k = 0; k < averages.count; ++k) {
+          A* average = static_cast<A*>(averages.segment.averages[k]) + begin;
+          Blend<A, P>(averages.segment, step, k)(average, weights, begin, end - begin);
+        }
+      });
     });
   });
 }
 
-// Calls `then(first element, count)` after each tile.
-template <class P, class Then>
-void step_tiles(const OptimSegment& segment, const Coefficients& coefficients, const P* gradients,
-                int64_t begin, int64_t end, const Then then) {
-  with_rule<P>(coefficients, [&](const auto rule) {
-    vectorised([=] {
-      using Wide = typename decltype(rule)::Wide;
-      constexpr int kMoments = decltype(rule)::kMomentsUsed;
-      P* weights = static_cast<P*>(segment.weights);
-      Wide* first = static_cast<Wide*>(segment.moments[0]);
-      Wide* second = static_cast<Wide*>(segment.moments[1]);
-      const auto step_tile = [&](int64_t i, int64_t count) {
-        rule(weights + i, gradients + i, kMoments >= 1 ? first + i : nullptr,
-             kMoments >= 2 ? second + i : nullptr, i, count);
-        then(i, count);
-      };
-      int64_t i = begin;
-      for (; i + kTile <= end; i += kTile) {  // a constant length doubles the speed of these loops
-        prefetch_tile(weights + i);
-        prefetch_tile(gradients + i);
-        if constexpr (kMoments >= 1) prefetch_tile(first + i);
-        if constexpr (kMoments >= 2) prefetch_tile(second + i);
-        step_tile(i, kTile);
-      }
-      step_tile(i, end - i);
-    });
-  });
-}
-
-template <class P>
-void step_range(const OptimSegment& segment, const Coefficients& coefficients, const P* gradients,
-                const FusedAverages* averages, const EmaStep& ema_step, int64_t begin,
-                int64_t end) {
-  const P* weights = static_cast<const P*>(segment.weights);
-  if (coefficients.moments >= 0 && averages != nullptr && averages->count == 1 &&
-      averages->segment.average_type == DType::kFloat32) {
-    const Blend<float, P> blend(averages->segment, ema_step, 0);
-    float* average = static_cast<float*>(averages->segment.averages[0]);
-    return step_tiles(segment, coefficients, gradients, begin, end, [=](int64_t i, int64_t count) {
+// Steps the elements from `begin` to `end`. If there is an `average`, each tile is blended into it.
+template <class Step, class P = typename Step::Weight>
+void step_tiles(const Step step, const OptimSegment& segment, const P* gradients, float* average,
+                const Blend<float, P> blend, int64_t begin, int64_t end) {
+  using Stored = typename Step::Stored;
+  P* weights = static_cast<P*>(segment.weights);
+  Stored* first = static_cast<Stored*>(segment.moments[0]);
+  Stored* second = static_cast<Stored*>(segment.moments[1]);
+  vectorised([=] {
+    const auto step_tile = [&](int64_t i, int64_t count) __attribute__((always_inline)) {
+      step(weights + i, gradients + i, Step::kArrays >= 1 ? first + i : nullptr,
+           Step::kArrays >= 2 ? second + i : nullptr, i, count);
+      if (average == nullptr) return;
       prefetch_tile(average + i);
       blend(average + i, weights + i, i, count);
-    });
-  }
+    };
+    int64_t i = begin;
+    for (; i + kTile <= end; i += kTile) {  // a constant length doubles the speed of these loops
+      prefetch_tile(weights + i);
+      prefetch_tile(gradients + i);
+      if constexpr (Step::kArrays >= 1) prefetch_tile(first + i);
+      if constexpr (Step::kArrays >= 2) prefetch_tile(second + i);
+      step_tile(i, kTile);
+    }
+    step_tile(i, end - i);
+  });
+}
+
+template <class Step, class P = typename Step::Weight>
+void step_range(const Step step, const OptimSegment& segment, const void* gradients,
+                const FusedAverages& averages, const EmaStep& ema_step, int64_t begin,
+                int64_t end) {
   // Several averages, or one that is not float32, are updated after each chunk, while its weights
   // are still in the cache.
-  for (int64_t i = begin; i < end; i += kChunk) {
-    const int64_t stop = std::min(i + kChunk, end);
-    step_tiles(segment, coefficients, gradients, i, stop, [](int64_t, int64_t) {});
-    if (averages != nullptr) blend_range(*averages, ema_step, weights, i, stop);
+  const bool is_usual = averages.count == 1 && averages.segment.average_type == DType::kFloat32;
+  const bool by_chunks = averages.count > 0 && !is_usual;
+  float* usual = is_usual ? static_cast<float*>(averages.segment.averages[0]) : nullptr;
+  const Blend<float, P> blend(averages.segment, ema_step, 0);
+  for (int64_t i = begin, stop; i < end; i = stop) {
+    stop = by_chunks ? std::min(i + kChunk, end) : end;
+    step_tiles(step, segment, static_cast<const P*>(gradients), usual, blend, i, stop);
+    if (by_chunks) blend_range(segment, averages, ema_step, i, stop);
   }
 }
 
@@ -126,7 +121,7 @@ Optim::Optim(std::vector<OptimSegment> segments)
   chunk_sums_.resize(chunks);
 }
 
-void Optim::sum_squares(const Gradients& gradients, double* sum) {
+double Optim::sum_squares(const Gradients& gradients) {
   const int64_t grain = elements_.size() > kGrain ? kGrain / kChunk : chunks_.size();
   chunks_.parallel_for(grain, [&](size_t item, int64_t begin, int64_t end) {
     double* sums = chunk_sums_.data() + first_chunk_[item];
@@ -141,30 +136,33 @@ void Optim::sum_squares(const Gradients& gradients, double* sum) {
       });
     });
   });
-  *sum = std::accumulate(chunk_sums_.begin(), chunk_sums_.end(), 0.0);
+  return std::accumulate(chunk_sums_.begin(), chunk_sums_.end(), 0.0);
 }
 
-void Optim::prepare(const Gradients& gradients, const std::vector<Hyper>& groups,
-                    const StepOptions& options, StepRecord* record) {
-  *record = options.decide(record->sum_of_squares);
+void Optim::decide(const Gradients& gradients, const StepOptions& options, StepRecord* record) {
+  *record = options.decide(options.has_norm ? sum_squares(gradients) : 0);
+}
+
+void Optim::step(const Gradients& gradients, const std::vector<GroupOptions>& groups,
+                 const StepRecord* record, const OptimAverages* all_averages,
+                 const EmaStepSource& ema_source) {
   for (size_t i = 0; i < segments_.size(); ++i) {
-    const OptimSegment& segment = segments_[i];
-    coefficients_[i] = torchfast::prepare(segment, groups[segment.group], *record, gradients[i]);
+    prepare(segments_[i], groups[segments_[i].group], record, gradients[i], coefficients_[i]);
   }
-}
-
-void Optim::step(const Gradients& gradients, const OptimAverages* averages,
-                 const EmaStepSource& ema_source) const {
   const EmaStep ema_step = ema_source.get();
+  const FusedAverages none{};
   elements_.parallel_for(kGrain, [&](size_t item, int64_t begin, int64_t end) {
-    const bool is_averaged =
-        averages != nullptr && ema_step.active && averages->entries[item].count;
-    if (!is_averaged && coefficients_[item].moments < 0) return;
-    with_float_type(segments_[item].dtype, [&](auto p) {
-      step_range(segments_[item], coefficients_[item],
-                 static_cast<const decltype(p)*>(gradients[item]),
-                 is_averaged ? &averages->entries[item] : nullptr, ema_step, begin, end);
-    });
+    const OptimSegment& segment = segments_[item];
+    const FusedAverages& averages =
+        all_averages != nullptr && ema_step.active ? all_averages->entries[item] : none;
+    if (coefficients_[item].is_stepped) {
+      with_element_step(segment, [&](auto tag) {
+        const typename decltype(tag)::Type step(coefficients_[item]);
+        step_range(step, segment, gradients[item], averages, ema_step, begin, end);
+      });
+    } else if (averages.count > 0) {
+      blend_range(segment, averages, ema_step, begin, end);
+    }
   });
 }
 

@@ -14,21 +14,22 @@ struct OptimAverages {
   std::vector<FusedAverages> entries;
 };
 
-// The three stages of a step: see math/optim.h. Each takes one gradient, or null, per segment.
+// The stages of a step: see math/optim.h. Each takes one gradient, or null, per segment.
 class Optim {
  public:
   using Gradients = std::vector<const void*>;
 
   explicit Optim(std::vector<OptimSegment> segments);
 
-  void sum_squares(const Gradients& gradients, double* sum);
-  void prepare(const Gradients& gradients, const std::vector<Hyper>& groups,
-               const StepOptions& options, StepRecord* record);
-  // `averages` may be null.
-  void step(const Gradients& gradients, const OptimAverages* averages,
-            const EmaStepSource& ema_step) const;
+  void decide(const Gradients& gradients, const StepOptions& options, StepRecord* record);
+  // The second and the third stage. `record` and `averages` may be null.
+  void step(const Gradients& gradients, const std::vector<GroupOptions>& groups,
+            const StepRecord* record, const OptimAverages* averages, const EmaStepSource& ema_step);
+  void move_weights(size_t segment, void* weights) { segments_.at(segment).weights = weights; }
 
  private:
+  double sum_squares(const Gradients& gradients);
+
   std::vector<OptimSegment> segments_;
   std::vector<Coefficients> coefficients_;
   JointRange elements_, chunks_;

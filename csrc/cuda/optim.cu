@@ -7,18 +7,17 @@
 namespace torchfast::cuda {
 namespace {
 
-constexpr int kWidth = 4;  // the elements of a unit
+constexpr int kWidth = 4;  // the elements of a unit of the grid
 constexpr int64_t kApart = kThreads * kWidth;
 constexpr int64_t kBlockElements = kApart * kUnitsPerThread;
 constexpr int kBatch = 448;
 
-bool is_aligned(const void* address) { return uintptr_t(address) % 16 == 0; }
+TF_INLINE bool is_aligned(const void* address) { return uintptr_t(address) % 16 == 0; }
 
 // One parameter of a batch. No block spans two parameters.
 struct Item {
   OptimSegment segment;
   int32_t position;  // among all segments
-  bool aligned;
 };
 
 // The arguments that the kernels over a batch have in common.
@@ -56,7 +55,7 @@ struct SumSquares {
     const P* gradients = static_cast<const P*>(batch.gradients[item]);
     if (gradients == nullptr) return 0;
     const int64_t size = batch.grid.items[item].segment.size, begin = batch.begin_of(block, item);
-    const bool is_whole = begin + kBlockElements <= size && uintptr_t(gradients) % 16 == 0;
+    const bool is_whole = begin + kBlockElements <= size && is_aligned(gradients);
     Pack<P, kWidth> packs[kUnitsPerThread];
     if (is_whole) {
       TF_UNROLL for (int n = 0; n < kUnitsPerThread; ++n) {
@@ -88,11 +87,12 @@ struct SumSquares {
   }
 };
 
-// One block, which adds the slots in a fixed order.
-struct AddBlockSums {
+// One block, which adds the slots in a fixed order and writes the record.
+struct Decide {
   const double* block_sums;
   int64_t count;
-  double* total;
+  StepOptions options;
+  StepRecord* record;
 
   TF_DEVICE void operator()(int64_t, int thread) const {
     const double sum = block_sum(thread, [&](int each) {
@@ -100,107 +100,99 @@ struct AddBlockSums {
       TF_UNROLL_16 for (int64_t i = each; i < count; i += kThreads) own += block_sums[i];
       return own;
     });
-    if (thread == 0) *total = sum;
+    if (thread == 0) *record = options.decide(sum);
   }
 };
 
 // Runs `prepare` with one thread per segment. The groups' hyperparameters are kernel arguments.
 struct Prepare {
-  static constexpr int kGroups = 24, kSegments = 4096;
+  static constexpr int kGroups = 40, kSegments = 4096;
 
   const OptimSegment* segments;
   Coefficients* coefficients;
-  StepRecord* record;
-  StepOptions options;
+  const StepRecord* record;
   int32_t count, first_group;
   uint32_t has_gradient[kSegments / 32];
-  Hyper groups[kGroups];
+  GroupOptions groups[kGroups];
 
   TF_DEVICE void operator()(int64_t block, int thread) const {
     const int64_t i = block * kThreads + thread;
     if (i >= count) return;
-    const StepRecord decided = options.decide(record->sum_of_squares);
-    if (i == 0) {  // the other threads are reading the sum, so it is not written
-      record->norm = decided.norm;
-      record->factor = decided.factor;
-      record->skip = decided.skip;
-    }
-    const Hyper& hyper = groups[segments[i].group - first_group];
-    coefficients[i] = prepare(segments[i], hyper, decided, has_gradient[i / 32] >> i % 32 & 1);
+    prepare(segments[i], groups[segments[i].group - first_group], record,
+            has_gradient[i / 32] >> i % 32 & 1, coefficients[i]);
   }
 };
 
-template <class P>
-struct Step {
-  using Wide = decltype(widen(P{}));
+// The pass over the weights, their gradients, their moments and their averages.
+template <class Step>
+struct Pass {
+  using P = typename Step::Weight;
+  using Stored = typename Step::Stored;
+  // The elements that a thread takes at a time: at least 16 bytes of every array.
+  static constexpr int kAtOnce = sizeof(P) == 2 || sizeof(Stored) == 2 ? 8 : 4;
 
   BatchArguments batch;
   const Coefficients* coefficients;
   const OptimAverages::Entry* all_averages;  // may be null
   EmaStepSource ema_source;
 
-  // Stands in for the rule of a parameter that is only averaged.
-  struct NoRule {
-    static constexpr int kMomentsUsed = -1;
-  };
-
   TF_DEVICE void operator()(int64_t block, int thread) const {
     const int32_t index = batch.grid.first_item[block];
-    const Item& item = batch.grid.items[index];
-    const P* gradients = static_cast<const P*>(batch.gradients[index]);
+    const OptimSegment segment = batch.grid.items[index].segment;
+    const int32_t position = batch.grid.items[index].position;
     const OptimAverages::Entry* entry =
-        all_averages != nullptr && ema_source.get().active ? all_averages + item.position : nullptr;
+        all_averages != nullptr && ema_source.get().active ? all_averages + position : nullptr;
     const FusedAverages* averages = entry && entry->averages.count ? &entry->averages : nullptr;
-    const bool aligned = item.aligned && (averages == nullptr || entry->aligned);
+    const P* gradients =
+        coefficients[position].is_stepped ? static_cast<const P*>(batch.gradients[index]) : nullptr;
+    if (gradients == nullptr && averages == nullptr) return;
+    const Step step(coefficients[position]);
+    const bool aligned = is_aligned(segment.weights) && is_aligned(segment.moments[0]) &&
+                         is_aligned(segment.moments[1]) && (averages == nullptr || entry->aligned);
 
-    const auto run = [&](const auto& rule) {
-      const int64_t size = item.segment.size,
-                    begin = batch.begin_of(block, index) + thread * kWidth;
-      TF_NO_UNROLL for (int64_t i = begin; i < lesser(size, begin + kBlockElements); i += kApart) {
-        if (aligned && i + kWidth <= size) {
-          step<kWidth>(rule, item.segment, gradients, averages, i);
-          continue;
-        }
-        TF_NO_UNROLL for (int64_t k = i; k < lesser(size, i + kWidth); ++k) {
-          step<1>(rule, item.segment, gradients, averages, k);
-        }
+    const int64_t begin = batch.begin_of(block, index);
+    const int64_t end = lesser(segment.size, begin + kBlockElements);
+    TF_NO_UNROLL for (int64_t i = begin + thread * kAtOnce; i < end; i += kThreads * kAtOnce) {
+      if (aligned && i + kAtOnce <= end) {
+        update<kAtOnce>(step, segment, gradients, averages, i);
+        continue;
       }
-    };
-    const Coefficients& own = coefficients[item.position];
-    if (own.moments >= 0) return with_rule<P>(own, run);
-    if (averages != nullptr) run(NoRule{});
+      TF_NO_UNROLL for (int64_t k = i; k < lesser(end, i + kAtOnce); ++k) {
+        update<1>(step, segment, gradients, averages, k);
+      }
+    }
   }
 
-  // Steps `kCount` elements. All loads are issued first, so that they overlap. That includes the
-  // first average if it is float32, which is the usual case.
-  template <int kCount, class Rule>
-  TF_DEVICE void step(const Rule& rule, const OptimSegment& segment, const P* all_gradients,
-                      const FusedAverages* averages, int64_t i) const {
-    constexpr int kMoments = Rule::kMomentsUsed;
+  // Updates `kCount` elements; without `all_gradients`, only their averages. All loads are issued
+  // first, so that they overlap. That includes the first average if it is float32, as is usual.
+  template <int kCount>
+  TF_DEVICE void update(const Step& step, const OptimSegment& segment, const P* all_gradients,
+                        const FusedAverages* averages, int64_t i) const {
     const bool is_usual = averages != nullptr && averages->segment.average_type == DType::kFloat32;
     float* usual_address =
         is_usual ? static_cast<float*>(averages->segment.averages[0]) + i : nullptr;
-    Pack<P, kCount> weights, gradients;
-    Pack<Wide, kCount> first, second;
+    Pack<P, kCount> weights;
     Pack<float, kCount> usual;
     weights.load(static_cast<const P*>(segment.weights) + i);
-    if constexpr (kMoments >= 0) {
-      if (uintptr_t(all_gradients) % 16 == 0) {
+    if (is_usual) usual.load(usual_address);
+
+    if (all_gradients != nullptr) {
+      Pack<P, kCount> gradients;
+      Pack<Stored, kCount> moments[kMaxMoments];
+      TF_UNROLL for (int k = 0; k < Step::kArrays; ++k) {
+        moments[k].load(static_cast<const Stored*>(segment.moments[k]) + i);
+      }
+      if (is_aligned(all_gradients)) {
         gradients.load(all_gradients + i);
       } else {  // as in DDP's buckets, after a parameter of an odd size
         TF_UNROLL for (int k = 0; k < kCount; ++k) gradients.values[k] = all_gradients[i + k];
       }
-    }
-    if constexpr (kMoments >= 1) first.load(static_cast<const Wide*>(segment.moments[0]) + i);
-    if constexpr (kMoments >= 2) second.load(static_cast<const Wide*>(segment.moments[1]) + i);
-    if (is_usual) usual.load(usual_address);
-
-    if constexpr (kMoments >= 0) {
-      rule(weights.values, gradients.values, first.values, second.values, i, kCount);
+      step(weights.values, gradients.values, moments[0].values, moments[1].values, i, kCount);
       weights.store(static_cast<P*>(segment.weights) + i);
+      TF_UNROLL for (int k = 0; k < Step::kArrays; ++k) {
+        moments[k].store(static_cast<Stored*>(segment.moments[k]) + i);
+      }
     }
-    if constexpr (kMoments >= 1) first.store(static_cast<Wide*>(segment.moments[0]) + i);
-    if constexpr (kMoments >= 2) second.store(static_cast<Wide*>(segment.moments[1]) + i);
     if (averages == nullptr) return;
 
     const EmaStep& ema_step = ema_source.get();
@@ -221,6 +213,15 @@ struct Step {
   }
 };
 
+struct MoveWeights {
+  Item* item;
+  void* weights;
+
+  TF_DEVICE void operator()(int64_t, int thread) const {
+    if (thread == 0) item->segment.weights = weights;
+  }
+};
+
 }  // namespace
 
 OptimAverages::OptimAverages(std::shared_ptr<Workspace> workspace,
@@ -237,25 +238,27 @@ OptimAverages::OptimAverages(std::shared_ptr<Workspace> workspace,
 }
 
 Optim::Optim(std::shared_ptr<Workspace> workspace, const std::vector<OptimSegment>& segments)
-    : workspace_(std::move(workspace)) {
-  std::map<DType, std::vector<Item>> by_dtype;
+    : workspace_(std::move(workspace)), item_offsets_(segments.size()) {
+  std::map<std::pair<DType, int32_t>, std::vector<Item>> by_kernel;
   for (const OptimSegment& s : segments) {
-    const bool aligned =
-        is_aligned(s.weights) && is_aligned(s.moments[0]) && is_aligned(s.moments[1]);
-    if (s.size > 0) by_dtype[s.dtype].push_back({s, int32_t(group_of_.size()), aligned});
+    if (s.size > 0) by_kernel[{s.dtype, s.rule}].push_back({s, int32_t(group_of_.size())});
     group_of_.push_back(s.group);
   }
   TableBuilder table(0);
   const size_t segments_offset = table.append(segments);
-  for (const auto& [dtype, all] : by_dtype) {
+  for (const auto& [kernel, all] : by_kernel) {
     for (size_t first = 0; first < all.size(); first += kBatch) {
       const std::vector<Item> items(all.begin() + first,
                                     all.begin() + std::min(first + kBatch, all.size()));
       const auto units = [](const Item& item) {
         return divide_up(item.segment.size, kBlockElements) * (kBlockElements / kWidth);
       };
-      Batch& batch = batches_.emplace_back(Batch{dtype, {}, table.add_grid(items, units), blocks_});
-      for (const Item& item : items) batch.segments.push_back(item.position);
+      Batch& batch =
+          batches_.emplace_back(Batch{items[0].segment, {}, table.add_grid(items, units), blocks_});
+      for (const Item& item : items) {
+        item_offsets_[item.position] = batch.offsets.items + batch.segments.size() * sizeof(Item);
+        batch.segments.push_back(item.position);
+      }
       blocks_ += batch.offsets.units / batch.offsets.units_per_block;
     }
   }
@@ -266,23 +269,24 @@ Optim::Optim(std::shared_ptr<Workspace> workspace, const std::vector<OptimSegmen
   block_sums_ = reinterpret_cast<double*>(coefficients_ + segments.size());
 }
 
-void Optim::sum_squares(const Gradients& gradients, double* sum) const {
+void Optim::decide(const Gradients& gradients, const StepOptions& options,
+                   StepRecord* record) const {
   void* stream = workspace_->stream();
-  for (const Batch& batch : batches_) {
+  for (size_t i = 0; options.has_norm && i < batches_.size(); ++i) {
+    const Batch& batch = batches_[i];
     const BatchArguments arguments(batch.offsets.at<Item>(table_), batch.segments, gradients);
-    with_float_type(batch.dtype, [&](auto p) {
+    with_float_type(batch.sample.dtype, [&](auto p) {
       launch(stream, arguments.grid.blocks,
              SumSquares<decltype(p)>{arguments, block_sums_ + batch.first_block});
     });
   }
-  launch(stream, 1, AddBlockSums{block_sums_, blocks_, sum});
+  launch(stream, 1, Decide{block_sums_, options.has_norm ? blocks_ : 0, options, record});
 }
 
-void Optim::prepare(const Gradients& gradients, const std::vector<Hyper>& groups,
-                    const StepOptions& options, StepRecord* record) const {
-  void* stream = workspace_->stream();
+void Optim::prepare_all(void* stream, const Gradients& gradients,
+                        const std::vector<GroupOptions>& groups, const StepRecord* record) const {
   for (size_t i = 0; i < group_of_.size();) {
-    Prepare kernel{segments_ + i, coefficients_ + i, record, options, 0, group_of_[i], {}, {}};
+    Prepare kernel{segments_ + i, coefficients_ + i, record, 0, group_of_[i], {}, {}};
     for (; i < group_of_.size() && kernel.count < Prepare::kSegments; ++i, ++kernel.count) {
       const int32_t group = group_of_[i] - kernel.first_group;
       if (group >= Prepare::kGroups) break;
@@ -294,16 +298,25 @@ void Optim::prepare(const Gradients& gradients, const std::vector<Hyper>& groups
   }
 }
 
-void Optim::step(const Gradients& gradients, const OptimAverages* averages,
+void Optim::step(const Gradients& gradients, const std::vector<GroupOptions>& groups,
+                 const StepRecord* record, const OptimAverages* averages,
                  const EmaStepSource& ema_step) const {
   void* stream = workspace_->stream();
   const OptimAverages::Entry* entries = averages != nullptr ? averages->entries() : nullptr;
+  prepare_all(stream, gradients, groups, record);
   for (const Batch& batch : batches_) {
     const BatchArguments arguments(batch.offsets.at<Item>(table_), batch.segments, gradients);
-    with_float_type(batch.dtype, [&](auto p) {
+    with_element_step(batch.sample, [&](auto tag) {
       launch(stream, arguments.grid.blocks,
-             Step<decltype(p)>{arguments, coefficients_, entries, ema_step});
+             Pass<typename decltype(tag)::Type>{arguments, coefficients_, entries, ema_step});
     });
+  }
+}
+
+// A launch writes the address, because a copy from the host would wait for the stream.
+void Optim::move_weights(size_t segment, void* weights) const {
+  if (const size_t offset = item_offsets_.at(segment)) {
+    launch(workspace_->stream(), 1, MoveWeights{reinterpret_cast<Item*>(table_ + offset), weights});
   }
 }
 

@@ -23,11 +23,11 @@ class OptimAverages {
   const Entry* entries_;
 };
 
-// The three stages of a step: see math/optim.h. Each takes one gradient, or null, per segment.
-// No method waits for the device.
+// The stages of a step: see math/optim.h. Each takes one gradient, or null, per segment. No method
+// waits for the device.
 //
 // Gradients are reallocated at nearly every step, so their addresses are not in the table. They are
-// arguments of each launch, which covers a batch of up to 448 parameters of one dtype.
+// arguments of each launch, which covers a batch of up to 448 parameters of one dtype and rule.
 class Optim {
  public:
   using Gradients = std::vector<const void*>;
@@ -35,24 +35,28 @@ class Optim {
   // The segments must be in the order of their groups.
   Optim(std::shared_ptr<Workspace> workspace, const std::vector<OptimSegment>& segments);
 
-  void sum_squares(const Gradients& gradients, double* sum) const;
-  void prepare(const Gradients& gradients, const std::vector<Hyper>& groups,
-               const StepOptions& options, StepRecord* record) const;
-  // `averages` may be null.
-  void step(const Gradients& gradients, const OptimAverages* averages,
+  void decide(const Gradients& gradients, const StepOptions& options, StepRecord* record) const;
+  // The second and the third stage. `record` and `averages` may be null.
+  void step(const Gradients& gradients, const std::vector<GroupOptions>& groups,
+            const StepRecord* record, const OptimAverages* averages,
             const EmaStepSource& ema_step) const;
+  void move_weights(size_t segment, void* weights) const;
 
  private:
   struct Batch {
-    DType dtype;
+    OptimSegment sample;  // for its dtype and rule
     std::vector<int32_t> segments;
     TableBuilder::Offsets offsets;
     int64_t first_block;  // among those of all batches
   };
 
+  void prepare_all(void* stream, const Gradients& gradients,
+                   const std::vector<GroupOptions>& groups, const StepRecord* record) const;
+
   std::shared_ptr<Workspace> workspace_;
   std::vector<Batch> batches_;
-  std::vector<int32_t> group_of_;  // the parameter group of each segment
+  std::vector<int32_t> group_of_;     // the parameter group of each segment
+  std::vector<size_t> item_offsets_;  // of each segment in the table; 0 for an empty one
   int64_t blocks_ = 0;
   char* table_;
   const OptimSegment* segments_;  // this and the next two are on the device

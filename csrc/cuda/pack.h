@@ -19,16 +19,27 @@ struct Pack {
 
   TF_DEVICE void load(const T* from) {
     TF_UNROLL for (int i = 0; i < kChunks; ++i) {
-      const Chunk chunk = reinterpret_cast<const Chunk*>(from)[i];
+      const Chunk* address = reinterpret_cast<const Chunk*>(from) + i;
+      Chunk chunk;
+      if constexpr (kChunkBytes == 16) {
+        chunk = load_16_bytes(address);
+      } else {
+        chunk = *address;
+      }
       memcpy(values + i * (kCount / kChunks), &chunk, kChunkBytes);
     }
   }
 
   TF_DEVICE void store(T* to) const {
     TF_UNROLL for (int i = 0; i < kChunks; ++i) {
+      Chunk* address = reinterpret_cast<Chunk*>(to) + i;
       Chunk chunk;
       memcpy(&chunk, values + i * (kCount / kChunks), kChunkBytes);
-      reinterpret_cast<Chunk*>(to)[i] = chunk;
+      if constexpr (kChunkBytes == 16) {
+        store_16_bytes(address, chunk);
+      } else {
+        *address = chunk;
+      }
     }
   }
 };

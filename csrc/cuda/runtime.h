@@ -66,6 +66,19 @@ TF_DEVICE double block_sum(int thread, F&& value_of) {
   return sum;
 }
 
+// Each of these is one instruction, which tests/native/test_kernels.py checks in the machine code.
+template <class Chunk>
+TF_DEVICE Chunk load_16_bytes(const Chunk* from) {
+  return *from;
+}
+
+// The compiler splits a plain assignment into four stores where it can merge them with others.
+template <class Chunk>
+TF_DEVICE void store_16_bytes(Chunk* to, const Chunk& chunk) {
+  const uint32_t* words = chunk.words;
+  __stwb(reinterpret_cast<uint4*>(to), make_uint4(words[0], words[1], words[2], words[3]));
+}
+
 TF_DEVICE uint64_t atomic_add(int64_t* target, int64_t value) {
   return atomicAdd(reinterpret_cast<unsigned long long*>(target), (unsigned long long)value);
 }

@@ -1,24 +1,28 @@
-// One step of Adam or SGD, with the unscaling and clipping of its gradients. The twin is
-// ops/optim.py.
+// One step of an optimizer, whatever its rule. The twins are record.py and walk.py of ops/optim.
 //
-// A step has three stages. The squares of all gradients are summed. From that sum, `prepare`
-// decides whether to skip, counts the step, and finds each parameter's coefficients. Then one pass
-// applies an OptimRule to each element, and the EMA's Blend to the result.
+// A step has three stages. `decide` turns the sum of the gradients' squares into a StepRecord, and
+// changes nothing else. `prepare` counts the step and finds each parameter's coefficients. Then one
+// pass applies an ElementStep to each element, and the EMA's Blend to the result.
 #pragma once
 
+#include <cfloat>
+#include <new>
+
 #include "math/ema.h"
+#include "math/moments.h"
+#include "math/rules/all.h"
 
 namespace torchfast {
 
-// A parameter and its state, all dense and of one layout. The moments are float64 for float64
-// weights, and otherwise float32.
+// A parameter and its state, all dense and of one layout.
 struct OptimSegment {
   void* weights;
-  void* moments[2];  // Adam's two; SGD's momentum buffer, or none
-  float* steps;      // may be null for SGD
-  float* started;    // SGD with dampening: 0 until the buffer has seen a gradient; or null
+  void* moments[kMaxMoments];  // null where there is no such array
+  float* steps;                // these two may be null: see History
+  float* started;
   int64_t size;
   DType dtype;
+  int32_t rule;  // a position in `Rules`
   int32_t group;
   uint32_t salt;  // gives each parameter its own rounding noise
 };
@@ -29,27 +33,36 @@ struct FusedAverages {
   int32_t count;
 };
 
-// A hyperparameter: a number, or a tensor that is read when the kernel runs.
-struct Scalar {
-  double value;
-  const void* address;
-  bool is_double;
+// A parameter group's hyperparameters, in the order of its rule's `Hyper`. Each is a number, or a
+// tensor that is read when the kernel runs.
+struct GroupOptions {
+  enum Kind : uint8_t { kNumber, kFloatTensor, kDoubleTensor };
+  union Value {
+    double number;
+    const void* address;
+  };
 
-  TF_INLINE double get() const {
-    if (address == nullptr) return value;
-    return is_double ? *static_cast<const double*>(address) : *static_cast<const float*>(address);
+  Value values[kMaxHyperparameters];
+  Kind kinds[kMaxHyperparameters];
+  bool maximize;
+
+  template <class Hyper>
+  TF_INLINE Hyper read() const {
+    constexpr int kCount = sizeof(Hyper) / sizeof(double);
+    static_assert(kCount <= kMaxHyperparameters);
+    struct {
+      double each[kCount];
+    } numbers;
+    for (int k = 0; k < kCount; ++k) {
+      numbers.each[k] = kinds[k] == kNumber        ? values[k].number
+                        : kinds[k] == kFloatTensor ? *static_cast<const float*>(values[k].address)
+                                                   : *static_cast<const double*>(values[k].address);
+    }
+    return bit_cast<Hyper>(numbers);
   }
 };
 
-// The hyperparameters of one parameter group.
-struct Hyper {
-  Scalar lr, weight_decay;
-  Scalar beta1, beta2;  // for SGD, the momentum and the dampening
-  Scalar eps;
-  bool is_adam, maximize, decoupled_decay, nesterov;
-};
-
-// The results of one step that all parameters share. The struct is stored in a float64 tensor.
+// The results of the first stage, which all parameters share. It is stored in a float64 tensor.
 struct StepRecord {
   double sum_of_squares;  // of the gradients before unscaling
   double norm;            // unscaled
@@ -74,108 +87,83 @@ struct StepOptions {
   }
 };
 
-// What one step does to the elements of one parameter.
-struct Coefficients {
-  int32_t moments;  // the number of moments in use; negative if the parameter is not stepped
-  uint32_t key;     // selects the rounding noise
-  bool nesterov;
-  double gradient_factor, coupled_decay, decoupled_decay, step_size;
-  double keep[2], take[2];  // moment = keep * moment + take * (the gradient, or its square)
-  double second_correction, eps;
+// A rule with its coefficients for one step of one parameter.
+template <class Rule, class Wide>
+struct PreparedRule {
+  Rule rule;
+  Wide gradient_factor;
+  uint32_t key;  // selects the rounding noise
 };
 
-// Uses repeated squaring, which unlike `pow` gives the same bits on every device.
-TF_INLINE double integer_power(double base, int64_t exponent) {
-  double result = 1;
-  for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 ? base : 1;
-  return result;
+// Room for the PreparedRule of any rule.
+struct Coefficients {
+  alignas(16) char bytes[108];
+  bool is_stepped;
+};
+
+// A step count is a float32, as torch's is, and adding 1 no longer changes it from here on.
+constexpr float kExactSteps = 0x1p24f;
+
+// Counts a step, and returns what seeds its rounding noise. Where the noise matters, a count past
+// kExactSteps moves on to the next float, so that no two steps get the same noise.
+TF_INLINE uint32_t count_step(float& steps, bool needs_noise) {
+  if (steps < kExactSteps) return uint32_t(int64_t(steps += 1));
+  if (needs_noise && steps < FLT_MAX) steps = bit_cast<float>(bit_cast<uint32_t>(steps) + 1);
+  return bit_cast<uint32_t>(steps);
 }
 
-// Increments a parameter's step count and computes its coefficients, unless it has no gradient or
-// the step is skipped.
-TF_INLINE Coefficients prepare(const OptimSegment& segment, const Hyper& hyper,
-                               const StepRecord& record, bool has_gradient) {
-  Coefficients c{};
-  c.moments = -1;
-  if (!has_gradient || record.skip) return c;
-  const int64_t steps = segment.steps != nullptr ? int64_t(*segment.steps += 1) : 0;
-  const double lr = hyper.lr.get(), decay = hyper.weight_decay.get();
-  const double beta1 = hyper.beta1.get(), beta2 = hyper.beta2.get();
-  // Differs from every average's key.
-  c.key = noise_key(uint32_t(steps), segment.salt, kMaxAverages);
-  c.gradient_factor = hyper.maximize ? -record.factor : record.factor;
-  c.coupled_decay = hyper.decoupled_decay ? 0 : decay;
-  c.decoupled_decay = hyper.decoupled_decay ? lr * decay : 0;
-  c.keep[0] = beta1;
-  if (hyper.is_adam) {
-    c.moments = 2;
-    c.take[0] = 1 - beta1;
-    c.keep[1] = beta2;
-    c.take[1] = 1 - beta2;
-    c.step_size = lr / (1 - integer_power(beta1, steps));
-    c.second_correction = 1 / sqrt(1 - integer_power(beta2, steps));
-    c.eps = hyper.eps.get();
-    return c;
+// Counts a parameter's step and computes its coefficients, unless it has no gradient or the step is
+// skipped. `record` is null if the gradients are taken as they are.
+TF_INLINE void prepare(const OptimSegment& segment, const GroupOptions& group,
+                       const StepRecord* record, bool has_gradient, Coefficients& out) {
+  out.is_stepped = has_gradient && !(record != nullptr && record->skip);
+  if (!out.is_stepped) return;
+  History history{0, segment.started};
+  uint32_t seed = 0;
+  if (segment.steps != nullptr) {
+    seed = count_step(*segment.steps, segment.dtype == DType::kBFloat16);
+    history.steps = int64_t(lesser(*segment.steps, 0x1p62f));
   }
-  c.moments = segment.moments[0] != nullptr && beta1 != 0;
-  c.step_size = lr;
-  c.nesterov = hyper.nesterov;
-  c.take[0] = 1 - beta2;
-  if (c.moments == 1 && segment.started != nullptr && *segment.started == 0) {
-    c.take[0] = 1;  // the first gradient is not dampened
-    *segment.started = 1;
-  }
-  return c;
+  const uint32_t key = noise_key(seed, segment.salt, kMaxAverages);  // no average has this key
+  const double factor = (group.maximize ? -1 : 1) * (record != nullptr ? record->factor : 1);
+  const auto prepare_in = [&](auto wide) {
+    using Wide = decltype(wide);
+    Rules::with<Wide>(segment.rule, [&](auto tag) {
+      using Rule = typename decltype(tag)::Type;
+      static_assert(sizeof(PreparedRule<Rule, Wide>) <= sizeof out.bytes);
+      const Rule rule(group.read<typename Rule::Hyper>(), history);
+      new (out.bytes) PreparedRule<Rule, Wide>{rule, Wide(factor), key};
+    });
+  };
+  segment.dtype == DType::kFloat64 ? prepare_in(double{}) : prepare_in(float{});
 }
 
-// The step of one element. P is the type of the weights and gradients.
-template <class P, int kMoments>
-struct OptimRule {
+// Loads an element, applies the rule to its wide values, and stores it. P is the type of the
+// weights and gradients.
+template <class P, class Rule, class Format>
+struct ElementStep {
+  using Weight = P;
   using Wide = decltype(widen(P{}));
-  static constexpr int kMomentsUsed = kMoments;
+  using Stored = typename Format::Stored;
+  static constexpr int kArrays = Format::kArrays;
 
-  Wide gradient_factor, coupled_decay, decoupled_decay, step_size;
-  Wide keep_first, take_first, keep_second, take_second, second_correction, eps;
-  uint32_t key;
-  bool nesterov;
+  PreparedRule<Rule, Wide> prepared;
 
-  TF_INLINE explicit OptimRule(const Coefficients& c)
-      : gradient_factor(c.gradient_factor),
-        coupled_decay(c.coupled_decay),
-        decoupled_decay(c.decoupled_decay),
-        step_size(c.step_size),
-        keep_first(c.keep[0]),
-        take_first(c.take[0]),
-        keep_second(c.keep[1]),
-        take_second(c.take[1]),
-        second_correction(c.second_correction),
-        eps(c.eps),
-        key(c.key),
-        nesterov(c.nesterov) {}
+  TF_INLINE explicit ElementStep(const Coefficients& coefficients)
+      : prepared(*reinterpret_cast<const PreparedRule<Rule, Wide>*>(coefficients.bytes)) {}
 
-  // Steps `count` elements, of which the first is number `index` of its parameter. Moments that
-  // the rule does not use are not touched.
+  // Steps `count` elements, of which the first is number `index` of its parameter. Arrays that the
+  // format does not have are not touched.
   TF_INLINE void operator()(P* __restrict weights, const P* __restrict gradients,
-                            Wide* __restrict first, Wide* __restrict second, int64_t index,
+                            Stored* __restrict first, Stored* __restrict second, int64_t index,
                             int64_t count) const {
-    uint32_t counter = key + uint32_t(index);
+    uint32_t counter = prepared.key + uint32_t(index);
     for (int64_t i = 0; i < count; ++i, ++counter) {
-      Wide weight = widen(weights[i]), gradient = widen(gradients[i]) * gradient_factor;
-      // A decay of 0 is not multiplied out, since an infinite weight would turn into NaN.
-      gradient = coupled_decay != 0 ? gradient + coupled_decay * weight : gradient;
-      Wide direction = gradient;
-      if constexpr (kMoments >= 1) {
-        direction = first[i] = keep_first * first[i] + take_first * gradient;
-      }
-      if constexpr (kMoments == 1) {
-        direction = nesterov ? gradient + keep_first * direction : direction;
-      }
-      if constexpr (kMoments == 2) {
-        second[i] = keep_second * second[i] + take_second * gradient * gradient;
-        direction /= std::sqrt(second[i]) * second_correction + eps;
-        weight = decoupled_decay != 0 ? weight - decoupled_decay * weight : weight;
-      }
-      weight -= step_size * direction;
+      Wide moments[kMaxMoments];
+      Format::load(first, second, i, moments);
+      const Wide gradient = widen(gradients[i]) * prepared.gradient_factor;
+      const Wide weight = prepared.rule(widen(weights[i]), gradient, moments);
+      Format::store(first, second, i, moments);
       if constexpr (std::is_same_v<P, BFloat16>) {
         weights[i] = truncate_with(weight, mix(counter) >> 16);
       } else {
@@ -185,15 +173,16 @@ struct OptimRule {
   }
 };
 
-// Calls `f` with the rule for these coefficients, unless they leave the parameter alone.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
-template <class P, class F>
-TF_INLINE void with_rule(const Coefficients& c, F&& f) {
-  if (c.moments == 2) f(OptimRule<P, 2>(c));
-  if (c.moments == 1) f(OptimRule<P, 1>(c));
-  if (c.moments == 0) f(OptimRule<P, 0>(c));
+// Calls `f` with a TypeTag of the ElementStep for this segment.
+template <class F>
+void with_element_step(const OptimSegment& segment, F&& f) {
+  with_float_type(segment.dtype, [&](auto p) {
+    using Wide = decltype(widen(p));
+    Rules::with<Wide>(segment.rule, [&](auto tag) {
+      using Rule = typename decltype(tag)::Type;
+      f(TypeTag<ElementStep<decltype(p), Rule, WideMoments<Wide, Rule::kMoments>>>{});
+    });
+  });
 }
 
 }  // namespace torchfast

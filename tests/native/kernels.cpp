@@ -204,6 +204,13 @@ void test_bytes_are_copied() {
   }
 }
 
+template <class Hyper>
+GroupOptions options_of(const Hyper& hyper) {
+  GroupOptions options{};
+  memcpy(options.values, &hyper, sizeof hyper);
+  return options;
+}
+
 // The second step of parameters in many groups. Some have no gradient, and some no average.
 template <class Backend>
 void test_optim(DType dtype, DType average_type, bool is_adam) {
@@ -222,14 +229,14 @@ void test_optim(DType dtype, DType average_type, bool is_adam) {
   std::vector<OptimSegment> segments;
   std::vector<FusedAverages> entries;
   std::vector<const void*> gradients;
-  std::vector<Hyper> groups;
+  std::vector<GroupOptions> groups;
   double squares = 0;
   for (size_t n = 0; n < sizes.size(); ++n) {
     Tensor* t = &tensors[kEach * n];
     if (n % 10 == 0) {
-      const auto number = [](double value) { return Scalar{value, nullptr, false}; };
-      groups.push_back({number(0.2 + n * 1e-3), number(0.1), number(0.9), number(is_adam * 0.99),
-                        number(1e-8), is_adam, false, is_adam, false});
+      const double lr = 0.2 + n * 1e-3;
+      groups.push_back(is_adam ? options_of(Adam<float>::Hyper{lr, 0.1, 0.9, 0.99, 1e-8, 1})
+                               : options_of(MomentumSgd<float>::Hyper{lr, 0.1, 0.9, 0, 0}));
     }
     segments.push_back({t[kWeights].data(),
                         {t[kFirst].data(), is_adam ? t[kSecond].data() : nullptr},
@@ -237,6 +244,7 @@ void test_optim(DType dtype, DType average_type, bool is_adam) {
                         nullptr,
                         sizes[n],
                         dtype,
+                        is_adam ? 0 : 2,
                         int32_t(n / 10),
                         uint32_t(n)});
     entries.push_back(
@@ -250,16 +258,18 @@ void test_optim(DType dtype, DType average_type, bool is_adam) {
   const auto averages = Backend::averages(entries);
   StepRecord record{};
   const float scale = 2;
-  kernel.sum_squares(gradients, &record.sum_of_squares);
-  kernel.prepare(gradients, groups, {100, true, true, &scale, nullptr}, &record);
-  kernel.step(gradients, &averages, {{1, -1, {0.25}}});
+  Tensor moved(dtype, sizes[43], 1, 1);  // to an unaligned address
+  tensors[kEach * 43] = before[kEach * 43] = moved;
+  kernel.move_weights(43, tensors[kEach * 43].data());
+  kernel.decide(gradients, {100, true, true, &scale, nullptr}, &record);
+  kernel.step(gradients, groups, &record, &averages, {{1, -1, {0.25}}});
   REQUIRE(std::abs(record.norm * scale / std::sqrt(squares) - 1) < 1e-7 && !record.skip);
 
   const double slack = dtype == DType::kFloat64 ? 1e-14 : 2e-6;
   const double dither = dtype == DType::kBFloat16 ? 0x1p-8 : 0;  // the other half of a step
   for (size_t n = 0; n < sizes.size(); ++n) {
     Tensor *now = &tensors[kEach * n], *old = &before[kEach * n];
-    const double lr = groups[n / 10].lr.value;
+    const double lr = groups[n / 10].values[0].number;
     REQUIRE(steps[n] == 1 + (gradients[n] != nullptr));
     for (int k = 0; k < kEach; ++k) REQUIRE(now[k].head_is_untouched());
     for (int64_t i = 0; i < sizes[n]; ++i) {

@@ -67,15 +67,19 @@ def old_driver(*arguments):
     raise RuntimeError("cudaErrorInsufficientDriver")
 
 
-IDLE = SimpleNamespace(
-    rest=[],
-    taken=[],
-    plan_averages=lambda tracks: SimpleNamespace(rest=[]),
-    read_gradients=lambda gradients: [],
-    **dict.fromkeys(
-        ["update", "scan", "check", "apply", "sum_squares", "prepare", "step"], lambda *a: None
-    ),
-)
+class Idle:
+    """A plan that takes all the work, and does none of it."""
+
+    rest, taken = (), (0,)
+
+    def divide(self, averages):
+        return SimpleNamespace(rest=self)
+
+    def __getattr__(self, name):
+        return lambda *arguments: None
+
+
+IDLE = Idle()
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def fully_sharded(mesh, expected, norm, average, folder):
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         optimizer.step()
     assert all_reduce.call_count == 1 and ema.updates == 3
-    assert torchfast.backend() == "torch" or optimizer._plan.kernels._by_torch is None
+    assert torchfast.backend() == "torch" or optimizer._stepper.plan.kernels._by_torch is None
 
     dcp.save(dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=folder)
     resumed = sharded(mesh)

@@ -14,7 +14,7 @@ from torchfast import ModelEMA
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 @pytest.mark.parametrize("how", ["scaler", "scaler after unscale_", "skip_nonfinite"])
 def test_a_skipped_step_changes_nothing(device, name, how):
-    pair = Pair(name, parameters(device), 10, skip_nonfinite=how == "skip_nonfinite")
+    pair = Pair(name, parameters(device), 10, skip_nonfinite=how == "skip_nonfinite", fused=True)
     optimizer, scaler = (
         pair.optimizer,
         torch.amp.GradScaler(device.type, 64, enabled="scaler" in how),
@@ -94,7 +94,8 @@ def test_a_clipped_step_with_its_ema_takes_four_launches(emulated):
 
 @pytest.mark.parametrize("name", ["AdamW", "AdamW, amsgrad"])
 def test_a_loss_scale_whose_squares_overflow_float32(device, name):
-    pair, scaler = Pair(name, parameters(device), 1), torch.amp.GradScaler(device.type, 2.0**66)
+    pair = Pair(name, parameters(device), 1, fused=True)
+    scaler = torch.amp.GradScaler(device.type, 2.0**66)
     pair.draw(scale=scaler.scale(torch.ones((), device=device)).item())
     pair.step_reference(unscale=2.0**-66)
     scaler.step(pair.optimizer)
@@ -102,7 +103,7 @@ def test_a_loss_scale_whose_squares_overflow_float32(device, name):
 
 
 def test_a_refused_step_does_not_make_the_next_one_unscale_twice():
-    pair, scaler = Pair("SGD", parameters("cpu"), 1e9), torch.amp.GradScaler("cpu", 64)
+    pair, scaler = Pair("SGD", parameters("cpu"), 1e9, fused=True), torch.amp.GradScaler("cpu", 64)
     ema = ModelEMA(nn.ParameterList(pair.ours)).attach(pair.optimizer)
     pair.draw(scale=scaler.scale(torch.ones(())).item())
     with ema.applied(), pytest.raises(RuntimeError, match="holds the average"):

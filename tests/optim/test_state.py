@@ -132,7 +132,7 @@ def test_options_that_need_all_gradients_are_refused_where_only_some_are_seen(pr
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     with pytest.raises(ValueError, match="cannot be set for a group"):
-        torchfast.optim.SGD([{"params": parameters("cpu"), "max_grad_norm": 1}])
+        torchfast.optim.SGD([{"params": parameters("cpu"), "max_grad_norm": 1}, {"params": []}])
     with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
         ZeroRedundancyOptimizer(parameters("cpu"), torchfast.optim.SGD, skip_nonfinite=True)
 

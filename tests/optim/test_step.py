@@ -14,7 +14,7 @@ from torch import nn
 
 import torchfast
 from torchfast.ops import backends
-from torchfast.ops.optim import walk as optim
+from torchfast.ops.optim.record import NORM
 
 each_configuration = pytest.mark.parametrize("name", CONFIGURATIONS)
 each_kind = pytest.mark.parametrize("name", ["AdamW", "SGD, nesterov"])
@@ -63,7 +63,7 @@ def test_ordinary_parameters_are_not_left_to_torch(device, name):
     ours.append(nn.Parameter(ours[4].detach().contiguous(memory_format=torch.channels_last)))
     pair = Pair(name, ours, 1)
     pair.step()
-    assert (pair.optimizer._plan.kernels._by_torch is None) == (
+    assert (pair.optimizer._stepper.plan.kernels._by_torch is None) == (
         torchfast.backend(device) == "native"
     )
 
@@ -225,7 +225,7 @@ def test_the_step_after_any_series_of_edits_is_right(device, name, edits):
 def test_a_steady_step_keeps_its_plan_and_allocates_nothing_large(device, name):
     pair = Pair(name, parameters(device, shapes=[(300, 300), (9,)]), 1)
     pair.step()
-    plan = pair.optimizer._plan
+    plan = pair.optimizer._stepper.plan
     pair.draw(without=[1])
     pair.optimizer.step()
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -233,7 +233,7 @@ def test_a_steady_step_keeps_its_plan_and_allocates_nothing_large(device, name):
     assert (
         max(e.self_cpu_memory_usage + e.self_device_memory_usage for e in profile.events()) < 4096
     )
-    assert pair.optimizer._plan is plan
+    assert pair.optimizer._stepper.plan is plan
 
 
 def test_backward_notices_the_step_of_exactly_the_parameters_with_gradients(device):
@@ -289,7 +289,7 @@ def test_the_norm_is_the_same_bits_at_any_address(device):
     for offset in range(5):
         weight.grad = torch.empty(50_001 + offset, device=device)[offset:].copy_(values)
         optimizer.step()
-        norms.append(optimizer._record[optim.NORM].item())
+        norms.append(optimizer._stepper.record[NORM].item())
     assert len(set(norms)) == 1
 
 

@@ -12,7 +12,7 @@ from torch import nn
 import torchfast
 from torchfast import ModelEMA
 from torchfast.ema import PowerFunction
-from torchfast.ema.stepping import OptimizerPass
+from torchfast.ops.optim.plan import OptimPlan
 
 OPTIONS = {
     "plain": {},
@@ -42,10 +42,8 @@ class Run:
 
     def step(self, count=4):
         """Returns the number of fused passes."""
-        fused = OptimizerPass.run_with_averages
-        with mock.patch.object(
-            OptimizerPass, "run_with_averages", side_effect=fused, autospec=True
-        ) as spy:
+        writes = OptimPlan.writes
+        with mock.patch.object(OptimPlan, "writes", side_effect=writes, autospec=True) as spy:
             for step in range(count):
                 self.optimizer.zero_grad()
                 like = self.model[0].weight
@@ -59,7 +57,7 @@ class Run:
                 self.unfused.update()
         assert self.ema.updates == self.unfused.updates
         assert all(map(unchanged, self.ema.emas, map(snapshot, self.unfused.emas)))
-        return spy.call_count
+        return sum(any(tables) for (_, _, tables, _), _ in spy.call_args_list)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -72,7 +70,7 @@ def test_all_dtypes_and_options_fuse(device, name, dtype):
 
 def test_only_what_the_optimizer_lacks_is_left_to_the_ema(emulated):
     (run := Run(emulated)).step()
-    [(_, unfused)] = run.ema._engine.plan.fused[1].native
+    [(_, unfused)] = run.ema._engine.plan.fused.rest.native
     assert len(unfused.taken) == 2
 
 
@@ -147,13 +145,13 @@ def test_the_steps_after_an_edit(device, edit):
     run.step(2)
 
 
-def test_an_ema_that_no_longer_fits_raises_after_a_whole_step(device):
+def test_an_ema_that_no_longer_fits_raises_before_the_step(device):
     (run := Run(device)).step(1)
     run.model.register_buffer("new", torch.ones(1))
     before = run.model[5].bias.clone()
     with pytest.raises(ValueError, match="not in the average: new"):
         run.optimizer.step()
-    assert (run.model[5].bias != before).all() and run.ema.updates == 1
+    assert torch.equal(run.model[5].bias, before) and run.ema.updates == 1
 
 
 def test_a_whole_training_run_reaches_the_accuracy_of_torchs(device):

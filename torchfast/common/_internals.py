@@ -7,6 +7,7 @@ import functools
 import gc
 import operator
 import sys
+import traceback
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -122,3 +123,12 @@ def release_groups_of_meshes() -> None:
             if type(each) is torch.distributed.DeviceMesh:
                 groups = getattr(each, "_pg_registry", {})
                 groups.clear()
+
+
+def is_called_from(*names: str) -> bool:
+    """Whether a function or a module of one of these names is on the call stack.
+
+    This is for the few cases in which torch tells an optimizer in no other way what it is used for.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(f.f_code.co_name in names or f.f_globals.get("__name__") in names for f in frames)

@@ -1,9 +1,12 @@
 """The numbers of updates and of skipped updates, which the device can advance by itself."""
 
+from functools import partial
+
 import torch
 
 from torchfast.ops.ema import progress
 from torchfast.ops.ema.progress import BAD_DECAY, SKIPPED, UPDATES
+from torchfast.ops.interrupts import Call
 
 
 class UpdateCounts:
@@ -38,6 +41,12 @@ class UpdateCounts:
                 f"{self.host_updates + int(values[UPDATES])}; the average has not moved since"
             )
         return self.host_updates + int(values[UPDATES]), self._host_skipped + int(values[SKIPPED])
+
+    def setting_updates(self, updates: int, skipped: int) -> Call:
+        """The call that changes the number of updates alone. It is native where it can be."""
+        if self.on_device:
+            return partial(self.write, updates, skipped)
+        return partial(setattr, self, "host_updates", updates)
 
     def write(self, updates: int, skipped: int) -> None:
         if self.on_device:

@@ -1,15 +1,16 @@
-"""Runs an EMA's updates, and owns its plan, its counts and any unfinished offloaded update.
+"""Runs an EMA's updates, and makes every read of an average wait for them.
 
-An update goes from `Engine.submit` to `ModelPlan` (plan.py), `EmaPlan` (ops/ema/plan.py), the
-bindings (csrc/bindings/device.h) and the kernel (csrc/cpu/ema.cpp or csrc/cuda/ema.cu).
+An update goes from `Engine` to `ModelPlan` (plan.py), `EmaPlan` (ops/ema/plan.py), the bindings
+(csrc/bindings/device.h) and the kernel (csrc/cpu/ema.cpp or csrc/cuda/ema.cu).
 """
 
 import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,32 +18,32 @@ from torch import Tensor, nn
 
 from torchfast.common import _deepspeed, _sharding
 from torchfast.common._modules import require_module
-from torchfast.ema import modes
+from torchfast.ema.capture import CapturedUpdates
 from torchfast.ema.conform import move, separate_mirrors
 from torchfast.ema.counts import UpdateCounts
+from torchfast.ema.decision import Decider
+from torchfast.ema.forms import AverageForms
 from torchfast.ema.internals import intercept_use, trigger_interception
 from torchfast.ema.offload import Transfer
 from torchfast.ema.plan import ModelPlan
 from torchfast.ema.rules import TensorRules
 from torchfast.ema.slots import slots_of
-from torchfast.ema.stepping import OptimizerPass
 from torchfast.ema.timing import Timing
 from torchfast.ops import backends
-from torchfast.ops.ema import progress
 from torchfast.ops.ema.blend import EmaStep
+from torchfast.ops.fusion import EmaUpdate
+from torchfast.ops.interrupts import Call, run_uninterrupted
 from torchfast.ops.optim.plan import OptimPlan
 from torchfast.ops.watch import ModelSnapshot
 
 
-class Step(NamedTuple):
-    """A request for one update, after or during one training step."""
+class UpdateRequest(NamedTuple):
+    """Asks for one update, after or during one training step."""
 
     model: nn.Module | None = None  # by default the last one
     skipped: Tensor | None = None  # nonzero if the optimizer has skipped this step
     # If so, the weights will not change before the next optimizer step.
     from_optimizer: bool = False
-    # The optimizer's weight update, if it has yet to run.
-    optimizer_pass: OptimizerPass | None = None
 
 
 class Engine:
@@ -50,8 +51,7 @@ class Engine:
 
     Attributes:
         device: Where the user has asked for the averages to be, if anywhere.
-        edited_by_train: The names of the tensors that a change of mode writes. None if the
-            averages have no training form (see modes.py).
+        deferred: An update that is due once the optimizer's step, with its hooks, is over.
     """
 
     def __init__(
@@ -63,63 +63,77 @@ class Engine:
         skip_nonfinite: bool,
         device: torch.device | None,
     ) -> None:
-        self.timing, self.counts = timing, counts
-        self.skip_nonfinite, self.device = skip_nonfinite, device
-        self.edited_by_train = modes.tensors_edited_by_train(averages[0])
-        self.rules = rules.without_sharing(self.edited_by_train or ())
+        self.decider = Decider(timing, counts, skip_nonfinite, rules.dtype is torch.bfloat16)
+        self.forms, self.device = AverageForms(averages), device
+        self.rules = rules.without_sharing(self.forms.edited or ())
         for average in averages:
             separate_mirrors(average, self.rules)
         self.lock = threading.RLock()
         self.is_applied = False
-        self.deferred: Step | None = None  # waits until the optimizer's other step hooks have run
+        self.deferred: UpdateRequest | None = None
         self.plan: ModelPlan | None = None
         self.last_model: nn.Module | None = None
         self._averages = averages
-        self._live_mode_dependent: list[nn.Module] = []  # empty unless `train()` edits weights
-        self._forms: list[modes.TrainingForm] = []
-        self._unmerged_weights: list[modes.UnmergedWeights] = []
         self._transfer: Transfer | None = None
         self._interceptions: ExitStack | None = None
-        self._held_for_graphs: list[object] = []  # the memory that CUDA graphs replay on
+        self._captured = CapturedUpdates()
         self._has_warned_of_devices = False
 
     def begin(self, model: nn.Module) -> None:
         """Puts fresh copies of `model` into eval mode, and plans their first update."""
-        if self.edited_by_train:  # merging now, and unmerging for the first update, would round
-            self._forms = [modes.TrainingForm(a, is_fresh_copy=True) for a in self._averages]
-        else:
-            for average in self._averages:
-                average.eval()
-        with self.weights(), self._live_weights_unmerged(model):
+        self.forms.begin()
+        with self.weights(), self.forms.live_weights_unmerged(model):
             self._current_plan(model)
 
-    def submit(self, step: Step) -> None:
+    def submit(self, request: UpdateRequest, first: Sequence[Call] = ()) -> None:
         """Counts an update and launches it. With a valid plan, it need not wait for the GPU."""
         with self.lock:
             self.refuse_while_applied()
-            self.before_weights_change()
-            if step.optimizer_pass and (self.skip_nonfinite or self.edited_by_train):
-                # The scan for non-finite values and the unmerging need the finished new weights.
-                step.optimizer_pass.run_without_averages()
-                step = step._replace(optimizer_pass=None)
-            if self.edited_by_train is None:
-                return self._update(step)
+            if self.forms.edited is None:
+                update = self._prepare(request, None)
+                return run_uninterrupted([*first, *update.before, *update.after])
             self._enter_training_form()
             try:
-                with self._live_weights_unmerged(self.model_or_last(step.model)):
-                    self._update(step)
+                with self.forms.live_weights_unmerged(self.model_or_last(request.model)):
+                    update = self._prepare(request, None)
+                    run_uninterrupted([*first, *update.before, *update.after])
             finally:
                 self._prepare_for_use()
 
+    def join(self, optimizer: OptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
+        """See `AttachedEma.join_step`. The caller holds the lock."""
+        request = UpdateRequest(None, skipped, True)
+        # The scan for non-finite values and the unmerging need the finished new weights.
+        if optimizer is None or self.decider.skip_nonfinite or self.forms.edited:
+            return EmaUpdate(after=[partial(setattr, self, "deferred", request)])
+        self.refuse_while_applied()
+        update = self._prepare(request, optimizer)
+        if self.forms.edited is None:
+            return update
+        return update._replace(
+            before=[partial(self._enter_training_form), *update.before],
+            after=[*update.after, partial(self._prepare_for_use)],
+        )
+
+    def submit_deferred(self) -> None:
+        """The update stays due if a signal comes first, but not if it raises an error."""
+        with self.lock:
+            if self.deferred is not None:
+                try:
+                    self.submit(self.deferred, [partial(setattr, self, "deferred", None)])
+                except Exception:
+                    self.deferred = None
+                    raise
+
     def wait(self) -> list[nn.Module]:
         """Finishes any pending update, and returns the averages, ready for a forward pass."""
-        self.submit_deferred()
-        if self._interceptions or self._held_for_graphs:
+        if self.deferred or self._interceptions or self._captured:
             with self.lock:
+                self.submit_deferred()
                 self._finish_transfer()
-                if self._held_for_graphs:  # a replay may have outdated what eval mode has cached
+                if self._captured:  # a replay may have outdated what eval mode has cached
                     self._enter_training_form()
-                self._leave_training_form()
+                self.forms.leave_training_form()
         return self._averages
 
     @contextmanager
@@ -137,13 +151,7 @@ class Engine:
     def read_counts(self) -> tuple[int, int]:
         """The numbers of updates and of skipped updates."""
         self.submit_deferred()
-        return self.counts.read()
-
-    def submit_deferred(self) -> None:
-        """Submits a step that was put off until the optimizer's other hooks have run."""
-        if self.deferred is not None:
-            step, self.deferred = self.deferred, None
-            self.submit(step)
+        return self.decider.counts.read()
 
     def move_to(self, device: torch.device) -> None:
         with self.weights(), torch.inference_mode(False):
@@ -153,13 +161,6 @@ class Engine:
             self.device = device
             if self.plan:  # averages that were on the CPU already may now count as offloaded
                 self.plan.is_stale = True
-
-    def forget_optimizer(self) -> None:
-        """Drops the plan's reference to the optimizer, which would keep optimizer state alive."""
-        with self.lock:
-            self.wait()
-            if self.plan is not None and self.plan.optimizer is not None:
-                self.plan.optimizer = self.plan.fused = None
 
     def before_weights_change(self) -> None:
         if self._transfer:
@@ -172,75 +173,6 @@ class Engine:
                 "update, step, save or load after the block"
             )
 
-    def _update(self, step: Step) -> None:
-        """Launches the update, unless it is skipped or falls between two of every N.
-
-        Whether to skip may depend on a value on the GPU. A kernel then decides, counts and
-        evaluates the schedules, so that the host need not synchronise. Otherwise the host does.
-        """
-        plan, keep_alive, is_capturing = self._current_plan(step.model, step.optimizer_pass)
-        plan.require_still_frozen()
-        if step.optimizer_pass and not plan.fused:
-            step.optimizer_pass.run_without_averages()
-        if is_capturing:
-            self._require_capturable(plan)
-            self._held_for_graphs.append((plan, keep_alive, self.counts.progress))
-        depends_on_device = step.skipped is not None or self.skip_nonfinite or self.counts.on_device
-        if is_capturing or (
-            depends_on_device and plan.can_decide_on_device and self.timing.takes_tensors
-        ):
-            self._launch(plan, keep_alive, step, self._decide_on_device(plan, step))
-        elif step.skipped is None or not step.skipped:
-            self._decide_on_host_and_launch(plan, keep_alive, step)
-
-    def _decide_on_device(self, plan: ModelPlan, step: Step) -> EmaStep:
-        counts, is_stochastic = self.counts, self.rules.dtype is torch.bfloat16
-        clock = self.timing.clock(counts.host_updates, is_stochastic)
-        if self.skip_nonfinite:
-            self._scan(plan, clock)
-        counts.on_device = True
-        progress.advance_(counts.progress, clock, self.timing.decays, step.skipped)
-        return EmaStep((), 0 if is_stochastic else -1, counts.progress)
-
-    def _decide_on_host_and_launch(self, plan: ModelPlan, keep_alive: object, step: Step) -> None:
-        updates, skipped = self.counts.read()
-        if weights := self.timing.weights(updates + 1):
-            plan.staging.fetch()
-            if self.skip_nonfinite and self._scan(plan, progress.Clock()):
-                self.counts.progress[progress.NONFINITE].zero_()
-                return self.counts.write(updates, skipped + 1)
-            noise = updates + 1 if self.rules.dtype is torch.bfloat16 else -1
-            self._launch(plan, keep_alive, step, EmaStep(weights, noise))
-        self.counts.write(updates + 1, skipped)
-
-    def _scan(self, plan: ModelPlan, clock: progress.Clock) -> Tensor:
-        """Scans the weights. The returned flag is nonzero if any rank has a non-finite one."""
-        for part in (plan.parameters, plan.buffers):
-            part.scan(self.counts.progress, clock)
-        flag = self.counts.progress[progress.NONFINITE]
-        _sharding.all_reduce_(flag, plan.process_groups, "MAX")
-        return flag
-
-    def _launch(self, plan: ModelPlan, keep_alive: object, step: Step, ema_step: EmaStep) -> None:
-        if step.optimizer_pass and plan.fused:
-            tables, unfused_parameters = plan.fused
-            step.optimizer_pass.run_with_averages(tables, ema_step)
-            unfused_parameters.update(ema_step)
-            plan.buffers.update(ema_step)
-        elif self._transfer is None:
-            plan.parameters.update(ema_step)
-            plan.buffers.update(ema_step)
-        else:
-            plan.buffers.update(ema_step)
-            may_overlap = step.from_optimizer and not self.edited_by_train
-            read_late = plan.read_late if may_overlap else {}
-            self._transfer.start(plan.parameters, ema_step, keep_alive, read_late)
-            if step.from_optimizer:
-                self._prepare_for_use()
-            else:  # the caller may read the average next, by any means
-                self._transfer.wait()
-        plan.bump_versions()
-
     def model_or_last(self, model: nn.Module | None) -> nn.Module:
         if model is not None:
             require_module(model)
@@ -249,38 +181,66 @@ class Engine:
             raise ValueError("a copied or unpickled ModelEMA has no model; call update(model)")
         return self.last_model
 
-    def _current_plan(
-        self, model: nn.Module | None, optimizer_pass: OptimizerPass | None = None
-    ) -> tuple[ModelPlan, object, bool]:
+    def _prepare(self, request: UpdateRequest, optimizer: OptimPlan | None) -> EmaUpdate:
+        """Does all that can fail, and returns the writes. They use the optimizer's pass if any."""
+        self.before_weights_change()
+        plan, keep_alive, is_capturing = self._current_plan(request.model)
+        plan.require_still_frozen()
+        fused = plan.fused_with(optimizer, may_plan=not is_capturing) if optimizer else None
+        if is_capturing:
+            progress = self.decider.counts.progress
+            self._captured.hold(plan, self.forms.edited, keep_alive, fused, progress)
+        count, step = self.decider.decide(plan, request.skipped, is_capturing)
+        if step is None:
+            return EmaUpdate(count)
+        plan.bump_versions()
+        calls = plan.buffers.calls(step)
+        if self._transfer:
+            calls.append(partial(self._start_transfer, plan, step, keep_alive, request))
+        else:
+            calls += (fused.rest if fused else plan.parameters).calls(step)
+        if plan.staging and not self.decider.skip_nonfinite:  # else the scan has fetched them
+            calls.insert(0, partial(plan.staging.fetch))
+        return EmaUpdate(count, fused.tables if fused else (), step, calls, keep_alive)
+
+    def _start_transfer(
+        self, plan: ModelPlan, step: EmaStep, keep_alive: object, request: UpdateRequest
+    ) -> None:
+        assert self._transfer is not None
+        may_overlap = request.from_optimizer and not self.forms.edited
+        self._transfer.start(
+            plan.parameters, step, keep_alive, plan.read_late if may_overlap else {}
+        )
+        if request.from_optimizer:
+            self._prepare_for_use()
+        else:  # the caller may read the average next, by any means
+            self._transfer.wait()
+
+    def _current_plan(self, model: nn.Module | None) -> tuple[ModelPlan, object, bool]:
         """Returns a valid plan, an object that keeps its tensors' memory alive, and whether a CUDA
         graph is being captured."""
         plan, model = self.plan, self.model_or_last(model)
         trigger_interception(model)  # it may be another EMA's average
         is_capturing = plan is not None and backends.capturing(plan.device)
-        optimizer = optimizer_pass.plan if optimizer_pass else plan.optimizer if plan else None
-        if plan is not None and plan.is_for(model, self._averages) and plan.optimizer is optimizer:
+        if plan is not None and plan.is_for(model, self._averages):
             # A captured graph has the tensors' addresses built in, so they must not move.
-            keep_alive = plan.watch.pin(allow_moves=not (is_capturing or self._held_for_graphs))
+            keep_alive = plan.watch.pin(allow_moves=not (is_capturing or self._captured))
             if keep_alive is not None:
                 return plan, keep_alive, is_capturing
         if is_capturing:
             raise RuntimeError("the model has changed; take one step before the capture")
         snapshot = ModelSnapshot()  # it holds the memory that the new plan reads
-        return self._make_plan(model, snapshot, optimizer), snapshot, False
+        return self._make_plan(model, snapshot), snapshot, False
 
-    def _make_plan(
-        self, model: nn.Module, snapshot: ModelSnapshot, optimizer: OptimPlan | None
-    ) -> ModelPlan:
+    def _make_plan(self, model: nn.Module, snapshot: ModelSnapshot) -> ModelPlan:
         self._finish_transfer()
         _sharding.reshard(model)
         _deepspeed.refuse_stage_3(model)
-        plan = ModelPlan(
-            model, self._averages, self.rules, snapshot, self.device is not None, optimizer
-        )
-        self.counts.move_to(plan.device)
+        plan = ModelPlan(model, self._averages, self.rules, snapshot, self.device is not None)
+        self.decider.counts.move_to(plan.device)
         if plan.streams is not (self._transfer and self._transfer.streams):
             self._transfer = Transfer(plan.streams) if plan.streams else None
-        self._live_mode_dependent = modes.mode_dependent(model) if self.edited_by_train else []
+        self.forms.remember_live_model(model)
         self.plan, self.last_model = plan, model
         if plan.device_mismatch and self.device is None and not self._has_warned_of_devices:
             self._has_warned_of_devices = True
@@ -294,42 +254,10 @@ class Engine:
             )
         return plan
 
-    def _require_capturable(self, plan: ModelPlan) -> None:
-        if plan.streams or plan.staging:
-            raise RuntimeError("an average on another device cannot be updated in a CUDA graph")
-        if self.edited_by_train:
-            raise RuntimeError(
-                f"train() edits {min(self.edited_by_train)}, and the replay of a CUDA graph "
-                "cannot call train(); update the EMA outside the graph"
-            )
-
-    def _live_weights_unmerged(self, model: nn.Module) -> AbstractContextManager[object]:
-        """Unmerges the live model's weights for the block, if its `eval()` has merged them."""
-        is_known = self.plan is not None and self.plan.model is model
-        if not self.edited_by_train or (
-            is_known and all(module.training for module in self._live_mode_dependent)
-        ):
-            return nullcontext()
-        with ExitStack() as stack:
-            stack.enter_context(modes.exact_merged_weights(model, self.edited_by_train))
-            stack.enter_context(modes.training_form(model, self.edited_by_train))
-            return stack.pop_all()
-
     def _enter_training_form(self) -> None:
-        if self.edited_by_train is not None and not self._forms:
+        if self.forms.must_switch_to_write:
             self._finish_transfer()
-            with ExitStack() as stack:
-                while self._unmerged_weights:
-                    stack.enter_context(self._unmerged_weights.pop().restored_after_unmerging())
-                self._forms = [modes.TrainingForm(average) for average in self._averages]
-
-    def _leave_training_form(self) -> None:
-        if self._forms and self.edited_by_train:
-            self._unmerged_weights = [
-                modes.UnmergedWeights(a, self.edited_by_train) for a in self._averages
-            ]
-        while self._forms:
-            self._forms.pop().leave()
+            self.forms.enter_training_form()
 
     def _prepare_for_use(self) -> None:
         """Makes the averages safe to use through a reference that bypasses `wait`.
@@ -338,20 +266,14 @@ class Engine:
         and an offloaded update may still be running. In those two cases the averages' methods are
         intercepted, so that their next use calls `wait`.
         """
-        if not (self.edited_by_train or (self._transfer and self._transfer.is_running)):
-            self._leave_training_form()
+        if not (self.forms.edited or (self._transfer and self._transfer.is_running)):
+            self.forms.leave_training_form()
         elif self._interceptions is None:
             wait = weakref.WeakMethod(self.wait)  # the averages must not keep the model alive
             modules = {module for average in self._averages for module in average.modules()}
             self._interceptions = ExitStack()
             for module in modules:
                 self._interceptions.enter_context(intercept_use(module, lambda: wait()()))  # type: ignore[misc]
-
-    def __del__(self) -> None:
-        """Finishes a pending update, since the averages may outlive the EMA."""
-        if vars(self).get("_interceptions") and not sys.is_finalizing():
-            self.deferred = None
-            self.wait()
 
     def _finish_transfer(self) -> None:
         """Waits for an offloaded update, and removes the interceptions of `_prepare_for_use`."""
@@ -360,3 +282,9 @@ class Engine:
             interceptions.close()
         if self._transfer:
             self._transfer.wait()
+
+    def __del__(self) -> None:
+        """Finishes a pending update, since the averages may outlive the EMA."""
+        if vars(self).get("_interceptions") and not sys.is_finalizing():
+            self.deferred = None
+            self.wait()

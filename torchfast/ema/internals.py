@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 
-from torchfast.common._internals import call_uncompiled
+from torchfast.common._internals import call_uncompiled, is_called_from
 
 # Whatever runs, lists, saves, loads, converts or copies a module calls one of these.
 _USES = (
@@ -93,9 +93,4 @@ def is_inside_own_step(optimizer: torch.optim.Optimizer) -> bool:
 def is_checkpoint_init_step(optimizer: torch.optim.Optimizer) -> bool:
     """Whether this is the dummy step by which torch.distributed.checkpoint creates the state."""
     has_state = getattr(optimizer, "state", True)
-    return not has_state and call_uncompiled(_is_called_from, "_init_optim_state")
-
-
-def _is_called_from(function_name: str) -> bool:
-    frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_code.co_name == function_name for frame, _ in frames)
+    return not has_state and call_uncompiled(is_called_from, "_init_optim_state")

@@ -1,7 +1,7 @@
 """ModelEMA, the public interface. Its updates run in engine.py."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -21,12 +21,12 @@ from torchfast.common._modules import (
 )
 from torchfast.ema import legacy, transfer
 from torchfast.ema import state as states
+from torchfast.ema.attachment import Attachment
 from torchfast.ema.counts import UpdateCounts
-from torchfast.ema.engine import Engine, Step
+from torchfast.ema.engine import Engine, UpdateRequest
 from torchfast.ema.rules import COPY, Policy, TensorRules, must_be_copied
 from torchfast.ema.schedules import Schedule
 from torchfast.ema.slots import buffer_names, slots_of
-from torchfast.ema.stepping import OptimizerPass, StepHooks
 from torchfast.ema.timing import Timing, as_schedule
 
 _PICKLE_FORMAT = 2
@@ -82,7 +82,7 @@ class ModelEMA:
         averages = [rules.copy_of(model, device) for _ in timing.decays]
         self._engine = Engine(averages, timing, rules, counts, skip_nonfinite, device)
         self._engine.begin(model)
-        self._hooks: StepHooks | None = None
+        self._hooks: Attachment | None = None
 
     @property
     def ema(self) -> nn.Module:
@@ -105,7 +105,7 @@ class ModelEMA:
     @property
     def decays(self) -> tuple[Schedule, ...]:
         """The decay schedule of each average."""
-        return self._engine.timing.decays
+        return self._engine.decider.timing.decays
 
     @property
     def decay(self) -> Schedule:
@@ -115,7 +115,9 @@ class ModelEMA:
     @decay.setter
     def decay(self, decay: float | Schedule) -> None:
         decays = (as_schedule(decay), *self.decays[1:])
-        self._engine.timing = dataclasses.replace(self._engine.timing, decays=decays)
+        self._engine.decider.timing = dataclasses.replace(
+            self._engine.decider.timing, decays=decays
+        )
 
     @property
     def updates(self) -> int:
@@ -124,7 +126,7 @@ class ModelEMA:
 
     @updates.setter
     def updates(self, value: int) -> None:
-        self._engine.counts.write(_checks.integer("updates", value), self.skipped)
+        self._engine.decider.counts.write(_checks.integer("updates", value), self.skipped)
 
     @property
     def skipped(self) -> int:
@@ -133,7 +135,7 @@ class ModelEMA:
 
     @skipped.setter
     def skipped(self, value: int) -> None:
-        self._engine.counts.write(self.updates, _checks.integer("skipped", value))
+        self._engine.decider.counts.write(self.updates, _checks.integer("skipped", value))
 
     def update(self, model: nn.Module | None = None) -> None:
         """Counts an update, and moves the averages towards the model's weights.
@@ -141,7 +143,7 @@ class ModelEMA:
         Args:
             model: The live model. The default is the one that this EMA was last given.
         """
-        call_uncompiled(self._engine.submit, Step(model))  # torch.compile must not trace it
+        call_uncompiled(self._engine.submit, UpdateRequest(model))  # the compiler cannot trace it
 
     def attach(self, optimizer: torch.optim.Optimizer) -> "ModelEMA":
         """Updates after each optimizer step, except skipped ones, until `detach`.
@@ -154,7 +156,7 @@ class ModelEMA:
         """
         if self._hooks:
             raise ValueError("the EMA is attached already, and would update twice; detach() it")
-        self._hooks = StepHooks(optimizer, _Attachment(self))
+        self._hooks = Attachment(self._engine, self._overridden_update, optimizer)
         return self
 
     def detach(self) -> None:
@@ -162,7 +164,10 @@ class ModelEMA:
         if self._hooks:
             self._hooks.remove()
         self._hooks = None
-        self._engine.forget_optimizer()
+        self._engine.wait()
+
+    def _overridden_update(self) -> Callable[[], None] | None:
+        return None if getattr(self.update, "__func__", None) is ModelEMA.update else self.update
 
     def to(self, device: torch.device | str | int) -> "ModelEMA":
         """Moves the averages. Tensors that they share with the model stay where they are.
@@ -194,7 +199,7 @@ class ModelEMA:
                 stack.callback(setattr, engine, "is_applied", False)
                 engine.is_applied = True
                 with engine.weights() as averages:
-                    edited = engine.edited_by_train
+                    edited = engine.forms.edited
                     stack.enter_context(
                         transfer.applied(averages[index], model, engine.rules, edited)
                     )
@@ -212,7 +217,7 @@ class ModelEMA:
         with engine.weights() as averages:
             if engine.last_model is not None and unwrap(model) is unwrap(engine.last_model):
                 engine.refuse_while_applied()
-            transfer.copy_into(averages[index], model, engine.rules, engine.edited_by_train)
+            transfer.copy_into(averages[index], model, engine.rules, engine.forms.edited)
 
     def independent_copy(self, index: int = 0) -> nn.Module:
         """Copies an average for editing, such as merging a LoRA. If sharded, all ranks must call.
@@ -257,9 +262,9 @@ class ModelEMA:
         engine = self._engine
         with engine.weights() as averages:
             engine.refuse_while_applied()
-            to_clone = engine.edited_by_train or ()  # the next use of `.ema` would change views
+            to_clone = engine.forms.edited or ()  # the next use of `.ema` would change views
             weights = [states.weights_of(average, engine.rules, to_clone) for average in averages]
-            return states.State(weights, *engine.read_counts(), engine.timing)
+            return states.State(weights, *engine.read_counts(), engine.decider.timing)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a dict of the averages' state_dicts, the update counts and the schedules."""
@@ -290,15 +295,15 @@ class ModelEMA:
             states.require_loadable(new, current, resizable, strict)
             if new.timing != current.timing:
                 states.warn_of_saved_timing(new.timing, current.timing)
-            merged = [name for name in engine.edited_by_train or () if engine.rules.is_saved(name)]
+            merged = [name for name in engine.forms.edited or () if engine.rules.is_saved(name)]
             is_merged = bool(merged) and not states.is_own(state)
             if is_merged:
                 states.warn_of_merged_weights(min(merged))
             with nullcontext(engine.wait()) if is_merged else engine.weights() as averages:
                 for weights, average in zip(new.averages, averages, strict=True):
                     states.write(weights, average, engine.rules)
-            engine.counts.write(new.updates, new.skipped)
-            engine.timing = new.timing
+            engine.decider.counts.write(new.updates, new.skipped)
+            engine.decider.timing = new.timing
         return report
 
     def __getstate__(self) -> dict[str, Any]:
@@ -309,11 +314,11 @@ class ModelEMA:
             "averages": self.emas,
             "updates": self.updates,
             "skipped": self.skipped,
-            "skip_nonfinite": engine.skip_nonfinite,
+            "skip_nonfinite": engine.decider.skip_nonfinite,
             "device": engine.device,
             "decays": list(self.decays),
-            "start": engine.timing.start,
-            "every": engine.timing.every,
+            "start": engine.decider.timing.start,
+            "every": engine.decider.timing.every,
             "rules": engine.rules.by_name,
             "dtype": engine.rules.dtype,
             "attributes": {k: v for k, v in vars(self).items() if k not in ("_engine", "_hooks")},
@@ -342,42 +347,3 @@ class ModelEMA:
             state["skip_nonfinite"],
             state["device"],
         )
-
-
-class _Attachment:
-    """Passes an optimizer's step hooks on to the engine. It is a `stepping.StepListener`."""
-
-    def __init__(self, ema: ModelEMA) -> None:
-        self._ema, self._engine = ema, ema._engine
-
-    def before_step(self) -> None:
-        self._engine.refuse_while_applied()
-
-    def averages_any_of(self, parameters: Iterable[Tensor]) -> bool:
-        model = self._engine.last_model
-        return model is None or not set(model.parameters()).isdisjoint(parameters)
-
-    def before_weights_change(self) -> None:
-        self._engine.before_weights_change()
-
-    def after_step(self, skipped: Tensor | None, optimizer_pass: OptimizerPass | None) -> None:
-        if self._has_plain_update():
-            call_uncompiled(self._engine.submit, Step(None, skipped, True, optimizer_pass))
-            return
-        if optimizer_pass:
-            optimizer_pass.run_without_averages()
-        if skipped is None or not skipped:
-            self._ema.update()
-
-    def defer(self, skipped: Tensor | None) -> None:
-        if self._has_plain_update():
-            self._engine.deferred = Step(None, skipped, True)
-        else:
-            self.after_step(skipped, None)
-
-    def submit_deferred(self) -> None:
-        call_uncompiled(self._engine.submit_deferred)
-
-    def _has_plain_update(self) -> bool:
-        """Whether `update` is not overridden. An override must be called for every step."""
-        return getattr(self._ema.update, "__func__", None) is ModelEMA.update

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, compress
 from operator import attrgetter
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +18,7 @@ from torchfast.ops import backends
 from torchfast.ops.ema import staging
 from torchfast.ops.ema.blend import Track
 from torchfast.ops.ema.plan import EmaPlan
+from torchfast.ops.fusion import FusedAverages
 from torchfast.ops.loader import fork_safe
 from torchfast.ops.optim.plan import OptimPlan
 from torchfast.ops.watch import ModelSnapshot, Watch
@@ -33,8 +33,7 @@ class ModelPlan:
         parameters: Updates the averages of the tensors that only an optimizer writes.
         buffers: Updates those of the tensors that a forward pass may write too. If the averages are
             offloaded, that includes the frozen and the small parameters.
-        fused: Replaces `parameters` in a fused optimizer step. It holds the tables of the averages
-            that the optimizer's kernel updates, and a plan for the rest. None if it cannot fuse.
+        fused: `parameters` as it was divided for the last step of one of torchfast's optimizers.
         watch: Detects changes to the model or the averages that make this plan stale.
         streams: The GPU's streams if the averages are offloaded, and otherwise None.
         device: Where the kernels run.
@@ -47,7 +46,6 @@ class ModelPlan:
         rules: TensorRules,
         snapshot: ModelSnapshot,
         may_offload: bool,
-        optimizer: OptimPlan | None,
     ) -> None:
         self.model, self._averages, self.is_stale = model, list(averages), False
         live = slots_of(model, snapshot)
@@ -70,7 +68,6 @@ class ModelPlan:
             for average in averages:
                 conform(average, live, sources, rules)
             self.streams = offload.pin_averages(averages, sources) if may_offload else None
-        self.optimizer = optimizer
         tracks, names = self._make_tracks(sources, rules, snapshot)
         written = {id(average) for track in tracks.values() for average in track.averages}
         self._make_plans(tracks, live)
@@ -82,13 +79,9 @@ class ModelPlan:
             for name, slot in rules.followed(live).items()
             if name_counts[id(slot.tensor)] > 1 or len(names[name]) > 1 or name in self._frozen
         }
-        # A fused plan does not follow parameters, since the optimizer must plan again for them.
-        address_setters = self.buffers.address_setters | (
-            {} if self.fused else self.parameters.address_setters
-        )
-        self.watch = Watch(
-            snapshot, written, {k: f for k, f in address_setters.items() if k not in fixed}
-        )
+        setters = self.buffers.address_setters | self.parameters.address_setters
+        self.watch = Watch()
+        self.watch.add(snapshot, written, {k: f for k, f in setters.items() if k not in fixed})
         groups = (_sharding.shard_groups(s.tensor, with_replicas=True) for s in live.values())
         self.process_groups = list(dict.fromkeys(chain.from_iterable(groups)))
 
@@ -129,10 +122,7 @@ class ModelPlan:
         offloaded = self.streams is not None
         parameters = [tracks.pop(name) for name in first]
         self.parameters = EmaPlan(parameters, offloaded)
-        self.fused: tuple[Any, EmaPlan] | None = None
-        if self.optimizer and not offloaded and not self.staging:
-            tables, unfused = self.optimizer.plan_averages(parameters)
-            self.fused = tables, EmaPlan(unfused)
+        self.fused: FusedAverages | None = None
         self.buffers = EmaPlan(list(tracks.values()), offloaded)
 
         devices = [pair[0 if offloaded else 1] for pair in places]
@@ -149,6 +139,18 @@ class ModelPlan:
     def is_for(self, model: nn.Module, averages: list[nn.Module]) -> bool:
         """Whether the plan was made for these module objects. `watch` checks their tensors."""
         return self.model is model and self._averages == averages and not self.is_stale
+
+    def fused_with(self, optimizer: OptimPlan, may_plan: bool) -> FusedAverages | None:
+        """Divides `parameters` for this optimizer's pass, unless the averages are elsewhere."""
+        if self.fused is None or not self.fused.holds_for(optimizer):
+            if self.streams or self.staging:
+                return None
+            if not may_plan:
+                raise RuntimeError(
+                    "the EMA has not met this optimizer; step once before the capture"
+                )
+            self.fused = FusedAverages(optimizer, self.parameters)
+        return self.fused
 
     def require_still_frozen(self) -> None:
         if self._frozen and any(map(_requires_grad, self._frozen.values())):

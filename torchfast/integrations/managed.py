@@ -122,7 +122,7 @@ class ManagedEMA:
         assert self.ema is not None and self._model is not None
         with self.holding(self._model, average=False):
             engine, ema = self.ema._engine, self.ema.state_dict()
-            live = transfer.live_weights(self._model, engine.rules, engine.edited_by_train)
+            live = transfer.live_weights(self._model, engine.rules, engine.forms.edited)
         for weights in ema["averages"]:
             weights.update({k: _gathered(v) for k, v in weights.items() if _sharding.is_sharded(v)})
         return {"kind": KIND, "format": FORMAT, "ema": ema, "live_weights": live}
@@ -134,7 +134,7 @@ class ManagedEMA:
         ema.load_state_dict(state["ema"])
         if live_weights:
             transfer.load_live_weights(
-                unwrap(model), state["live_weights"], ema._engine.edited_by_train
+                unwrap(model), state["live_weights"], ema._engine.forms.edited
             )
         return ema
 

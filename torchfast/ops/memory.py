@@ -32,6 +32,17 @@ def _extent(tensor: Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The strides that `torch.empty_like` gives. Asking it takes longer than all other checks."""
+    is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+    return (tensor if is_dense else torch.empty_like(tensor, device="meta")).stride()
+
+
+def span(tensor: Tensor) -> tuple[int, int, int]:
+    """A plain tensor's device index, its address, and the address after its last element."""
+    return tensor.get_device(), tensor.data_ptr(), tensor.data_ptr() + _extent(tensor)
+
+
 def require_readable(tensor: Tensor, name: str) -> None:
     """Refuses a tensor that torch's own operators would fail or crash on."""
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -71,8 +82,8 @@ def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
         return  # This is the usual case, and the search below takes a microsecond per tensor.
     spans = []
     for position, tensor in enumerate(tensors):
-        if (start := _address(tensor)) is not None:
-            spans.append((tensor.get_device(), start, start + _extent(tensor), position))
+        if is_plain(tensor):
+            spans.append((*span(tensor), position))
         else:  # a tensor without an address overlaps only the same object
             spans.append((-2, id(tensor), id(tensor) + 1, position))
     group: list[int] = []

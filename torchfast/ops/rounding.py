@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchfast.ops.memory import dense_strides
+
 
 def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds once. torch takes float64 to 16 bits through float32, and so rounds twice."""
@@ -31,11 +33,15 @@ def noise_key(noise: int | Tensor, salt: int, index: int) -> Tensor:
     return _mix(_mix(_mix(count.long().int()) + _signed(salt)) + index)
 
 
-def dither(values: Tensor, key: Tensor, layout: Tensor) -> Tensor:
-    """Rounds to bfloat16 stochastically. An element's noise depends on its place in `layout`."""
-    strides = torch.empty_like(layout, device="meta").stride()
-    places = torch.arange(values.numel(), device=values.device).int()
-    noise = _mix(places.as_strided(values.shape, strides) + key) >> 16 & 0xFFFF
+def places_in(tensor: Tensor) -> Tensor:
+    """The number of each element in memory, as if the tensor were dense."""
+    places = torch.arange(tensor.numel(), device=tensor.device).int()
+    return places.as_strided(tensor.shape, dense_strides(tensor))
+
+
+def dither(values: Tensor, key: Tensor, places: Tensor) -> Tensor:
+    """Rounds to bfloat16 stochastically. An element's noise depends on its place in memory."""
+    noise = _mix(places + key) >> 16 & 0xFFFF
     values = values.float()
     bits = torch.where(values.isnan(), 0x7FC00000, values.view(torch.int32) + noise)
     return (bits >> 16).short().view(torch.bfloat16)

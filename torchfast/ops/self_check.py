@@ -1,24 +1,38 @@
 """Tiny problems on which a device's kernels must equal their torch twins."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import product
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from torchfast.common._internals import unwatched
 from torchfast.ops import backends, rnn
 from torchfast.ops.ema import lists, progress
 from torchfast.ops.ema.blend import EmaStep, Track, blend_track_
 from torchfast.ops.ema.plan import EmaPlan
 from torchfast.ops.fold import Fold, fold_
-from torchfast.ops.optim import walk as optim
+from torchfast.ops.fusion import FusedAverages
 from torchfast.ops.optim.plan import OptimPlan
+from torchfast.ops.optim.record import NORM, StepOptions, new_record
+from torchfast.ops.optim.rules import EXAMPLES
+from torchfast.ops.optim.walk import Parameter
 from torchfast.ops.streams import Streams
 
 if TYPE_CHECKING:
     from torchfast.ops._cpu import Device
 
 
+@contextmanager
+def _ordinary_torch() -> Iterator[None]:
+    """The first use of a device may be under any mode, and its verdict holds for the process."""
+    with unwatched(), torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+@_ordinary_torch()
 def check_kernels(kernels: "Device", device: torch.device) -> None:
     for op, problem in {"EMA": _ema_problem, "fold": _fold_problem, "RNN": _rnn_problem}.items():
         with backends.forced(kernels):
@@ -36,6 +50,7 @@ def check_kernels(kernels: "Device", device: torch.device) -> None:
             raise RuntimeError("the optimizer's kernel differs from its torch twin")
 
 
+@_ordinary_torch()
 def check_offload(kernels: "Device", streams: Streams) -> None:
     """Checks an update of an average in pinned memory, large enough that each block loops."""
     expected = _values(80_001, torch.float32, backends.CPU)
@@ -81,7 +96,7 @@ def _ema_problem(device: torch.device) -> list[Tensor]:
         for last_value in (1, torch.inf):  # the second update is skipped
             tracks[-2].source[-1:].fill_(last_value)
             plan.scan(record, clock)
-            progress.advance_(record, clock, [lambda n: (1 + n) / (10 + n)] * averages)
+            progress.advancing(record, clock, [lambda n: (1 + n) / (10 + n)] * averages)()
             plan.update(EmaStep(noise=0, progress=record))
         results += [record[progress.UPDATES :], *(a for track in tracks for a in track.averages)]
 
@@ -92,30 +107,26 @@ def _ema_problem(device: torch.device) -> list[Tensor]:
 
 
 def _optim_problem(device: torch.device) -> list[Tensor]:
-    """A clipped step and a skipped one, of Adam and of SGD, with an average in the same pass."""
-    parameters, tracks = list[optim.Parameter](), list[Track]()
-    for group, size, dtype in product((0, 1), (5, 9001), (torch.float32, torch.bfloat16)):
+    """A clipped step and a skipped one of each rule, with an average in the same pass."""
+    parameters, tracks = list[Parameter](), list[Track]()
+    for (group, rule), size, dtype in product(
+        enumerate(EXAMPLES), (5, 9001), (torch.float32, torch.bfloat16)
+    ):
         weights = _values(size, dtype, device)
-        moments = tuple(_values(size, torch.float32, device) for _ in range(2 - group))
+        moments = tuple(_values(size, torch.float32, device) for _ in rule.moments)
         steps = weights.new_ones((), dtype=torch.float32)
-        parameters.append(optim.Parameter(weights, moments, steps, None, group, len(parameters)))
-        tracks.append(Track(weights, (torch.zeros_like(moments[0]),)))
-    hypers = [
-        optim.Hyper(0.25, 0.5, 0.5, 0.75, 1e-8, is_adam, False, is_adam, not is_adam)
-        for is_adam in (True, False)
-    ]
-    record = optim.new_record(device)
-    plan = OptimPlan(parameters, [()] * len(parameters), [()], record, exact=True)
-    tables, unfused = plan.plan_averages(tracks)
+        parameters.append(Parameter(weights, moments, steps, None, group, len(parameters)))
+        tracks.append(Track(weights, (torch.zeros_like(weights, dtype=torch.float32),)))
+    record, ema_step = new_record(device), EmaStep([0.5])
+    plan = OptimPlan(parameters, EXAMPLES, [()] * len(parameters), [()], record, exact=True)
+    averages = FusedAverages(plan, EmaPlan(tracks, exact=True))
     gradients = [parameter.weights.flip(0) for parameter in parameters]
-    options = optim.StepOptions(max_norm=100, has_norm=True, skip_nonfinite=True)
-    plan.prepare(gradients, hypers, options, parameters.__getitem__)
-    plan.finish(tables, EmaStep([0.5]))
-    EmaPlan(unfused, exact=True).update(EmaStep([0.5]))
-    results = [record[optim.NORM].clone()]
+    options = StepOptions(max_norm=100, has_norm=True, skip_nonfinite=True)
+    plan.writes(plan.decide(gradients, EXAMPLES, options), averages.tables, ema_step)()
+    averages.rest.update(ema_step)
+    results = [record[NORM].clone()]
     gradients[0][:1].fill_(torch.inf)
-    plan.prepare(gradients, hypers, options, parameters.__getitem__)
-    plan.finish()
+    plan.writes(plan.decide(gradients, EXAMPLES, options), (), EmaStep())()
     for parameter, track in zip(parameters, tracks, strict=True):
         results += [parameter.weights, *parameter.moments, track.averages[0].to(track.source.dtype)]
     return results

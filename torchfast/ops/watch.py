@@ -1,15 +1,15 @@
 """Notices any change to a model that would make a plan stale. The twin of bindings/watch.cpp."""
 
 from collections.abc import Callable, Collection, Mapping
-from itertools import chain
-from operator import attrgetter, contains, is_
-from typing import Any
+from itertools import compress, pairwise
+from operator import attrgetter, contains, is_, not_
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from torchfast.common._sharding import is_sharded, shard_of
 from torchfast.ops import backends
-from torchfast.ops.memory import identity, is_plain
+from torchfast.ops.memory import identity, is_plain, require_readable, span
 
 _dtype = attrgetter("dtype")
 
@@ -30,9 +30,12 @@ class ModelSnapshot:
 
     def table(self, owner: object, name: str) -> dict[str, Any]:
         """A copy of the dict that `owner` keeps under `name`."""
-        attributes = owner.__dict__
-        seen = self.dicts.setdefault(id(attributes), (attributes, {}, False))[1]
-        return self.items(seen.setdefault(name, attributes[name]))
+        return self.items(self.item(owner.__dict__, name))
+
+    def item(self, live: dict[Any, Any], key: object) -> Any:
+        """One value of a dict, whose other items may change."""
+        seen: dict[Any, Any] = self.dicts.setdefault(id(live), (live, {}, False))[1]
+        return seen.setdefault(key, live[key])
 
     def items(self, live: dict[Any, Any]) -> dict[Any, Any]:
         """A copy of a dict."""
@@ -55,86 +58,153 @@ class ModelSnapshot:
 
 
 class Watch:
-    """Compares a model with its snapshot.
+    """Compares a model with its snapshots."""
 
-    Args:
-        snapshot: What the plan read.
-        written: The ids of the aliases that the plan writes to.
-        address_setters: By the id of an alias, a function that takes its tensor's new address.
-            Such a tensor may be replaced by one of the same dtype, device and layout without
-            making the plan stale.
-    """
+    def __init__(self) -> None:
+        self._backend = backends.requested()
+        self._sharded: list[Tensor] = []
+        self._shards: list[Tensor] = []
+        self._native = kernels.watch() if (kernels := backends.inspector()) else None
+        self._twin: _PythonWatch | None = None
 
-    def __init__(
+    def add(
         self,
         snapshot: ModelSnapshot,
         written: Collection[int],
         address_setters: Mapping[int, Callable[[int], None]],
     ) -> None:
-        self._backend = backends.requested()
-        dicts, tensors = list(snapshot.dicts.values()), list(snapshot.tensors.values())
-        self._sharded, self._shards = snapshot.sharded, snapshot.shards
-        self._native = None
-        if kernels := backends.inspector():
-            described = [
-                (t, alias, id(alias) in written, address_setters.get(id(alias)))
-                for t, alias in tensors
-            ]
-            self._native = kernels.watch(dicts, described)
-            dicts, tensors = [], [tensors[i] for i in self._native.rest]
-        self._twin = _PythonWatch(dicts, tensors) if dicts or tensors else None
+        """Watches these dicts and tensors too.
+
+        Args:
+            snapshot: What the plan read.
+            written: The ids of the aliases that the plan writes to.
+            address_setters: By the id of an alias, a function that takes its tensor's new address.
+                Such a tensor may be replaced by one of the same dtype, device and layout without
+                making the plan stale.
+        """
+        self._sharded += snapshot.sharded
+        self._shards += snapshot.shards
+        dicts = list(snapshot.dicts.values())
+        tensors = [
+            _Watched(tensor, alias, id(alias) in written, address_setters.get(id(alias)))
+            for tensor, alias in snapshot.tensors.values()
+        ]
+        if self._native:
+            dicts, tensors = [], [tensors[i] for i in self._native.add(dicts, tensors)]
+        if dicts or tensors:
+            self._twin = self._twin or _PythonWatch(may_follow=self._native is None)
+            self._twin.add(dicts, tensors)
 
     def pin(self, allow_moves: bool) -> object | None:
         """Returns None if the plan is stale, or else an object to hold while the plan runs.
 
         The object keeps the tensors' storages alive. This has nothing to do with pinned memory.
         """
-        if backends.requested() != self._backend or (self._twin and not self._twin.holds()):
+        if backends.requested() != self._backend or (
+            self._twin and not self._twin.holds(allow_moves)
+        ):
             return None
         if self._sharded and not all(map(is_, map(shard_of, self._sharded), self._shards)):
             return None
         return self._native.pin(allow_moves) if self._native else True
 
 
+class _Watched(NamedTuple):
+    tensor: Tensor
+    alias: Tensor
+    is_written: bool
+    on_move: Callable[[int], None] | None
+
+
 class _PythonWatch:
-    """The checks of `Watch` in Python. They use `map`, so that their loops run in C."""
+    """The checks of `Watch` in Python. They use `map`, so that their loops run in C.
 
-    def __init__(self, dicts: list[Any], tensors: list[Any]) -> None:
-        self._empty = [live for live, seen, whole in dicts if whole and not seen]
-        self._filled = [live for live, seen, whole in dicts if whole and seen]
-        self._size = sum(len(seen) for _, seen, whole in dicts if whole)
-        items = [(live, *item) for live, seen, _ in dicts for item in seen.items()]
-        fixed = [item for item in items if type(item[2]) is not set]
-        self._owners, self._keys, self._values = ([item[i] for item in fixed] for i in range(3))
-        free = [
-            (holder, key)
-            for live, key, keys in items
-            if type(keys) is set
-            for holder in (live, keys)
-        ]
-        self._holders, self._free_keys = ([item[i] for item in free] for i in range(2))
+    It follows a tensor whose `.data` was replaced, but not one that is replaced in its dict. For
+    that it must see all tensors, which it does unless there is a native watch too.
+    """
 
-        plain = [pair for pair in tensors if _can_compare_views(*pair)]
-        self._plain, self._aliases = ([pair[i] for pair in plain] for i in range(2))
-        self._memory = self._memory_of(self._aliases)
-        others = [pair for pair in tensors if not _can_compare_views(*pair)]
-        self._others = [tensor for tensor, _ in others]
-        self._outlines = [_outline(alias) for _, alias in others]
+    def __init__(self, may_follow: bool) -> None:
+        self._may_follow, self._size = may_follow, 0
+        self._empty: list[dict[Any, Any]] = []
+        self._filled: list[dict[Any, Any]] = []
+        self._items: tuple[list[Any], ...] = [], [], []  # the dicts, keys and values
+        self._free_keys: tuple[list[Any], ...] = [], []  # what must contain a key, and that key
+        self._plain: list[_Watched] = []
+        self._tensors: list[Tensor] = []  # this and the next three are those of `_plain`
+        self._aliases: list[Tensor] = []
+        self._addresses: list[int] = []
+        self._dtypes: list[Any] = []
+        self._spans: list[tuple[int, int, int]] = []  # made at the first move
+        self._others: list[Tensor] = []
+        self._outlines: list[object] = []
 
-    @staticmethod
-    def _memory_of(tensors: list[Tensor]) -> list[Any]:
-        return list(chain(map(Tensor.data_ptr, tensors), map(_dtype, tensors)))
+    def add(self, dicts: list[Any], tensors: list[_Watched]) -> None:
+        for live, seen, whole in dicts:
+            if whole:
+                (self._filled if seen else self._empty).append(live)
+                self._size += len(seen)
+            for key, value in seen.items():
+                if type(value) is set:
+                    self._free_keys[0].extend((live, value))
+                    self._free_keys[1].extend((key, key))
+                else:
+                    for column, part in zip(self._items, (live, key, value), strict=True):
+                        column.append(part)
+        for watched in tensors:
+            tensor, alias = watched[:2]
+            if _can_compare_views(tensor, alias):
+                self._plain.append(watched)
+                self._tensors.append(tensor)
+                self._aliases.append(alias)
+                self._addresses.append(alias.data_ptr())
+                self._dtypes.append(alias.dtype)
+            else:
+                self._others.append(tensor)
+                self._outlines.append(_outline(alias))
 
-    def holds(self) -> bool:
-        return (
+    def holds(self, allow_moves: bool) -> bool:
+        owners, keys, values = self._items
+        if not (
             not any(self._empty)
             and sum(map(len, self._filled)) == self._size
-            and all(map(is_, map(dict.get, self._owners, self._keys), self._values))
-            and all(map(contains, self._holders, self._free_keys))
+            and all(map(is_, map(dict.get, owners, keys), values))
+            and all(map(contains, *self._free_keys))
             and list(map(_outline, self._others)) == self._outlines
-            and all(map(Tensor.is_set_to, self._plain, self._aliases))
-            and self._memory_of(self._plain) == self._memory
-        )
+            and list(map(_dtype, self._tensors)) == self._dtypes
+        ):
+            return False
+        are_same = list(map(Tensor.is_set_to, self._tensors, self._aliases))
+        if allow_moves and self._may_follow and not all(are_same):
+            moved = list(compress(range(len(are_same)), map(not_, are_same)))
+            self._may_follow = self._follow(moved)
+            are_same = [self._may_follow]
+        return all(are_same) and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+
+    def _follow(self, moved: list[int]) -> bool:
+        """Points the aliases at their tensors' new memory, if that is like the old and unshared."""
+        self._spans += map(span, self._aliases[len(self._spans) :])
+        now = [self._tensors[i].detach() for i in moved]
+        for i, tensor in zip(moved, now, strict=True):
+            if not (self._plain[i].on_move and _are_alike(tensor, self._aliases[i])):
+                return False
+            self._spans[i] = span(tensor)
+        ordered = sorted(self._spans)
+        if any(a[2] > b[1] and a[0] == b[0] for a, b in pairwise(ordered)):
+            return False
+        for i, tensor in zip(moved, now, strict=True):
+            self._aliases[i].data = tensor
+            self._addresses[i] = tensor.data_ptr()
+            self._plain[i].on_move(self._addresses[i])  # type: ignore[misc]
+        return True
+
+
+def _are_alike(tensor: Tensor, alias: Tensor) -> bool:
+    try:
+        require_readable(tensor, "the tensor")
+    except (TypeError, ValueError):
+        return False
+    views = [(t.device, t.shape, t.stride(), t.is_neg(), t.is_conj()) for t in (tensor, alias)]
+    return is_plain(tensor) and views[0] == views[1]
 
 
 def _can_compare_views(tensor: Tensor, alias: Tensor) -> bool:

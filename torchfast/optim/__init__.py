@@ -2,5 +2,6 @@
 
 from torchfast.optim.adam import Adam, AdamW
 from torchfast.optim.sgd import SGD
+from torchfast.optim.wrapping import unwrap
 
-__all__ = ["SGD", "Adam", "AdamW"]
+__all__ = ["SGD", "Adam", "AdamW", "unwrap"]

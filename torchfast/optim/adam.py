@@ -7,41 +7,24 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchfast.common import _text
-from torchfast.ops.optim.walk import Hyper
-from torchfast.optim import state as states
-from torchfast.optim.base import FusedOptimizer, scalars
-
-_SCALARS = "lr", "weight_decay", "betas[0]", "betas[1]", "eps"
+from torchfast.ops.optim import rules
+from torchfast.optim.base import FusedOptimizer
 
 
 class _FusedAdam(FusedOptimizer):
-    _MOMENTS = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+    _MOMENTS = rules.AmsGrad.moments
 
-    def _hyper(self, group: dict[str, Any]) -> Hyper:
-        values = group["lr"], group["weight_decay"], *group["betas"], group["eps"]
-        flags = bool(group["maximize"]), bool(group["decoupled_weight_decay"])
-        return Hyper._make([*scalars(_SCALARS, values), True, *flags, False])
-
-    def _moment_keys(self, group: Mapping[str, Any]) -> tuple[str, ...]:
-        return self._MOMENTS if group.get("amsgrad") else self._MOMENTS[:2]
-
-    def _require_complete(
-        self, state: Mapping[str, Any], group: Mapping[str, Any], name: str
-    ) -> None:
-        missing = [key for key in ("step", *self._moment_keys(group)) if state.get(key) is None]
-        if state and missing:
-            raise ValueError(f"the state of {name} lacks {_text.some(missing)}")
-
-    def _create_state(self, parameter: Tensor, group: dict[str, Any]) -> None:
-        if not (state := self.state[parameter]):
-            state["step"] = states.new_count(parameter)
-            state.update({key: states.new_moment(parameter) for key in self._moment_keys(group)})
-
-    def _read_state(self, parameter: Tensor, group: dict[str, Any]) -> Any:
-        if not (state := self.state.get(parameter)):
-            return None
-        return [state[key] for key in self._moment_keys(group)], state["step"], None
+    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
+        beta1, beta2 = group["betas"]
+        return (rules.AmsGrad if group.get("amsgrad") else rules.Adam)(
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            maximize=bool(group["maximize"]),
+            beta1=beta1,
+            beta2=beta2,
+            eps=group["eps"],
+            decoupled_weight_decay=bool(group["decoupled_weight_decay"]),
+        )
 
 
 class Adam(_FusedAdam, torch.optim.Adam):
@@ -51,7 +34,8 @@ class Adam(_FusedAdam, torch.optim.Adam):
         model(images).sum().backward()
         optimizer.step()
 
-    It takes torch's arguments, of which `foreach`, `fused` and `capturable` change nothing, and:
+    It takes torch's arguments and the two below. With `fused` or `capturable`, the step also takes
+    over a GradScaler's unscaling and skipping. `foreach` changes nothing.
 
     Args:
         max_grad_norm: Clips the gradients to this global 2-norm, and leaves `.grad` as it is.
@@ -97,7 +81,8 @@ class AdamW(_FusedAdam, torch.optim.AdamW):
         model(images).sum().backward()
         optimizer.step()
 
-    It takes torch's arguments, of which `foreach`, `fused` and `capturable` change nothing, and:
+    It takes torch's arguments and the two below. With `fused` or `capturable`, the step also takes
+    over a GradScaler's unscaling and skipping. `foreach` changes nothing.
 
     Args:
         max_grad_norm: Clips the gradients to this global 2-norm, and leaves `.grad` as it is.

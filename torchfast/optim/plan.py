@@ -1,97 +1,188 @@
 """The tensors that an optimizer step works on, and the check that they have not changed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from functools import partial
 from itertools import chain, compress, repeat
-from operator import attrgetter, is_, is_not
-from typing import Any
+from operator import attrgetter, is_, is_not, itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from torchfast.common import _sharding
-from torchfast.ops import backends
+from torchfast.ops import backends, memory
 from torchfast.ops.optim.plan import OptimPlan
+from torchfast.ops.optim.record import host_can_read
+from torchfast.ops.optim.rules import Rule
 from torchfast.ops.optim.walk import Parameter
 from torchfast.ops.watch import ModelSnapshot, Watch
+from torchfast.optim import state as states
 
-_gradient_of = attrgetter("grad")
+_gradient_of, _parameters_of = attrgetter("grad"), itemgetter("params")
 
-# Takes a parameter and its group. Returns its moments, its step count and its `started` flag (see
-# `ops.optim.Parameter`), or None if it has no optimizer state yet.
-StateReader = Callable[[Tensor, dict[str, Any]], tuple[Sequence[Tensor], Any, Any] | None]
+
+class Entry(NamedTuple):
+    """A parameter as the optimizer lists it."""
+
+    position: int
+    name: str
+    parameter: Tensor
+    group: int
+
+
+def entries_of(optimizer: Optimizer) -> Iterator[Entry]:
+    position = 0
+    for index, group in enumerate(optimizer.param_groups):
+        names = group.get("param_names", ())
+        for i, parameter in enumerate(group["params"]):
+            yield Entry(
+                position, names[i] if i < len(names) else f"parameter {position}", parameter, index
+            )
+            position += 1
 
 
 class StepPlan:
-    """Covers the parameters with optimizer state. The first gradient of another makes it stale."""
+    """Covers the parameters that are ready for a step. Another joins when it gets a gradient.
 
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        read_state: StateReader,
-        structure: object,
-        record: Tensor,
-        snapshot: ModelSnapshot,
-    ) -> None:
-        self._structure, self._state = structure, optimizer.state
-        self._all = _parameters_of(optimizer)
-        self.stepped: list[Tensor] = []
-        self._stateless: list[Tensor] = []
-        self._described: list[tuple[Any, ...]] = []
-        for state in snapshot.items(self._state).values():
-            if isinstance(state, dict):
-                snapshot.items(state)
-        grouped = [
-            (p, i) for i, group in enumerate(optimizer.param_groups) for p in group["params"]
-        ]
-        for position, (parameter, group) in enumerate(grouped):
-            if (state := read_state(parameter, optimizer.param_groups[group])) is None:
-                self._stateless.append(parameter)
-            else:
-                self.stepped.append(parameter)
-                self._described.append((parameter, *state, group, position))
+    Until then it is neither checked nor changed, and may be lazy or offloaded.
 
-        shards = [_sharding.shard_groups(parameter) for parameter in self.stepped]
-        all_shards = list(dict.fromkeys(map(_sharding.shard_groups, self._all))) or [()]
-        parameters = [self._describe(i, snapshot.tensor) for i in range(len(self.stepped))]
-        self.kernels = OptimPlan(parameters, shards, all_shards, record)
-        self._watch = Watch(snapshot, (), {})
-        self._has_dtensors = any(map(_sharding.is_sharded, self.stepped))
+    Attributes:
+        kernels: Steps the covered parameters. It is replaced when one joins.
+    """
+
+    kernels: OptimPlan
+
+    def __init__(self, optimizer: Optimizer, rules: list[Rule], record: Tensor) -> None:
+        self._state, self._record = optimizer.state, record
+        self._sizes = list(map(len, map(_parameters_of, optimizer.param_groups)))
+        self._kinds = list(map(type, rules))
+        self._waiting = list(entries_of(optimizer))
+        self._all = self._waiting_parameters = [entry.parameter for entry in self._waiting]
+        self._all_shards = list(dict.fromkeys(map(_sharding.shard_groups, self._all))) or [()]
         self.has_hidden_shards = any(map(_sharding.is_flattened_by_fsdp1, self._all))
-        self._inspector = backends.inspector() if self.kernels.native else None
+        self._covered: list[
+            tuple[Parameter, Tensor, Any]
+        ] = []  # each with its whole and its shards
+        self._with_sparse_moments: list[Entry] = []
+        self.unstarted: list[Entry] = []  # those whose state has the STARTED flag
+        self._watch = Watch()
+        self._moves: dict[int, int] = {}  # the new addresses of weights, by position
 
-    def _describe(self, i: int, local: Callable[[Tensor], Tensor]) -> Parameter:
-        weights, moments, steps, started, group, position = self._described[i]
-        counters = (None if tensor is None else local(tensor) for tensor in (steps, started))
-        return Parameter._make(
-            [local(weights), tuple(map(local, moments)), *counters, group, position]
-        )
-
-    def describe(self, i: int) -> Parameter:
-        return self._describe(i, _sharding.local)
-
-    def pin(self, optimizer: torch.optim.Optimizer, structure: object) -> object | None:
+    def pin(self, optimizer: Optimizer, rules: list[Rule], allow_moves: bool) -> object | None:
         """Returns None if the plan is stale, or else an object that keeps its memory alive."""
-        if structure != self._structure or optimizer.state is not self._state:
+        groups = list(map(_parameters_of, optimizer.param_groups))
+        if not (
+            optimizer.state is self._state
+            and list(map(type, rules)) == self._kinds
+            and list(map(len, groups)) == self._sizes
+            and all(map(is_, chain.from_iterable(groups), self._all))
+        ):
             return None
-        if not all(map(is_, _parameters_of(optimizer), self._all)):
+        keep_alive = self._watch.pin(allow_moves)
+        if keep_alive is None:
             return None
-        if self._stateless and any(map(is_not, map(_gradient_of, self._stateless), repeat(None))):
-            return None
-        return self._watch.pin(allow_moves=False)
+        for _, _, parameter, group in self._with_sparse_moments:
+            if states.keys_to_make(self._state[parameter], rules[group], parameter):
+                return None
+        if self._moves:
+            self.kernels.move_weights(self._moves)
+            self._moves.clear()
+        return keep_alive
+
+    def has_newcomers(self) -> bool:
+        """Whether a parameter that the plan does not cover has a gradient."""
+        return any(map(is_not, map(_gradient_of, self._waiting_parameters), repeat(None)))
+
+    def admit(self, rules: list[Rule]) -> object:
+        """Covers the parameters with a gradient, and in a new plan all others that are ready.
+
+        Returns an object that keeps their memory alive. If it raises, the plan must be dropped.
+        """
+        gradients = list(map(_gradient_of, self._waiting_parameters))
+        has_gradient = list(map(is_not, gradients, repeat(None)))
+        joining = list(compress(self._waiting, has_gradient))
+        for _, name, parameter, group in joining:
+            states.require_steppable(self._state.get(parameter, {}), rules[group], parameter, name)
+        with torch.inference_mode(False), memory.writing(inference=False):
+            for _, _, parameter, group in joining:
+                if made := states.made_entries(
+                    self._state.get(parameter, {}), rules[group], parameter
+                ):
+                    self._state[parameter].update(made)
+        idle = [entry for entry, has in zip(self._waiting, has_gradient, strict=True) if not has]
+        if not self._covered:
+            joining += [entry for entry in idle if self._is_ready(entry, rules[entry.group])]
+        joined = {entry.position for entry in joining}
+        self._waiting = [entry for entry in idle if entry.position not in joined]
+        self._waiting_parameters = [entry.parameter for entry in self._waiting]
+        snapshot = self._cover(joining, rules)
+
+        parameters, self._stepped, shards = ([row[i] for row in self._covered] for i in range(3))
+        self.kernels = OptimPlan(parameters, rules, shards, self._all_shards, self._record)
+        self._inspector = backends.inspector() if self.kernels.native else None
+        self._has_dtensors = any(map(_sharding.is_sharded, self._stepped))
+        is_wide = bool(parameters) and parameters[0].weights.dtype == torch.float64
+        self.norm_dtype = torch.float64 if is_wide else torch.float32
+        return snapshot
+
+    def _is_ready(self, entry: Entry, rule: Rule) -> bool:
+        """Whether a parameter without a gradient could be stepped as it is."""
+        parameter, state = entry.parameter, self._state.get(entry.parameter, {})
+        if not parameter.requires_grad or (rule.moments and not state):
+            return False
+        try:
+            states.require_steppable(state, rule, parameter, entry.name)
+            return not states.keys_to_make(state, rule, parameter)
+        except (TypeError, ValueError, RuntimeError):
+            return False
+
+    def _cover(self, joining: list[Entry], rules: list[Rule]) -> ModelSnapshot:
+        snapshot, setters = ModelSnapshot(), {}
+        for entry in joining:
+            position, _, parameter, group = entry
+            state = snapshot.item(self._state, parameter) if parameter in self._state else {}
+            moments = [snapshot.item(state, key) for key in rules[group].moments]
+            steps = snapshot.item(state, states.STEP) if states.STEP in state else None
+            started = state.get(states.STARTED)
+            setters[id(snapshot.tensor(parameter))] = partial(self._moves.__setitem__, position)
+            for tensor in (*moments, steps, started):
+                if tensor is not None:
+                    snapshot.tensor(tensor)
+            local = _sharding.local(parameter), tuple(map(_sharding.local, moments))
+            described = Parameter(*local, steps, started, group, position)
+            self._covered.append((described, parameter, _sharding.shard_groups(parameter)))
+            if any(moment.is_sparse for moment in moments):
+                self._with_sparse_moments.append(entry)
+            if started is not None:
+                self.unstarted.append(entry)
+        self._covered.sort(key=lambda row: row[0].position)
+        written = {id(alias) for _, alias in snapshot.tensors.values()}
+        self._watch.add(snapshot, written, setters)
+        return snapshot
 
     def gradients(self) -> list[Any]:
-        """This rank's shard of each stepped parameter's gradient, or None where there is none."""
-        gradients = list(map(_gradient_of, self.stepped))
+        """This rank's shard of each covered parameter's gradient, or None where there is none."""
+        gradients = list(map(_gradient_of, self._stepped))
         if self._has_dtensors:
-            return list(map(_sharding.local_gradient, self.stepped, gradients))
+            return list(map(_sharding.local_gradient, self._stepped, gradients))
         return gradients
 
     def bump_versions(self, gradients: list[Any]) -> None:
         """Increments the weights' version counters, since the kernels write behind autograd."""
         if self._inspector:
             has_gradient = map(is_not, gradients, repeat(None))
-            self._inspector.bump_versions(list(compress(self.stepped, has_gradient)))
+            self._inspector.bump_versions(list(compress(self._stepped, has_gradient)))
 
-
-def _parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+    def remove_started_flags(self, rules: list[Rule], may_wait: bool) -> None:
+        """Leaves the state as torch's is after a step, as far as the host knows its outcome."""
+        if not memory.is_plain(self._record) or not (may_wait or host_can_read(self._record)):
+            return
+        unstarted, self.unstarted = self.unstarted, []
+        for _, _, parameter, group in unstarted:
+            state = self._state[parameter]
+            if state.get(states.STARTED, True):
+                state.pop(states.STARTED, None)
+            elif host_can_read(self._record):  # on a GPU, planning again would make a step wait
+                for key in (*rules[group].moments, states.STARTED):
+                    del state[key]

@@ -87,9 +87,11 @@ class Job(NamedTuple):
                 "give max_grad_norm to the description instead"
             )
         originals = [*self.model.modules(), *self.model.parameters(), outer, *wrapped]
+        followers = [getattr(hook, "__self__", hook) for hook in hooks_of(outer)]
+        followers += [e for each in (outer, *wrapped) for e in getattr(each, "_attached_emas", ())]
+        if any(type(each).__module__.startswith("torchfast.ema") for each in followers):
+            raise ValueError("an EMA is attached to the optimizer; use the description's ema")
         for hook in hooks_of(outer):
-            if type(getattr(hook, "__self__", hook)).__module__.startswith("torchfast.ema"):
-                raise ValueError("an EMA is attached to the optimizer; use the description's ema")
             if refers_to(hook, originals):
                 raise ValueError(
                     "a hook of the optimizer refers to the model or the optimizer, but fit trains "

@@ -9,6 +9,7 @@ from torchfast import ModelEMA
 from torchfast.common import _ranks, _sharding
 from torchfast.ops.internals import multiply_all_
 from torchfast.optim.base import FusedOptimizer
+from torchfast.optim.internals import is_observed
 from torchfast.train.strategies import Strategy
 
 
@@ -30,6 +31,12 @@ class WeightUpdate:
             self._skips_nonfinite |= optimizer.skip_nonfinite
             optimizer.max_grad_norm = self._limit if self._is_fused else None
             optimizer.skip_nonfinite &= self._is_fused
+        # Scaling inside the step is safe unless the user's code would see the gradients before it.
+        self._scales_in_step = type(optimizer).step is FusedOptimizer.step and not is_observed(
+            optimizer
+        )
+        if self._scales_in_step:
+            optimizer._step_supports_amp_scaling = True
         self._is_ema_attached = self._is_ours and desc.trainer != "hogwild"
         if ema and self._is_ema_attached:
             ema.attach(optimizer)
@@ -86,13 +93,11 @@ class WeightUpdate:
             return
         factor = (self._limit / (norm + 1e-6)).clamp(max=1)  # as in `clip_grad_norm_`
         gradients = [_sharding.local(parameter.grad) for parameter in self._parameters()]
-        if self._is_ours and all(each.dtype != torch.float64 for each in gradients):
+        if self._scales_in_step and all(each.dtype != torch.float64 for each in gradients):
             # As for a GradScaler, the step divides by this float32 number while it reads them.
             self._optimizer.grad_scale = factor.reciprocal().float()
-            try:
-                self._optimizer.step()
-            finally:
-                del self._optimizer.grad_scale
+            self._optimizer.step()  # if it raises, it removes the attribute itself
+            del self._optimizer.grad_scale
             return
         for device in {gradient.device for gradient in gradients}:
             multiply_all_([g for g in gradients if g.device == device], factor.to(device))

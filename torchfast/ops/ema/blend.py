@@ -9,7 +9,7 @@ from torch import Tensor
 from torchfast.ops import backends
 from torchfast.ops.ema.progress import ACTIVE, NOISE, WEIGHTS
 from torchfast.ops.memory import overlapping
-from torchfast.ops.rounding import dither, narrow, noise_key
+from torchfast.ops.rounding import dither, narrow, noise_key, places_in
 
 
 class Track(NamedTuple):
@@ -27,7 +27,7 @@ class EmaStep(NamedTuple):
 
     weights: Sequence[float] = ()  # 1 - decay, for each average
     noise: int = -1  # seeds the stochastic rounding of bfloat16 averages; negative turns it off
-    # If given, the device reads the weights and the noise from this tensor: see ops/ema/progress.py.
+    # If given, the device reads the weights and the noise from this tensor: see progress.py.
     # `noise` then only tells, by its sign, whether the rounding is stochastic.
     progress: Tensor | None = None
 
@@ -51,14 +51,17 @@ def blend_(
         average.copy_(converted.clone() if any(overlapping([average, converted])) else converted)
         return
     if not (average.is_floating_point() or average.is_complex()):  # integers are only copied
-        average.copy_(torch.where(torch.as_tensor(weight) == 1, source.to(average.dtype), average))
+        if isinstance(weight, Tensor):
+            average.copy_(torch.where(weight == 1, source.to(average.dtype), average))
         return
     a, s = (t.to(_wide(average.dtype, source.dtype)) for t in (average, source))
     # The special cases are those of Blend::moved.
     moved = torch.where(a == s, a, torch.where(a.isinf(), s, (s - a).mul_(weight).add_(a)))
     if isinstance(weight, Tensor):  # its value stays on the device
         moved = torch.where(weight == 1, s, torch.where(weight == 0, a, moved))
-    rounded = narrow(moved, average.dtype) if key is None else dither(moved, key, average)
+    rounded = (
+        narrow(moved, average.dtype) if key is None else dither(moved, key, places_in(average))
+    )
     if key is not None and isinstance(weight, Tensor):
         rounded = torch.where(weight == 1, narrow(s, average.dtype), rounded)
     average.copy_(rounded)

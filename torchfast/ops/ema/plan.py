@@ -1,5 +1,6 @@
 """Sorts a model's tensors once, into those that the kernels update and those that torch does."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,6 +13,7 @@ from torchfast.ops import backends
 from torchfast.ops.ema.blend import EmaStep, Track, blend_track_, has_nonfinite
 from torchfast.ops.ema.foreach import ForeachEma
 from torchfast.ops.ema.progress import NONFINITE, Clock
+from torchfast.ops.interrupts import Call
 from torchfast.ops.memory import writing
 
 if TYPE_CHECKING:
@@ -65,18 +67,37 @@ class EmaPlan:
             if local is not progress:
                 progress[NONFINITE].copy_(local[NONFINITE])
 
+    def with_native(self, native: list[tuple[torch.device, "_cpu.EmaPlan"]]) -> "EmaPlan":
+        """A plan with these native parts, and the same tracks for torch."""
+        plan = copy.copy(self)
+        plan.native = native
+        return plan
+
+    def calls(self, step: EmaStep) -> list[Call]:
+        """`update` as calls that have yet to be made, and that are native where they can be."""
+        calls = []
+        for device, plan in self.native:
+            if step.progress is not None and step.progress.device != device:
+                return [partial(self.update, step)]
+            calls.append(partial(plan.update, step, False))
+        return [*calls, partial(self._update_rest, step)] if self.rest else calls
+
     def update(self, step: EmaStep, in_background: bool = False) -> None:
         for device, plan in self.native:
             plan.update(step.on(device), in_background)
         if self.rest:
-            with writing(self._inference):
-                self._update_rest(step)
+            self._update_rest(step)
 
     def _update_rest(self, step: EmaStep) -> None:
+        with writing(self._inference):
+            self._blend_rest(step)
+
+    def _blend_rest(self, step: EmaStep) -> None:
         if self._exact or step.progress is not None or step.noise >= 0:
             for track in self.rest:
                 blend_track_(track, step)
             return
-        self._twins = self._twins or [ForeachEma(self.rest, k) for k in range(len(step.weights))]
+        if not self._twins:
+            self._twins += [ForeachEma(self.rest, k) for k in range(len(step.weights))]
         for twin, weight in zip(self._twins, step.weights, strict=True):
             twin.update(weight)

@@ -1,7 +1,8 @@
 """Sorts parameters once, into those that the kernels step and those that torch does."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,23 +11,20 @@ from torch import Tensor
 
 from torchfast.common import _sharding
 from torchfast.ops import backends, memory
-from torchfast.ops.ema.blend import EmaStep, Track
-from torchfast.ops.optim import walk as optim
-from torchfast.ops.optim.foreach import (
-    ForeachStep,
-    suits_fused_hyper,
-    suits_fused_operators,
-    sum_of_squares,
-)
-from torchfast.ops.optim.walk import SUM_OF_SQUARES, Hyper, Parameter, StepOptions
+from torchfast.ops.ema.blend import EmaStep
+from torchfast.ops.interrupts import Call
+from torchfast.ops.optim import record as records
+from torchfast.ops.optim.foreach import ForeachStep, suits_fused_operators
+from torchfast.ops.optim.record import SUM_OF_SQUARES, StepOptions
+from torchfast.ops.optim.rules import Rule
+from torchfast.ops.optim.walk import Parameter, step_
 
 if TYPE_CHECKING:
     from torchfast.ops import _cpu
 
 # The process groups across which a tensor is sharded; none for a tensor that each rank has whole.
 Shards = tuple[Any, ...]
-Describe = Callable[[int], Parameter]
-_NO_UPDATE = EmaStep()
+_ONLY_THE_SUM = StepOptions(torch.inf, True, False)
 
 
 class _NativePart(NamedTuple):
@@ -43,141 +41,169 @@ class _TorchPart(NamedTuple):
     singly: list[int]
 
 
-class OptimPlan:
-    """Runs an optimizer step as `prepare`, then `finish`.
+class DecidedStep(NamedTuple):
+    """A step after its first stage. It keeps alive the tensors that the kernels will read."""
 
-    After `prepare`, the record tells whether the step is skipped. The native parts hold raw
-    pointers. The caller must check that the tensors have not moved (see watch.py), and must
-    increment the weights' version counters.
+    gradients: list[Any]
+    rules: list[Rule]
+    options: StepOptions
+    record: Tensor | None  # None if the gradients are taken as they are
+    by_torch: _TorchPart | None
+    rules_on_devices: list[list[Rule]]
+
+
+class OptimPlan:
+    """Runs an optimizer step as `decide`, then the calls of `writes`.
+
+    The native parts hold raw pointers. The caller must check that the tensors have not moved (see
+    watch.py), and must increment the weights' version counters.
 
     Args:
-        parameters: The parameters, or this rank's shards of them, in the order of their groups.
+        parameters: The parameters, in the order of their groups.
+        rules: The rule of each group. Later steps may have other hyperparameters.
         shards: The process groups across which each parameter is sharded.
         all_shards: The distinct shardings of all parameters, in the same order on every rank.
-        record: A tensor from `optim.new_record`.
-        exact: The pure-torch path uses `optim.step_` instead of torch's fused operators.
+        record: A tensor from `new_record`.
+        exact: The pure-torch path uses `step_` instead of torch's fused operators.
     """
 
     def __init__(
         self,
         parameters: Sequence[Parameter],
+        rules: list[Rule],
         shards: Sequence[Shards],
         all_shards: Sequence[Shards],
         record: Tensor,
         exact: bool = False,
     ) -> None:
-        self.record, self.skip_flag = record, optim.skip_flag(record)
-        self._shards, self._all_shards = shards, all_shards
+        self.record, self.skip_flag = record, records.skip_flag(record)
+        self._parameters, self._shards, self._all_shards = parameters, shards, all_shards
         self._overlapping = _sharing_memory(parameters)
         self._exact = exact
+        self.rest: list[int] = []  # the positions of the parameters that no kernel takes
         groups = defaultdict(list)
         for i, parameter in enumerate(parameters):
-            if i not in self._overlapping:
+            if i in self._overlapping or not memory.is_plain(parameter.weights):
+                self.rest.append(i)
+            else:
                 groups[parameter.weights.device, shards[i]].append(i)
 
         self.native: list[_NativePart] = []
-        self.rest = sorted(self._overlapping)
+        self._segments: dict[int, tuple[_cpu.OptimPlan, int]] = {}  # by a parameter's position
         for (device, own_shards), positions in groups.items():
             if kernels := backends.kernels(device):
-                plan = kernels.plan_optim([parameters[i] for i in positions])
-                if len(plan.rest) < len(positions):
+                plan = kernels.plan_optim([parameters[i] for i in positions], rules)
+                if taken := plan.taken:
                     self.native.append(_NativePart(device, own_shards, positions, plan))
+                for segment, i in enumerate(taken):
+                    self._segments[parameters[positions[i]].position] = plan, segment
                 positions = [positions[i] for i in plan.rest]
             self.rest += positions
-        self._is_one_unsharded_part = [(p.device, p.shards) for p in self.native] == [
-            (record.device, ())
-        ] and (not any(all_shards))
+        places = [(part.device, part.shards) for part in self.native]
+        self._is_one_part = places == [(record.device, ())] and not any(all_shards)
         self._by_torch: _TorchPart | None = None  # cached from the last step that needed one
         self._held_for_graphs: list[_TorchPart] = []  # replays go on using their scratch memory
 
-    def prepare(
-        self, gradients: list[Any], hypers: list[Hyper], options: StepOptions, describe: Describe
-    ) -> None:
-        """Computes the norm, decides whether to skip, and steps the pure-torch parameters.
+    def move_weights(self, addresses: Mapping[int, int]) -> None:
+        """Takes the new addresses of parameters, by their `position`."""
+        for position, address in addresses.items():
+            if position in self._segments:
+                plan, segment = self._segments[position]
+                plan.move_weights(segment, address)
 
-        `describe(position)` must return that Parameter, because the native plans keep no tensors.
-        """
-        rest = [i for i in self.rest if gradients[i] is not None]
-        for part in self.native:
-            is_all = len(part.positions) == len(gradients)
-            own = gradients if is_all else [gradients[i] for i in part.positions]
-            rest += [part.positions[i] for i in part.plan.read_gradients(own)]
-        by_torch = self._torch_part(rest, gradients, hypers, describe) if rest else None
+    def decide(self, gradients: list[Any], rules: list[Rule], options: StepOptions) -> DecidedStep:
+        """Checks the gradients, and writes the record and nothing else."""
+        rest = [i for i in self.rest if gradients[i] is not None] if self.rest else []
+        rules_on_devices = []
+        for device, _, positions, plan in self.native:
+            own = (
+                gradients if len(positions) == len(gradients) else [gradients[i] for i in positions]
+            )
+            rules_on_devices.append([r.on(device) if r.has_tensors else r for r in rules])
+            if refused := plan.read(rules_on_devices[-1], own):
+                rest += [positions[i] for i in refused]
 
         record = self.record
-        if self._is_one_unsharded_part and not rest:
+        if self._is_one_part and not rest:
+            if not (options.has_norm or options.may_scale or options.may_skip):
+                return DecidedStep(gradients, rules, options, None, None, rules_on_devices)
+            device, _, _, plan = self.native[0]
+            plan.decide(options.on(device), record)
+            return DecidedStep(gradients, rules, options, record, None, rules_on_devices)
+
+        by_torch = self._torch_part(rest, gradients, rules) if rest else None
+        with memory.writing(inference=False):
+            if by_torch:
+                by_torch.foreach.allocate(options.may_scale)
             if options.has_norm:
-                self.native[0].plan.sum_squares(record)
-        else:
-            with memory.writing(inference=False):
-                if options.has_norm:
-                    record[SUM_OF_SQUARES].copy_(self._sum_of_squares(gradients, rest, options))
-                optim.decide_(record, options.on(record.device))
-        for device, _, _, plan in self.native:
-            own_record = record if self._is_one_unsharded_part else record.to(device)
-            plan.prepare([h.on(device) for h in hypers], options.on(device), own_record)
-        if by_torch:
-            if backends.capturing(record.device):
+                record[SUM_OF_SQUARES].copy_(self._sum_of_squares(gradients, rest, options))
+            records.decide_(record, options.on(record.device))
+        return DecidedStep(gradients, rules, options, record, by_torch, rules_on_devices)
+
+    def writes(
+        self, step: DecidedStep, tables: Sequence["_cpu.DividedAverages | None"], ema: EmaStep
+    ) -> Call:
+        """The call that counts the step and makes the pass. `tables` is that of an EmaUpdate."""
+        if self._is_one_part and step.by_torch is None:
+            device, _, _, plan = self.native[0]
+            if ema.progress is None or ema.progress.device == device:
+                return partial(plan.step, step.record, tables[0] if tables else None, ema)
+        return partial(self._step_all_parts, step, tables, ema)
+
+    def _step_all_parts(
+        self, step: DecidedStep, tables: Sequence["_cpu.DividedAverages | None"], ema: EmaStep
+    ) -> None:
+        # torch comes first, since the kernels also average a parameter whose gradient they refused.
+        if by_torch := step.by_torch:
+            gradients, record = step.gradients, self.record
+            if memory.is_plain(record) and backends.capturing(record.device):
                 self._held_for_graphs.append(by_torch)
             with memory.writing(inference=False):
-                by_torch.foreach.step(
-                    [gradients[i] for i in by_torch.fused], hypers, options, record
-                )
-                for i in by_torch.singly:
-                    parameter = describe(i)
-                    device = optim.counting_device(parameter.weights)
-                    hyper = hypers[parameter.group].on(device)
-                    optim.step_(parameter, gradients[i], hyper, record.to(device))
+                for i in by_torch.singly:  # these allocate, and so may fail
+                    parameter = self._parameters[i]
+                    device = records.counting_device(parameter.weights)
+                    rule = step.rules[parameter.group].on(device)
+                    step_(parameter, gradients[i], rule, record.to(device))
+                fused = [gradients[i] for i in by_torch.fused]
+                by_torch.foreach.step(fused, step.rules, step.options, record)
+        for i, (device, _, _, plan) in enumerate(self.native):
+            own_record = None if step.record is None else step.record.to(device)
+            plan.step(own_record, tables[i] if tables else None, ema.on(device))
 
     def _sum_of_squares(
         self, gradients: list[Any], rest: list[int], options: StepOptions
     ) -> Tensor:
-        device, sums = self.record.device, []
+        sums = []
         for shards in self._all_shards:
             own_gradients = [gradients[i] for i in rest if self._shards[i] == shards]
-            total = sum_of_squares(own_gradients, device, options.grad_scale is not None)
+            total = records.sum_of_squares(
+                own_gradients, self.record, options.grad_scale is not None
+            )
             for part in (part for part in self.native if part.shards == shards):
-                part.plan.sum_squares(own := optim.new_record(part.device))
-                total += own[SUM_OF_SQUARES].to(device)
+                part.plan.decide(_ONLY_THE_SUM, own := records.new_record(part.device))
+                total += own[SUM_OF_SQUARES].to(total.device)
             _sharding.all_reduce_(total, shards, "SUM")
             sums.append(total)
         return torch.stack(sums).sum()
 
-    def _torch_part(
-        self, rest: list[int], gradients: list[Any], hypers: list[Hyper], describe: Describe
-    ) -> _TorchPart:
+    def _torch_part(self, rest: list[int], gradients: list[Any], rules: list[Rule]) -> _TorchPart:
         """Checks and groups the pure-torch parameters, again only if their gradients' metadata or
         the kinds of hyperparameter change."""
-        takes = list(map(suits_fused_hyper, hypers))
+        parameters, takes = self._parameters, [rule.has_fused_operator for rule in rules]
         key = rest, _outlines([gradients[i] for i in rest]), takes
         if self._by_torch is None or self._by_torch.key != key:
             for i in rest:
-                _require_steppable(describe(i), gradients[i], hypers)
+                _require_steppable(parameters[i], gradients[i], rules[parameters[i].group])
             fused = [
                 i
                 for i in rest
                 if not (self._exact or i in self._overlapping or gradients[i].is_sparse)
-                and takes[describe(i).group]
-                and suits_fused_operators(describe(i))
+                and takes[parameters[i].group]
+                and suits_fused_operators(parameters[i])
             ]
-            foreach = ForeachStep([describe(i) for i in fused], [gradients[i] for i in fused])
+            foreach = ForeachStep([parameters[i] for i in fused], [gradients[i] for i in fused])
             self._by_torch = _TorchPart(key, fused, foreach, sorted(set(rest).difference(fused)))
         return self._by_torch
-
-    def plan_averages(self, tracks: list[Track]) -> tuple[list["_cpu.OptimAverages"], list[Track]]:
-        """Returns tables with which `finish` also updates averages, and the remaining tracks."""
-        tables = []
-        for part in self.native:
-            tables.append(part.plan.plan_averages(tracks))
-            tracks = [tracks[i] for i in tables[-1].rest]
-        return tables, tracks
-
-    def finish(
-        self, tables: Sequence["_cpu.OptimAverages"] = (), step: EmaStep = _NO_UPDATE
-    ) -> None:
-        """The one pass over the weights, their gradients, their moments and their averages."""
-        for i, part in enumerate(self.native):
-            part.plan.step(tables[i] if tables else None, step.on(part.device))
 
 
 def _sharing_memory(parameters: Sequence[Parameter]) -> set[int]:
@@ -200,12 +226,13 @@ def _outlines(gradients: list[Tensor]) -> list[Any]:
     plain = [
         g for g, kind in zip(gradients, kinds, strict=True) if kind[:2] == (Tensor, torch.strided)
     ]
-    has_memory = map(bool, map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, plain)))
-    return [*kinds, *map(Tensor.stride, plain), *map(Tensor.is_neg, plain), *has_memory]
+    sizes = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, plain))
+    views = (map(read, plain) for read in (Tensor.stride, Tensor.storage_offset, Tensor.is_neg))
+    return [*kinds, *zip(sizes, *views, strict=True)]
 
 
-def _require_steppable(parameter: Parameter, gradient: Tensor, hypers: list[Hyper]) -> None:
-    name, weights = f"parameter {parameter.salt}", parameter.weights
+def _require_steppable(parameter: Parameter, gradient: Tensor, rule: Rule) -> None:
+    name, weights = f"parameter {parameter.position}", parameter.weights
     if gradient.shape != weights.shape or gradient.device != weights.device:
         raise ValueError(
             f"{name} has shape {tuple(weights.shape)} on {weights.device}, but its gradient has "
@@ -213,5 +240,8 @@ def _require_steppable(parameter: Parameter, gradient: Tensor, hypers: list[Hype
         )
     if not gradient.is_sparse:
         memory.require_readable(gradient, f"the gradient of {name}")
-    elif hypers[parameter.group].is_adam:
-        raise RuntimeError(f"Adam cannot take the sparse gradient of {name}; use SparseAdam for it")
+    elif not rule.takes_sparse_gradients:
+        raise RuntimeError(
+            f"{type(rule).__name__} cannot take the sparse gradient of {name}; "
+            "use SGD or torch's SparseAdam for it"
+        )

@@ -1,180 +1,158 @@
-"""One step of Adam or SGD, with unscaling and clipping. The twin of csrc/math/optim.h."""
+"""Steps one parameter of any layout in pure torch: loads it, applies the rule, and stores it.
 
-import math
-from itertools import repeat
+The twin of `prepare` and ElementStep in csrc/math/optim.h. Nothing here waits for a GPU, except
+that torch does so to sum the repeated rows of a sparse gradient.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchfast.ops import backends
+from torchfast.ops import memory
 from torchfast.ops.ema.progress import MAX_AVERAGES
-from torchfast.ops.rounding import dither, noise_key
+from torchfast.ops.optim.moments import wide_dtype
+from torchfast.ops.optim.record import FACTOR, host_can_read, skip_flag
+from torchfast.ops.optim.rules import History, Rule
+from torchfast.ops.optim.rules.rule import times
+from torchfast.ops.rounding import dither, noise_key, places_in
 
-Scalar = float | Tensor
-
-# The *record* is a float64 tensor that holds a step's gradient norm, the factor that unscales and
-# clips the gradients, and the skip flag. These are its indices, as in the struct StepRecord.
-SUM_OF_SQUARES, NORM, FACTOR, _FLAGS = range(4)
+_EXACT_STEPS = 2**24  # from here on, adding 1 no longer changes a float32
+_LARGEST = torch.finfo(torch.float32).max
 
 
 class Parameter(NamedTuple):
-    """A parameter and its optimizer state. The moments are at least float32."""
+    """A parameter, or this rank's shard of it, and its optimizer state."""
 
     weights: Tensor
-    moments: tuple[Tensor, ...]  # Adam's two, and with amsgrad a third; SGD's one, or none
-    steps: Tensor | None
-    started: Tensor | None  # SGD with dampening: 0 until the buffer has seen a gradient
+    moments: tuple[Tensor, ...]
+    steps: Tensor | None  # these two are those of `History`
+    started: Tensor | None
     group: int
-    salt: int  # gives each parameter its own rounding noise
+    position: int  # among the optimizer's parameters; it gives each its own rounding noise
 
 
-class Hyper(NamedTuple):
-    """The hyperparameters of one parameter group."""
-
-    lr: Scalar
-    weight_decay: Scalar
-    beta1: Scalar  # for SGD, the momentum
-    beta2: Scalar  # for SGD, the dampening
-    eps: Scalar
-    is_adam: bool
-    maximize: bool
-    decoupled_decay: bool
-    nesterov: bool
-
-    def on(self, device: torch.device) -> "Hyper":
-        """Moves tensor hyperparameters to `device`. For a GPU, CPU tensors become floats."""
-        if not any(map(isinstance, self[:5], repeat(Tensor))):
-            return self
-        lr, weight_decay, beta1, beta2, eps = (_scalar_on(value, device) for value in self[:5])
-        return self._replace(lr=lr, weight_decay=weight_decay, beta1=beta1, beta2=beta2, eps=eps)
+def can_step_rows(weights: Tensor, gradient: Tensor, rule: Rule) -> bool:
+    is_ordinary = weights.is_floating_point() and memory.is_plain(weights)
+    return gradient.is_sparse and gradient.sparse_dim() > 0 and rule.steps_only_rows and is_ordinary
 
 
-def _scalar_on(value: Scalar, device: torch.device) -> Scalar:
-    if not isinstance(value, Tensor) or (value.is_cpu and device.type != "cpu"):
-        return float(value)
-    dtype = value.dtype if value.dtype is torch.float32 else torch.float64
-    return value.detach().to(device, dtype).reshape(())
-
-
-class StepOptions(NamedTuple):
-    max_norm: float  # infinite for no clipping
-    has_norm: bool  # whether the step computes the gradient norm
-    skip_nonfinite: bool
-    grad_scale: Tensor | None = None  # these two are a GradScaler's
-    found_inf: Tensor | None = None
-
-    @property
-    def may_skip(self) -> bool:
-        return self.skip_nonfinite or self.found_inf is not None
-
-    @property
-    def may_scale(self) -> bool:
-        return self.max_norm < math.inf or self.grad_scale is not None
-
-    def on(self, device: torch.device) -> "StepOptions":
-        if self.grad_scale is None and self.found_inf is None:
-            return self
-        scale, found = (None if t is None else t.to(device, torch.float32) for t in self[3:])
-        return self._replace(grad_scale=scale, found_inf=found)
-
-
-def counting_device(weights: Tensor) -> torch.device:
-    """The device of a step count and the record. Accelerators other than CUDA may lack float64."""
-    return weights.device if weights.is_cuda else backends.CPU
-
-
-def new_record(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.zeros(_FLAGS + 1, dtype=torch.float64, device=device)
-
-
-def skip_flag(record: Tensor) -> Tensor:
-    """A view of the float32 that is 1 if the step is skipped."""
-    return record.view(torch.float32)[2 * _FLAGS]
-
-
-def decide_(record: Tensor, options: StepOptions) -> None:
-    """Computes the record's norm, gradient factor and skip flag from its sum of squares."""
-    one = record.new_ones(())
-    unscale = one if options.grad_scale is None else one / options.grad_scale.reshape(())
-    norm = record[SUM_OF_SQUARES].sqrt() * unscale if options.has_norm else one * 0
-    clip = (options.max_norm / (norm + 1e-6)).clamp(max=1) if options.max_norm < math.inf else one
-    skip = ~norm.isfinite() if options.skip_nonfinite else one == 0
-    if options.found_inf is not None:
-        skip = skip | (options.found_inf.reshape(()) != 0)
-    record[NORM].copy_(norm)
-    record[FACTOR].copy_(unscale * clip)
-    skip_flag(record).copy_(skip)
-
-
-def step_(parameter: Parameter, gradient: Tensor, hyper: Hyper, record: Tensor) -> None:
-    """Steps one parameter of any layout in pure torch, without synchronising with the device."""
-    weights, moments, steps, started, _, salt = parameter
-    lr, decay, beta1, beta2, eps = hyper[:5]
+def step_(parameter: Parameter, gradient: Tensor, rule: Rule, record: Tensor) -> None:
+    """Computes all new values, and writes them unless the record says to skip the step."""
     taken = skip_flag(record) == 0
-    if not backends.is_asynchronous(record.device) and not taken:
+    is_known = host_can_read(record)
+    if is_known and not taken:
         return
-    if steps is not None:
-        steps.add_(taken)
-    if gradient.is_sparse:
-        if not moments and _is_zero(decay) and weights.itemsize >= 4:
-            return _step_rows_(weights, gradient, hyper, record)
-        gradient = gradient.to_dense()
-    if weights.is_complex():
-        weights, gradient, *real = (_as_real(t) for t in (weights, gradient, *moments))
-        moments = tuple(real)
-    wide = torch.promote_types(weights.dtype, torch.float32)
 
-    def rounded(coefficient: Scalar) -> Scalar:
-        return coefficient.to(wide) if isinstance(coefficient, Tensor) else coefficient
+    def chosen(new: Tensor, old: Tensor) -> Tensor:
+        return new if is_known else torch.where(taken, new, old)
 
-    def write_(target: Tensor, values: Tensor) -> Tensor:
-        is_known = not backends.is_asynchronous(record.device)
-        target.copy_(values if is_known else torch.where(taken, values, target))
-        return values
-
-    old = weights.to(wide)
-    gradient = gradient.to(wide) * rounded(-record[FACTOR] if hyper.maximize else record[FACTOR])
-    if not _is_zero(decay) and not hyper.decoupled_decay:
-        gradient = gradient + rounded(decay) * old
-    direction, step_size = gradient, lr
-    if hyper.is_adam:
-        assert steps is not None
-        first = write_(moments[0], rounded(beta1) * moments[0] + rounded(1 - beta1) * gradient)
-        squares = rounded(1 - beta2) * gradient * gradient
-        second = write_(moments[1], rounded(beta2) * moments[1] + squares)
-        if len(moments) == 3:
-            second = write_(moments[2], torch.maximum(moments[2], second))
-        correction = 1 / (1 - beta2 ** steps.double()).sqrt()
-        direction = first / (second.sqrt() * rounded(correction) + rounded(eps))
-        step_size = lr / (1 - beta1 ** steps.double())
-        if not _is_zero(decay) and hyper.decoupled_decay:
-            old = old - rounded(lr * decay) * old
-    elif moments and not _is_zero(beta1):
-        take = 1 - (beta2 if started is None else beta2 * started.double())
-        direction = write_(moments[0], rounded(beta1) * moments[0] + rounded(take) * gradient)
-        if hyper.nesterov:
-            direction = gradient + rounded(beta1) * direction
-        if started is not None:
-            started.add_(taken).clamp_(max=1)
-
-    new = old - rounded(step_size) * direction
-    if weights.dtype == torch.bfloat16:
-        assert steps is not None
-        new = dither(new, noise_key(steps, salt, MAX_AVERAGES), weights)
-    write_(weights, new.to(weights.dtype))
+    weights, moments, steps, started = parameter[:4]
+    history = History(
+        None if steps is None else _counted(steps, weights.dtype == torch.bfloat16),
+        None if started is None else started.clone(),
+    )
+    factor = -record[FACTOR] if rule.maximize else record[FACTOR]
+    by_rows = can_step_rows(weights, gradient, rule) and all(m.is_sparse for m in moments)
+    if by_rows and not moments and weights.itemsize >= 4:
+        # Adding in place loses the fewest updates of Hogwild's other workers.
+        change = gradient.coalesce() * (factor * rule.lr).to(weights.dtype)
+        change.values().masked_fill_(~taken, 0)
+        weights.sub_(change)
+    elif by_rows:
+        rows = _Rows(weights, [gradient, *moments])
+        old = weights[rows.index]
+        new, new_moments = _stepped(old, rows.values[0], rows.values[1:], rule, history, factor)
+        new = _narrowed(new, weights, parameter.position, history, rows)
+        weights[rows.index] = chosen(new, old)
+        for moment, values, before in zip(moments, new_moments, rows.values[1:], strict=True):
+            moment.copy_(rows.sparse(chosen(values, before)))
+    else:
+        gradient = gradient.to_dense() if gradient.is_sparse else gradient
+        if weights.is_complex():
+            weights, gradient, *real = (_as_real(t) for t in (weights, gradient, *moments))
+            moments = tuple(real)
+        new, new_moments = _stepped(weights, gradient, moments, rule, history, factor)
+        new = _narrowed(new, weights, parameter.position, history)
+        for target, values in zip((weights, *moments), (new, *new_moments), strict=True):
+            target.copy_(chosen(values, target))
+    for counter, value in zip((steps, started), history, strict=True):
+        if counter is not None and value is not None:
+            counter.copy_(chosen(value, counter))
 
 
-def _step_rows_(weights: Tensor, gradient: Tensor, hyper: Hyper, record: Tensor) -> None:
-    """Plain SGD touches only the rows that a sparse gradient names."""
-    change = gradient.coalesce() * (record[FACTOR] * hyper.lr).to(weights.dtype)
-    change.values().masked_fill_(skip_flag(record) != 0, 0)
-    weights.add_(change, alpha=1 if hyper.maximize else -1)
+def _stepped(
+    weights: Tensor,
+    gradient: Tensor,
+    moments: Sequence[Tensor],
+    rule: Rule,
+    history: History,
+    factor: Tensor,
+) -> tuple[Tensor, Sequence[Tensor]]:
+    wide = wide_dtype(weights)
+    return rule.apply(weights.to(wide), times(factor, gradient.to(wide)), moments, history)
 
 
-def _is_zero(value: Scalar) -> bool:
-    return not isinstance(value, Tensor) and value == 0
+def _counted(steps: Tensor, needs_noise: bool) -> Tensor:
+    """Where the noise matters, a count too large for adding 1 moves on to the next float."""
+    following = steps.nextafter(torch.full_like(steps, _LARGEST)) if needs_noise else steps
+    return torch.where(steps < _EXACT_STEPS, steps + 1, following)
+
+
+def _narrowed(
+    new: Tensor, weights: Tensor, position: int, history: History, rows: "_Rows | None" = None
+) -> Tensor:
+    """Rounds the new values of all weights, or of some rows, to the dtype of the weights."""
+    if weights.dtype != torch.bfloat16:
+        return new.to(weights.dtype)
+    assert history.steps is not None
+    is_exact = history.steps <= _EXACT_STEPS
+    seed = torch.where(is_exact, history.steps.int(), history.steps.view(torch.int32))
+    key = noise_key(seed, position, MAX_AVERAGES)
+    return dither(new, key, places_in(weights) if rows is None else rows.places)
+
+
+class _Rows:
+    """The rows of `weights` that any of some sparse tensors names.
+
+    Attributes:
+        index: Selects those rows.
+        values: Each tensor's values in those rows.
+    """
+
+    def __init__(self, weights: Tensor, tensors: Sequence[Tensor]) -> None:
+        self._weights, parts = weights, [tensor.coalesce() for tensor in tensors]
+        self._indices, self.values = parts[0].indices(), [parts[0].values()]
+        if len(parts) > 1:
+            named = torch.cat([part.indices() for part in parts], 1)
+            sizes = weights.shape[: len(named)]
+            numbers = sum(i * sizes[axis + 1 :].numel() for axis, i in enumerate(named))
+            distinct, rows = torch.unique(numbers, return_inverse=True)
+            self._indices = named.new_empty(len(named), len(distinct))
+            self._indices[:, rows] = named
+            self.values = []
+            for part, own in zip(parts, rows.split([len(p.values()) for p in parts]), strict=True):
+                zeros = part.values().new_zeros(len(distinct), *weights.shape[len(named) :])
+                self.values.append(zeros.index_copy_(0, own, part.values()))
+        self.index = tuple(self._indices)
+
+    @property
+    def places(self) -> Tensor:
+        """The number of each selected element in the memory of the weights."""
+        strides, rank = memory.dense_strides(self._weights), len(self.index)
+        places: Tensor = sum(i * stride for i, stride in zip(self.index, strides, strict=False))  # type: ignore[assignment]
+        for size, stride in zip(self._weights.shape[rank:], strides[rank:], strict=True):
+            places = places[..., None] + stride * torch.arange(size, device=places.device)
+        return places.int()
+
+    def sparse(self, values: Tensor) -> Tensor:
+        return torch.sparse_coo_tensor(
+            *(self._indices, values, self._weights.shape),
+            device=values.device,
+            is_coalesced=True,
+            check_invariants=False,
+        )
 
 
 def _as_real(tensor: Tensor) -> Tensor:

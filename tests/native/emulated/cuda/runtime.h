@@ -55,6 +55,16 @@ double block_sum(int thread, F&& value_of) {
   return sum;
 }
 
+template <class Chunk>
+Chunk load_16_bytes(const Chunk* from) {
+  return *from;
+}
+
+template <class Chunk>
+void store_16_bytes(Chunk* to, const Chunk& chunk) {
+  *to = chunk;
+}
+
 inline uint64_t atomic_add(int64_t* target, int64_t value) {
   return __atomic_fetch_add(reinterpret_cast<uint64_t*>(target), value, __ATOMIC_RELAXED);
 }

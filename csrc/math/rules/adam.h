@@ -1,0 +1,38 @@
+// Adam, and with a decoupled weight decay AdamW.
+#pragma once
+
+#include "math/rules/rule.h"
+
+namespace torchfast {
+
+template <class T>
+struct Adam {
+  static constexpr char kName[] = "adam";
+  static constexpr int kMoments = 2;
+  TF_HYPERPARAMETERS(lr, weight_decay, beta1, beta2, eps, decoupled_weight_decay);
+
+  T coupled_decay, decoupled_decay, step_size, second_correction, eps;
+  T beta1, one_minus_beta1, beta2, one_minus_beta2;
+
+  TF_INLINE Adam(const Hyper& h, History history)
+      : coupled_decay(h.decoupled_weight_decay ? 0 : h.weight_decay),
+        decoupled_decay(h.decoupled_weight_decay ? h.lr * h.weight_decay : 0),
+        step_size(h.lr / (1 - integer_power(h.beta1, history.steps))),
+        second_correction(1 / sqrt(1 - integer_power(h.beta2, history.steps))),
+        eps(h.eps),
+        beta1(h.beta1),
+        one_minus_beta1(1 - h.beta1),
+        beta2(h.beta2),
+        one_minus_beta2(1 - h.beta2) {}
+
+  TF_INLINE T operator()(T weight, T gradient, T* moments) const {
+    T &first = moments[0], &second = moments[1];
+    gradient = with_coupled_decay(gradient, weight, coupled_decay);
+    first = beta1 * first + one_minus_beta1 * gradient;
+    second = beta2 * second + one_minus_beta2 * gradient * gradient;
+    const T direction = first / (std::sqrt(second) * second_correction + eps);
+    return with_decoupled_decay(weight, decoupled_decay) - step_size * direction;
+  }
+};
+
+}  // namespace torchfast

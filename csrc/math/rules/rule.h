@@ -1,0 +1,53 @@
+// What an update rule is made of. A rule knows nothing of memory, dtypes, clipping or the EMA.
+//
+// It is a struct template over the type T of its arithmetic, float or double, and has:
+//   kName                    the name by which a parameter group chooses it;
+//   kMoments                 how many numbers it keeps for each weight, at most kMaxMoments;
+//   TF_HYPERPARAMETERS(...)  the names of what it reads from its twin in ops/optim/rules;
+//   Rule(hyper, history)     which computes its coefficients in double, once for each parameter;
+//   operator()(weight, gradient, moments), which updates the moments and returns the new weight.
+#pragma once
+
+#include <cmath>
+
+#include "core/dtype.h"
+
+// Declares `Hyper`, with a double for each name. A flag is 0 or 1.
+#define TF_HYPERPARAMETERS(...) \
+  struct Hyper {                \
+    double __VA_ARGS__;         \
+  };                            \
+  static constexpr char kHyperNames[] = #__VA_ARGS__
+
+namespace torchfast {
+
+constexpr int kMaxMoments = 2;
+constexpr int kMaxHyperparameters = 8;
+
+// What a rule may know of a parameter's earlier steps.
+struct History {
+  int64_t steps;   // including this one; 0 if the parameter's steps are not counted
+  float* started;  // points to 0 until the rule sets it, at the first gradient; or null
+};
+
+// Weight decay as a part of the gradient. A decay of 0 is not multiplied out, since an infinite
+// weight would turn into NaN.
+template <class T>
+TF_INLINE T with_coupled_decay(T gradient, T weight, T decay) {
+  return decay != 0 ? gradient + decay * weight : gradient;
+}
+
+// Shrinks a weight by a fraction of itself. An infinite one, such as a mask of -inf, stays.
+template <class T>
+TF_INLINE T with_decoupled_decay(T weight, T fraction) {
+  return (fraction != 0) & (std::fabs(weight) != HUGE_VALF) ? weight - fraction * weight : weight;
+}
+
+// Uses repeated squaring, which unlike `pow` gives the same bits on every device.
+TF_INLINE double integer_power(double base, int64_t exponent) {
+  double result = 1;
+  for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 ? base : 1;
+  return result;
+}
+
+}  // namespace torchfast

@@ -1,0 +1,67 @@
+"""Takes the averages of a model whose `train()` caches or merges between their two forms.
+
+They are written in their *training form*, and used in eval mode. modes.py does the switching.
+"""
+
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+
+from torch import nn
+
+from torchfast.ema import modes
+
+
+class AverageForms:
+    """Knows which form the averages are in.
+
+    Attributes:
+        edited: The names of the tensors that a change of mode writes. None if the averages have
+            only one form, as nearly all do.
+    """
+
+    def __init__(self, averages: list[nn.Module]) -> None:
+        self.edited = modes.tensors_edited_by_train(averages[0])
+        self._averages = averages
+        self._training_forms: list[modes.TrainingForm] = []
+        self._unmerged_weights: list[modes.UnmergedWeights] = []
+        self._live_model: nn.Module | None = None
+        self._live_mode_dependent: list[nn.Module] = []
+
+    def begin(self) -> None:
+        """Puts fresh copies of a model into eval mode."""
+        if self.edited:  # merging now, and unmerging for the first update, would round
+            self._training_forms = [
+                modes.TrainingForm(a, is_fresh_copy=True) for a in self._averages
+            ]
+        else:
+            for average in self._averages:
+                average.eval()
+
+    @property
+    def must_switch_to_write(self) -> bool:
+        return self.edited is not None and not self._training_forms
+
+    def enter_training_form(self) -> None:
+        with ExitStack() as stack:
+            while self._unmerged_weights:
+                stack.enter_context(self._unmerged_weights.pop().restored_after_unmerging())
+            self._training_forms = [modes.TrainingForm(average) for average in self._averages]
+
+    def leave_training_form(self) -> None:
+        if self._training_forms and self.edited:
+            self._unmerged_weights = [modes.UnmergedWeights(a, self.edited) for a in self._averages]
+        while self._training_forms:
+            self._training_forms.pop().leave()
+
+    def remember_live_model(self, model: nn.Module) -> None:
+        if self.edited:
+            self._live_model, self._live_mode_dependent = model, modes.mode_dependent(model)
+
+    def live_weights_unmerged(self, model: nn.Module) -> AbstractContextManager[object]:
+        """Unmerges the live model's weights for the block, if its `eval()` has merged them."""
+        is_known = self._live_model is model
+        if not self.edited or (is_known and all(m.training for m in self._live_mode_dependent)):
+            return nullcontext()
+        with ExitStack() as stack:
+            stack.enter_context(modes.exact_merged_weights(model, self.edited))
+            stack.enter_context(modes.training_form(model, self.edited))
+            return stack.pop_all()

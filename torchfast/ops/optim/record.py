@@ -1,0 +1,113 @@
+"""The first stage of a step: the gradient norm, and the decision to clip or skip.
+
+The *record* is a float64 tensor that holds the results. The twin of StepRecord and StepOptions in
+csrc/math/optim.h.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchfast.ops import backends, internals
+from torchfast.ops.memory import is_plain
+
+# The positions in the record. FACTOR unscales and clips a gradient.
+SUM_OF_SQUARES, NORM, FACTOR, _FLAGS = range(4)
+_LARGE = 1 << 15
+
+
+class StepOptions(NamedTuple):
+    max_norm: float  # infinite for no clipping
+    has_norm: bool  # whether the step computes the gradient norm
+    skip_nonfinite: bool
+    grad_scale: Tensor | None = None  # these two are a GradScaler's
+    found_inf: Tensor | None = None
+
+    @property
+    def may_skip(self) -> bool:
+        return self.skip_nonfinite or self.found_inf is not None
+
+    @property
+    def may_scale(self) -> bool:
+        return self.max_norm < math.inf or self.grad_scale is not None
+
+    def on(self, device: torch.device) -> "StepOptions":
+        if self.grad_scale is None and self.found_inf is None:
+            return self
+        scale, found = (None if t is None else t.to(device, torch.float32) for t in self[3:])
+        return self._replace(grad_scale=scale, found_inf=found)
+
+
+def counting_device(weights: Tensor) -> torch.device:
+    """The device of a step count and the record. Accelerators other than CUDA may lack float64."""
+    return weights.device if weights.device.type in ("cuda", "meta") else backends.CPU
+
+
+def new_record(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros(_FLAGS + 1, dtype=torch.float64, device=device)
+
+
+def skip_flag(record: Tensor) -> Tensor:
+    """A view of the float32 that is 1 if the step is skipped."""
+    return record.view(torch.float32)[2 * _FLAGS]
+
+
+def host_can_read(tensor: Tensor) -> bool:
+    """False if a read would wait for a GPU, or if the tensor has no values, as a fake one."""
+    return not backends.is_asynchronous(tensor.device) and is_plain(tensor)
+
+
+def decide_(record: Tensor, options: StepOptions) -> None:
+    """Computes the record's norm, gradient factor and skip flag from its sum of squares."""
+    one = record.new_ones(())
+    unscale = one if options.grad_scale is None else one / options.grad_scale.reshape(())
+    norm = record[SUM_OF_SQUARES].sqrt() * unscale if options.has_norm else one * 0
+    clip = (options.max_norm / (norm + 1e-6)).clamp(max=1) if options.max_norm < math.inf else one
+    skip = ~norm.isfinite() if options.skip_nonfinite else one == 0
+    if options.found_inf is not None:
+        skip = skip | (options.found_inf.reshape(()) != 0)
+    record[NORM].copy_(norm)
+    record[FACTOR].copy_(unscale * clip)
+    skip_flag(record).copy_(skip)
+
+
+def sum_of_squares(gradients: Sequence[Tensor], record: Tensor, are_scaled: bool) -> Tensor:
+    """The result is float64. A loss scale can take the squares past the range of float32."""
+    device = record.device
+    if not host_can_read(record):
+        return _sum_of_squares(gradients, device, torch.float64 if are_scaled else torch.float32)
+    total = _sum_of_squares(gradients, device, torch.float32)
+    return total if total.isfinite() else _sum_of_squares(gradients, device, torch.float64)
+
+
+def _sum_of_squares(
+    gradients: Sequence[Tensor], device: torch.device, least: torch.dtype
+) -> Tensor:
+    alike, products = defaultdict(list), []
+    for gradient in gradients:
+        values = gradient.coalesce().values() if gradient.is_sparse else gradient
+        if least == torch.float32 and values.numel() >= _LARGE and _suits_blas(values):
+            flat = values.view(-1)
+            flat = flat.clone() if flat.data_ptr() % 64 else flat  # the bits depend on alignment
+            products.append(flat.dot(flat))
+        else:
+            alike[values.device, values.dtype].append(values)
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    if products:
+        total += torch.stack(products).to(device).double().sum()
+    for (_, dtype), tensors in alike.items():
+        wide = torch.promote_types(dtype, torch.float32 if tensors[0].is_mps else least)
+        norms = internals.norm_all(tensors, 2, dtype=wide)
+        total += torch.stack(norms).to(device).double().square().sum()
+    return total
+
+
+def _suits_blas(values: Tensor) -> bool:
+    """On the CPU a dot product is twice as fast as torch's norm, and more accurate."""
+    is_float32 = values.is_cpu and values.dtype == torch.float32
+    return bool(is_float32 and is_plain(values) and values.is_contiguous())

@@ -1,0 +1,131 @@
+"""What an update rule is made of. The twin of csrc/math/rules/rule.h."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+Scalar = float | Tensor
+_NUMBERS = {float, int, bool}
+
+
+class History(NamedTuple):
+    """What a rule may know of a parameter's earlier steps."""
+
+    steps: Tensor | None  # including this one
+    started: Tensor | None  # 0 until the rule sets it, at the first gradient
+
+
+class Batch(NamedTuple):
+    """The operands of one of torch's fused operators."""
+
+    weights: list[Tensor]
+    gradients: list[Tensor]
+    moments: list[list[Tensor]]  # a list for each of the rule's moments
+    steps: list[Tensor]
+    skip: Tensor | None
+
+
+@dataclass(eq=False)
+class Rule:
+    """An update rule with the hyperparameters of one parameter group, which are its fields.
+
+    The kernels use their rule of the same `name`, and read the fields by their names. If they have
+    none, torch steps the group.
+    """
+
+    name: ClassVar[str]
+    moments: ClassVar[tuple[str, ...]] = ()  # their keys in a parameter's optimizer state
+    needs_step_count: ClassVar[bool] = False
+    takes_sparse_gradients: ClassVar[bool] = False
+
+    lr: Scalar
+    weight_decay: Scalar
+    maximize: bool
+
+    def __post_init__(self) -> None:
+        self.has_tensors = False
+        if not _NUMBERS.issuperset(map(type, vars(self).values())):
+            self._convert_to_numbers()
+
+    def apply(
+        self, weight: Tensor, gradient: Tensor, moments: Sequence[Tensor], history: History
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """Returns the new weight and the new moments. All tensors are float32, or all float64."""
+        raise NotImplementedError
+
+    @property
+    def needs_started_flag(self) -> bool:
+        """Whether the first gradient is treated differently: see `History.started`."""
+        return False
+
+    @property
+    def steps_only_rows(self) -> bool:
+        """Whether a sparse gradient changes only its rows, and those whose moments are not 0."""
+        return self.takes_sparse_gradients and is_zero(self.weight_decay)
+
+    @property
+    def has_fused_operator(self) -> bool:
+        """Whether `apply_fused` can take these hyperparameters."""
+        return False
+
+    def apply_fused(self, batch: Batch) -> None:
+        """Steps many parameters in place, by one of torch's fused operators."""
+        raise NotImplementedError
+
+    def on(self, device: torch.device) -> "Rule":
+        """Moves tensor hyperparameters to `device`. For a GPU, CPU tensors become floats."""
+        if not self.has_tensors:
+            return self
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return dataclasses.replace(self, **{k: _moved(v, device) for k, v in tensors.items()})  # type: ignore[arg-type]
+
+    def has_only_numbers_but_lr(self) -> bool:
+        """torch's fused operators accept a tensor only for the learning rate."""
+        return not any(isinstance(v, Tensor) for name, v in vars(self).items() if name != "lr")
+
+    def _convert_to_numbers(self) -> None:
+        for name, value in list(vars(self).items()):
+            is_tensor = isinstance(value, Tensor)
+            if not hasattr(value, "__float__") or (is_tensor and value.numel() != 1):
+                raise TypeError(f"{name} of a parameter group must be one number, not {value!r}")
+            if is_tensor:
+                self.has_tensors = True
+            elif type(value) not in _NUMBERS:
+                setattr(self, name, float(value))
+
+
+def _moved(value: Tensor, device: torch.device) -> Scalar:
+    if value.is_cpu and device.type != "cpu":
+        return float(value)
+    dtype = value.dtype if value.dtype is torch.float32 else torch.float64
+    return value.detach().to(device, dtype).reshape(())
+
+
+def is_zero(value: Scalar) -> bool:
+    """False for any tensor, whose value may be on a GPU."""
+    return not isinstance(value, Tensor) and value == 0
+
+
+def times(coefficient: Scalar, values: Tensor) -> Tensor:
+    """The product, with the coefficient first rounded to the dtype of the values."""
+    return (
+        coefficient.to(values.dtype) if isinstance(coefficient, Tensor) else coefficient
+    ) * values
+
+
+def with_coupled_decay(gradient: Tensor, weight: Tensor, decay: Scalar) -> Tensor:
+    """Weight decay as a part of the gradient. A decay of 0 leaves an infinite weight alone."""
+    if isinstance(decay, Tensor):
+        return torch.where(decay != 0, gradient + times(decay, weight), gradient)
+    return gradient if decay == 0 else gradient + times(decay, weight)
+
+
+def with_decoupled_decay(weight: Tensor, fraction: Scalar) -> Tensor:
+    """Shrinks a weight by a fraction of itself. An infinite one, such as a mask of -inf, stays."""
+    if is_zero(fraction):
+        return weight
+    return weight - times(fraction, weight.nan_to_num(nan=0, posinf=0, neginf=0))

@@ -1,0 +1,52 @@
+"""`max_grad_norm` and `skip_nonfinite`, which apply to all parameter groups at once.
+
+Wrappers forward `param_groups` and `defaults`, and not attributes, so that is where these options
+are kept. While one is off it is absent, and the groups are those of torch's class.
+"""
+
+from typing import Any
+
+from torch.optim import Optimizer
+
+from torchfast.common import _checks
+
+NAMES = "max_grad_norm", "skip_nonfinite"
+
+ONLY_A_SHARD = (
+    "max_grad_norm and skip_nonfinite need all gradients, and cannot be used in "
+    "ZeroRedundancyOptimizer, where a rank steps only its shard"
+)
+
+
+def read(optimizer: Optimizer, name: str) -> Any:
+    """The value that all groups have, or None. It raises if they disagree."""
+    default = optimizer.defaults.get(name)
+    values = [group.get(name, default) for group in optimizer.param_groups] or [default]
+    return values[0] if values.count(values[0]) == len(values) else agreed(values, name)
+
+
+def agreed(values: list[Any], name: str) -> Any:
+    """The one value of the groups, for which None and False both mean that the option is off."""
+    for i, value in enumerate(values):
+        if value != values[0] and (value or values[0]):
+            raise ValueError(
+                f"{name} applies to all parameters at once, and cannot be set for a group alone: "
+                f"it is {values[0]} in group 0 and {value} in group {i}"
+            )
+    return values[0]
+
+
+def write(optimizer: Optimizer, name: str, value: Any) -> None:
+    if not hasattr(optimizer, "param_groups"):
+        return  # a subclass sets the attribute before the constructor, whose argument counts
+    for options in (optimizer.defaults, *optimizer.param_groups):
+        if value:
+            options[name] = value
+        else:
+            options.pop(name, None)
+
+
+def checked_limit(value: Any) -> float | None:
+    if value is not None and _checks.real("max_grad_norm", value) == 0:
+        raise ValueError("max_grad_norm=0 would clip every gradient away; None clips nothing")
+    return None if value is None else float(value)

@@ -1,0 +1,156 @@
+"""One step: check the plan, decide whether to clip or skip, and make all writes with the EMA's.
+
+From here a step goes to `OptimPlan` (ops/optim/plan.py), the bindings (csrc/bindings/optim.h) and
+the kernels (csrc/cpu/optim.cpp or csrc/cuda/optim.cu). ops/fusion.py says how an EMA takes part.
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchfast.common import _sharding
+from torchfast.ops import backends, memory
+from torchfast.ops.ema.blend import EmaStep
+from torchfast.ops.fusion import AttachedEma
+from torchfast.ops.interrupts import run_uninterrupted
+from torchfast.ops.optim.plan import DecidedStep, OptimPlan
+from torchfast.ops.optim.record import NORM, StepOptions, counting_device, new_record
+from torchfast.ops.optim.rules import Rule
+from torchfast.optim import options as shared
+from torchfast.optim.plan import StepPlan, entries_of
+
+_NO_AVERAGES = EmaStep()
+
+
+class Stepper:
+    """Owns all that an optimizer keeps between steps, besides its groups and its state.
+
+    Attributes:
+        lock: Held during a step, hooks included.
+        is_running: Whether a step is under way, so that a further one is a `super().step()`.
+        has_run: Whether the step that is under way has come as far as `run`.
+        sees_only_a_shard: Whether other ranks step the other parameters.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.is_running = self.has_run = self.sees_only_a_shard = False
+        self.plan: StepPlan | None = None
+        self.record: Tensor | None = None
+        self._norm_dtype: torch.dtype | None = None  # None if the last step took no norm
+        self._held_for_graphs: list[object] = []  # the memory that CUDA graphs replay on
+
+    def grad_norm(self) -> Tensor | None:
+        if self.record is None or self._norm_dtype is None:
+            return None
+        return self.record[NORM].to(self._norm_dtype, copy=True)
+
+    def is_capturing(self) -> bool:
+        record = self.record
+        return type(record) is Tensor and backends.capturing(record.device)
+
+    def run(
+        self, optimizer: Optimizer, rules: list[Rule], emas: Sequence[AttachedEma], may_fuse: bool
+    ) -> None:
+        """Takes a step. Unless `may_fuse`, the EMAs only learn that their update is due."""
+        self.has_run = True
+        options = _options_of(optimizer)
+        plan, keep_alive, is_new = self._current_plan(optimizer, rules)
+        if options.has_norm and (plan.has_hidden_shards or self.sees_only_a_shard):
+            raise (
+                TypeError(_HIDDEN_SHARDS)
+                if plan.has_hidden_shards
+                else ValueError(shared.ONLY_A_SHARD)
+            )
+        gradients = plan.gradients()
+        step = plan.kernels.decide(gradients, rules, options)
+        self._norm_dtype = plan.norm_dtype if options.has_norm else None
+        plan.bump_versions(gradients)
+        if emas:
+            _write_with_averages(plan.kernels, step, emas, may_fuse)
+        else:
+            run_uninterrupted([plan.kernels.writes(step, (), _NO_AVERAGES)])
+        if plan.unstarted and not self.is_capturing():
+            plan.remove_started_flags(rules, may_wait=is_new)
+        del keep_alive
+
+    def _current_plan(
+        self, optimizer: Optimizer, rules: list[Rule]
+    ) -> tuple[StepPlan, object, bool]:
+        """Returns a valid plan, an object that keeps its memory alive, and whether it is new."""
+        plan, is_capturing = self.plan, self.is_capturing()
+        # A captured graph has the tensors' addresses built in, so they must not move.
+        allow_moves = not (is_capturing or self._held_for_graphs)
+        keep_alive = plan.pin(optimizer, rules, allow_moves) if plan else None
+        if plan and keep_alive is not None and not plan.has_newcomers():
+            if is_capturing:
+                self._held_for_graphs.append((plan.kernels, keep_alive))
+            return plan, keep_alive, False
+
+        self.plan = None
+        record = new_record(_main_device(optimizer)) if keep_alive is None else None
+        if is_capturing or (type(record) is Tensor and backends.capturing(record.device)):
+            raise RuntimeError(
+                "the optimizer cannot plan while a CUDA graph is captured; take one step before "
+                "the capture, with a gradient for each parameter that will have one. A step that "
+                "a GradScaler skips counts only with capturable=True or fused=True"
+            )
+        if record is not None:
+            # The old record stays if it can, since a graph may go on writing the norm there.
+            old = self.record
+            is_alike = old is not None and memory.is_plain(old) and old.device == record.device
+            self.record = old if is_alike and memory.is_plain(record) else record
+        assert self.record is not None
+        plan = plan if plan and keep_alive is not None else StepPlan(optimizer, rules, self.record)
+        admitted = plan.admit(rules)
+        self.plan = plan
+        return plan, (keep_alive, admitted), True
+
+
+_HIDDEN_SHARDS = (
+    "FullyShardedDataParallel hides that its parameters are shards, so their global norm is "
+    "unknown; use fully_shard, or neither max_grad_norm nor skip_nonfinite"
+)
+
+
+def _write_with_averages(
+    kernels: OptimPlan, step: DecidedStep, emas: Sequence[AttachedEma], may_fuse: bool
+) -> None:
+    """The pass takes the averages of the first EMA. Any other updates after the step."""
+    skipped = kernels.skip_flag if step.options.may_skip else None
+    with emas[0].lock:
+        update = emas[0].join_step(kernels if may_fuse else None, skipped)
+        calls = [*update.before, kernels.writes(step, update.tables, update.step), *update.after]
+        for other in emas[1:]:
+            calls += other.join_step(None, skipped).after
+        run_uninterrupted(calls)
+
+
+def _options_of(optimizer: Optimizer) -> StepOptions:
+    limit = shared.read(optimizer, "max_grad_norm")
+    if not (type(limit) is float and limit > 0):
+        limit = shared.checked_limit(limit)
+    skip_nonfinite = bool(shared.read(optimizer, "skip_nonfinite"))
+    return StepOptions(
+        math.inf if limit is None else limit,
+        limit is not None or skip_nonfinite,
+        skip_nonfinite,
+        _tensor_or_none(getattr(optimizer, "grad_scale", None)),
+        _tensor_or_none(getattr(optimizer, "found_inf", None)),
+    )
+
+
+def _tensor_or_none(value: Any) -> Tensor | None:
+    return _sharding.local(value) if isinstance(value, Tensor) else None
+
+
+def _main_device(optimizer: Optimizer) -> torch.device:
+    """A GPU if any parameter is on one. Offloaded parameters may be on the meta device."""
+    parameters = (_sharding.local(entry.parameter) for entry in entries_of(optimizer))
+    devices = dict.fromkeys(map(counting_device, parameters))
+    return min(devices, key=lambda d: ("cuda", "cpu", "meta").index(d.type), default=backends.CPU)
