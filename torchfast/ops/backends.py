@@ -21,6 +21,10 @@ _override: ContextVar[str | None] = ContextVar("torchfast_backend", default=None
 _forced: ContextVar["tuple[Device | None] | None"] = ContextVar("torchfast_kernels", default=None)
 
 
+# What `use_backend` asks for, or None. Unlike the environment, it is quick to read at every step.
+overridden = _override.get
+
+
 def _valid(name: str, origin: str) -> str:
     if name not in _NAMES:
         raise ValueError(f"{origin} is {name!r}; it must be one of {', '.join(_NAMES)}")

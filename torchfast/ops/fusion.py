@@ -7,6 +7,7 @@ The optimizer owns the step. Once it knows whether the step is skipped, it asks 
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -19,6 +20,8 @@ from torchfast.ops.optim.plan import OptimPlan
 
 if TYPE_CHECKING:
     from torchfast.ops import _cpu
+
+_follow = methodcaller("follow")
 
 
 class EmaUpdate(NamedTuple):
@@ -88,4 +91,4 @@ class FusedAverages:
         """Whether the division is still right. It follows the tensors that have moved."""
         if self._optimizer() is not optimizer:
             return False
-        return all(table is None or table.follow() for table in self.tables)
+        return all(map(_follow, filter(None, self.tables)))

@@ -61,7 +61,7 @@ class Watch:
     """Compares a model with its snapshots."""
 
     def __init__(self) -> None:
-        self._backend = backends.requested()
+        self._backend = backends.overridden()
         self._sharded: list[Tensor] = []
         self._shards: list[Tensor] = []
         self._native = kernels.watch() if (kernels := backends.inspector()) else None
@@ -100,7 +100,7 @@ class Watch:
 
         The object keeps the tensors' storages alive. This has nothing to do with pinned memory.
         """
-        if backends.requested() != self._backend or (
+        if backends.overridden() != self._backend or (
             self._twin and not self._twin.holds(allow_moves)
         ):
             return None

@@ -15,13 +15,15 @@ def has_post_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_post_hooks or _torch._global_optimizer_post_hooks)
 
 
-def has_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or _torch._global_optimizer_pre_hooks)
-
-
 def is_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether torch's wrapper of `step` has anything to do: a hook to run, or a profile to mark."""
-    return has_pre_hooks(optimizer) or has_post_hooks(optimizer) or _is_profiling()
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _torch._global_optimizer_pre_hooks
+        or _torch._global_optimizer_post_hooks
+        or _is_profiling()
+    )
 
 
 def without_hooks(step: Any) -> Any:

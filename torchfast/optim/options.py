@@ -4,6 +4,7 @@ Wrappers forward `param_groups` and `defaults`, and not attributes, so that is w
 are kept. While one is off it is absent, and the groups are those of torch's class.
 """
 
+from operator import methodcaller
 from typing import Any
 
 from torch.optim import Optimizer
@@ -21,7 +22,7 @@ ONLY_A_SHARD = (
 def read(optimizer: Optimizer, name: str) -> Any:
     """The value that all groups have, or None. It raises if they disagree."""
     default = optimizer.defaults.get(name)
-    values = [group.get(name, default) for group in optimizer.param_groups] or [default]
+    values = list(map(methodcaller("get", name, default), optimizer.param_groups)) or [default]
     return values[0] if values.count(values[0]) == len(values) else agreed(values, name)
 
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from torchfast.common import _sharding
 from torchfast.ops import backends, memory
-from torchfast.ops.optim.plan import OptimPlan
+from torchfast.ops.optim.plan import OptimPlan, Shards
 from torchfast.ops.optim.record import host_can_read
 from torchfast.ops.optim.rules import Rule
 from torchfast.ops.optim.walk import Parameter
@@ -29,6 +29,12 @@ class Entry(NamedTuple):
     name: str
     parameter: Tensor
     group: int
+
+
+class _Covered(NamedTuple):
+    described: Parameter
+    parameter: Tensor
+    shards: Shards
 
 
 def entries_of(optimizer: Optimizer) -> Iterator[Entry]:
@@ -61,9 +67,7 @@ class StepPlan:
         self._all = self._waiting_parameters = [entry.parameter for entry in self._waiting]
         self._all_shards = list(dict.fromkeys(map(_sharding.shard_groups, self._all))) or [()]
         self.has_hidden_shards = any(map(_sharding.is_flattened_by_fsdp1, self._all))
-        self._covered: list[
-            tuple[Parameter, Tensor, Any]
-        ] = []  # each with its whole and its shards
+        self._covered: list[_Covered] = []
         self._with_sparse_moments: list[Entry] = []
         self.unstarted: list[Entry] = []  # those whose state has the STARTED flag
         self._watch = Watch()
@@ -118,7 +122,9 @@ class StepPlan:
         self._waiting_parameters = [entry.parameter for entry in self._waiting]
         snapshot = self._cover(joining, rules)
 
-        parameters, self._stepped, shards = ([row[i] for row in self._covered] for i in range(3))
+        parameters = [covered.described for covered in self._covered]
+        shards = [covered.shards for covered in self._covered]
+        self._stepped = [covered.parameter for covered in self._covered]
         self.kernels = OptimPlan(parameters, rules, shards, self._all_shards, self._record)
         self._inspector = backends.inspector() if self.kernels.native else None
         self._has_dtensors = any(map(_sharding.is_sharded, self._stepped))
@@ -151,12 +157,12 @@ class StepPlan:
                     snapshot.tensor(tensor)
             local = _sharding.local(parameter), tuple(map(_sharding.local, moments))
             described = Parameter(*local, steps, started, group, position)
-            self._covered.append((described, parameter, _sharding.shard_groups(parameter)))
+            self._covered.append(_Covered(described, parameter, _sharding.shard_groups(parameter)))
             if any(moment.is_sparse for moment in moments):
                 self._with_sparse_moments.append(entry)
             if started is not None:
                 self.unstarted.append(entry)
-        self._covered.sort(key=lambda row: row[0].position)
+        self._covered.sort(key=attrgetter("described.position"))
         written = {id(alias) for _, alias in snapshot.tensors.values()}
         self._watch.add(snapshot, written, setters)
         return snapshot

@@ -7,7 +7,6 @@ the kernels (csrc/cpu/optim.cpp or csrc/cuda/optim.cu). ops/fusion.py says how a
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,11 +60,12 @@ class Stepper:
         self.has_run = True
         options = _options_of(optimizer)
         plan, keep_alive, is_new = self._current_plan(optimizer, rules)
-        if options.has_norm and (plan.has_hidden_shards or self.sees_only_a_shard):
-            raise (
-                TypeError(_HIDDEN_SHARDS)
-                if plan.has_hidden_shards
-                else ValueError(shared.ONLY_A_SHARD)
+        if options.has_norm and self.sees_only_a_shard:
+            raise ValueError(shared.ONLY_A_SHARD)
+        if options.has_norm and plan.has_hidden_shards:
+            raise TypeError(
+                "FullyShardedDataParallel hides that its parameters are shards, so their global "
+                "norm is unknown; use fully_shard, or neither max_grad_norm nor skip_nonfinite"
             )
         gradients = plan.gradients()
         step = plan.kernels.decide(gradients, rules, options)
@@ -112,12 +112,6 @@ class Stepper:
         return plan, (keep_alive, admitted), True
 
 
-_HIDDEN_SHARDS = (
-    "FullyShardedDataParallel hides that its parameters are shards, so their global norm is "
-    "unknown; use fully_shard, or neither max_grad_norm nor skip_nonfinite"
-)
-
-
 def _write_with_averages(
     kernels: OptimPlan, step: DecidedStep, emas: Sequence[AttachedEma], may_fuse: bool
 ) -> None:
@@ -136,17 +130,14 @@ def _options_of(optimizer: Optimizer) -> StepOptions:
     if not (type(limit) is float and limit > 0):
         limit = shared.checked_limit(limit)
     skip_nonfinite = bool(shared.read(optimizer, "skip_nonfinite"))
+    scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     return StepOptions(
         math.inf if limit is None else limit,
         limit is not None or skip_nonfinite,
         skip_nonfinite,
-        _tensor_or_none(getattr(optimizer, "grad_scale", None)),
-        _tensor_or_none(getattr(optimizer, "found_inf", None)),
+        _sharding.local(scale) if isinstance(scale, Tensor) else None,
+        _sharding.local(found_inf) if isinstance(found_inf, Tensor) else None,
     )
-
-
-def _tensor_or_none(value: Any) -> Tensor | None:
-    return _sharding.local(value) if isinstance(value, Tensor) else None
 
 
 def _main_device(optimizer: Optimizer) -> torch.device:

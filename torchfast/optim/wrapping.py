@@ -65,7 +65,7 @@ def unwrap(optimizer: Any) -> Any:
     Returns:
         The innermost optimizer, which is the argument itself if that wraps none.
     """
-    seen = []
+    seen: list[Any] = []
     while not any(optimizer is each for each in seen):
         seen.append(optimizer)
         own = _parameter_ids(optimizer)
