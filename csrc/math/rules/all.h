@@ -2,6 +2,7 @@
 #pragma once
 
 #include "math/rules/adam.h"
+#include "math/rules/lion.h"
 #include "math/rules/sgd.h"
 
 namespace torchfast {
@@ -26,6 +27,6 @@ struct RuleList {
   }
 };
 
-using Rules = RuleList<Adam, Sgd, MomentumSgd>;
+using Rules = RuleList<Adam, Sgd, MomentumSgd, Lion>;
 
 }  // namespace torchfast

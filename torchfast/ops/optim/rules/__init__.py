@@ -1,14 +1,16 @@
 """The update rules in pure torch. Each is the twin of the header of its name in csrc/math/rules."""
 
 from torchfast.ops.optim.rules.adam import Adam, AmsGrad
+from torchfast.ops.optim.rules.lion import Lion
 from torchfast.ops.optim.rules.rule import History, Rule
 from torchfast.ops.optim.rules.sgd import MomentumSgd, Sgd
 
-__all__ = ["Adam", "AmsGrad", "History", "MomentumSgd", "Rule", "Sgd"]
+__all__ = ["Adam", "AmsGrad", "History", "Lion", "MomentumSgd", "Rule", "Sgd"]
 
 # One of each rule that has a kernel. A GPU must match the twins on these before it is used.
 EXAMPLES: list[Rule] = [
     Adam(0.25, 0.5, False, beta1=0.5, beta2=0.75, eps=1e-8, decoupled_weight_decay=True),
     Sgd(0.25, 0.5, False),
     MomentumSgd(0.25, 0.5, False, momentum=0.5, dampening=0.75, nesterov=True),
+    Lion(0.25, 0.5, False, beta1=0.5, beta2=0.75),
 ]

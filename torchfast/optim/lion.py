@@ -1,0 +1,60 @@
+"""Lion."""
+
+from collections.abc import Mapping
+from math import inf
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from torchfast.common import _checks
+from torchfast.ops.optim import rules
+from torchfast.optim.base import FusedOptimizer
+
+
+class Lion(FusedOptimizer):
+    """timm's `Lion`, with clipping and an attached EMA in the same pass. It keeps one moment.
+
+        optimizer = torchfast.optim.Lion(model.parameters(), lr=1e-4, weight_decay=0.1)
+        model(images).sum().backward()
+        optimizer.step()
+
+    Args:
+        params: The parameters, or groups of them.
+        lr: How far each weight moves in a step. A third to a tenth of AdamW's is usual.
+        betas: The momentum's share in the direction of a step, and in its own update.
+        weight_decay: The decoupled weight decay.
+        maximize: Ascends the gradient instead.
+        fused: Takes over a GradScaler's unscaling and skipping.
+        max_grad_norm: Clips the gradients to this global 2-norm, and leaves `.grad` as it is.
+        skip_nonfinite: Skips a step in which any gradient is not finite.
+    """
+
+    _MOMENTS = rules.Lion.moments
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        options = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
+        rule = self._rule(options)
+        for name, most in {"lr": inf, "weight_decay": inf, "beta1": 1, "beta2": 1}.items():
+            _checks.real(name, float(getattr(rule, name)), 0, most)
+        super().__init__(params, options | {"fused": fused})
+        self._configure(max_grad_norm, skip_nonfinite)
+
+    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
+        if group.get("caution") or group.get("corrected_weight_decay"):  # from a state of timm's
+            raise ValueError("Lion has neither timm's caution nor its corrected_weight_decay")
+        if "eps" in group:
+            raise ValueError("the parameter group is one of Adam, and not of Lion")
+        common = group["lr"], group["weight_decay"], bool(group["maximize"])
+        return rules.Lion(*common, *group["betas"])
