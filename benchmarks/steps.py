@@ -7,7 +7,11 @@ from workloads import DECAY, foreach_peer
 import torchfast
 
 FASTEST = "clip, fused step, `_foreach_lerp_`"
-OPTIONS = {"AdamW": {"lr": 1e-5}, "SGD": {"lr": 1e-5, "momentum": 0.9, "weight_decay": 1e-4}}
+OPTIONS = {
+    "AdamW": {"lr": 1e-5},
+    "Lion": {"lr": 1e-5},
+    "SGD": {"lr": 1e-5, "momentum": 0.9, "weight_decay": 1e-4},
+}
 
 
 def with_gradients(model):

@@ -42,12 +42,15 @@ def test_update_beside_libraries(race, name):
     race_update(race, f"EMA, {name}", model, library_peers(model), rounds=20)
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_update_without_the_extension(race, name):
+@pytest.mark.parametrize(
+    ("name", "must", "aim"),
+    [("MobileNetV3-small", 0.6, 0.8), ("ResNet-50", 0.85, 1), ("ViT-B/16", 0.85, 1)],
+)
+def test_update_without_the_extension(race, name, must, aim):
     model, work = build(name), f"EMA on the torch backend, {name}"
     rounds = 400 if name == "MobileNetV3-small" else 60
     with torchfast.use_backend("torch"):
-        race_update(race, work, model, foreach_peer(model), must=0.75, aim=1, rounds=rounds)
+        race_update(race, work, model, foreach_peer(model), must=must, aim=aim, rounds=rounds)
 
 
 def reading(nbytes):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from steps import FASTEST, our_step, race_step, torch_step, users_step, with_gradients
-from workloads import build, with_one_element_tensors
+from workloads import build, foreach_peer, with_one_element_tensors
 
 import torchfast
 
@@ -32,6 +32,64 @@ def test_host_time(race, steps, rounds):
     ]
     work = f"host time of {steps} AdamW step{'s in a row' * (steps > 1)}, ResNet-50"
     race(work, series[0], {FASTEST: series[1]}, must=6, aim=12, rounds=rounds)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_step_after_a_weight_was_replaced(race, backend):
+    """As CLIP's temperature is clamped, at every step."""
+    steady, changing = (with_gradients(build("MobileNetV3-small")) for _ in range(2))
+    weight = next(changing.parameters())
+    with torchfast.use_backend(backend):
+        race(
+            f"AdamW step after `p.data = ...`{' on the torch backend' * (backend == 'torch')}",
+            our_step(changing),
+            {"a steady step": our_step(steady)},
+            prepare=lambda: setattr(weight, "data", weight.data.clamp(-1, 1)),
+            must=0.6667,
+            rounds=100,
+        )
+
+
+def test_steps_in_which_experts_get_their_first_gradients(race):
+    def run(make_step):
+        experts = torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(256))
+        step = make_step(experts)
+        for first in range(0, 256, 8):
+            with_gradients(experts[first : first + 8])
+            step()
+
+    work = "32 AdamW steps, with 8 of 256 experts new in each"
+    race(work, lambda: run(our_step), {FASTEST: lambda: run(torch_step)}, rounds=5)
+
+
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_sparse_step(race, momentum):
+    def sparse_step(package):
+        table = torch.nn.Embedding(500_000, 64, sparse=True, dtype=torch.bfloat16)
+        table(torch.randint(500_000, (256,))).sum().backward()
+        return package.SGD(table.parameters(), 0.1, momentum).step
+
+    work = f"SGD step{' with momentum' * bool(momentum)}, 256 of 500,000 bfloat16 rows"
+    race(work, sparse_step(torchfast.optim), {"torch's SGD": sparse_step(torch.optim)})
+
+
+def test_lion(race):
+    from timm.optim import Lion
+
+    ours, theirs = (with_gradients(build("ResNet-50")) for _ in range(2))
+    optimizer, [average] = Lion(theirs.parameters(), 1e-5), foreach_peer(theirs).values()
+    parameters = list(theirs.parameters())
+
+    def peer():
+        torch.nn.utils.clip_grad_norm_(parameters, 1, foreach=True)
+        optimizer.step()
+        average()
+
+    race(
+        "Lion step, ResNet-50",
+        our_step(ours, "Lion"),
+        {"clip, timm's Lion, `_foreach_lerp_`": peer},
+    )
 
 
 @pytest.mark.parametrize("name", ["MobileNetV3-small", "ResNet-50"])

@@ -92,7 +92,9 @@ bool Watch::items_hold(const Dict& dict) {
   if (dict.whole && size_t(PyDict_GET_SIZE(dict.dict.ptr())) != dict.items) return false;
   for (size_t i = dict.first_item; i < dict.first_item + dict.items; ++i) {
     Item& item = items_[i];
-    PyObject* value = PyDict_GetItem(dict.dict.ptr(), item.key.ptr());
+    // A key that is a tensor is hashed in Python, where Ctrl-C may arrive.
+    PyObject* value = PyDict_GetItemWithError(dict.dict.ptr(), item.key.ptr());
+    if (value == nullptr && PyErr_Occurred()) throw py::error_already_set();
     if (value == item.value.ptr()) continue;
     if (PySet_CheckExact(item.value.ptr())) {
       if (value != nullptr && PySet_Contains(item.value.ptr(), item.key.ptr()) == 1) continue;

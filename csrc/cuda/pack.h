@@ -20,24 +20,25 @@ struct Pack {
   TF_DEVICE void load(const T* from) {
     TF_UNROLL for (int i = 0; i < kChunks; ++i) {
       const Chunk* address = reinterpret_cast<const Chunk*>(from) + i;
-      Chunk chunk;
+      T* own = values + i * (kCount / kChunks);
       if constexpr (kChunkBytes == 16) {
-        chunk = load_16_bytes(address);
+        load_16_bytes(own, address);
       } else {
-        chunk = *address;
+        const Chunk chunk = *address;
+        memcpy(own, &chunk, kChunkBytes);
       }
-      memcpy(values + i * (kCount / kChunks), &chunk, kChunkBytes);
     }
   }
 
   TF_DEVICE void store(T* to) const {
     TF_UNROLL for (int i = 0; i < kChunks; ++i) {
       Chunk* address = reinterpret_cast<Chunk*>(to) + i;
-      Chunk chunk;
-      memcpy(&chunk, values + i * (kCount / kChunks), kChunkBytes);
+      const T* own = values + i * (kCount / kChunks);
       if constexpr (kChunkBytes == 16) {
-        store_16_bytes(address, chunk);
+        store_16_bytes(address, own);
       } else {
+        Chunk chunk;
+        memcpy(&chunk, own, kChunkBytes);
         *address = chunk;
       }
     }

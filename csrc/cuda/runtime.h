@@ -68,14 +68,16 @@ TF_DEVICE double block_sum(int thread, F&& value_of) {
 
 // Each of these is one instruction, which tests/native/test_kernels.py checks in the machine code.
 template <class Chunk>
-TF_DEVICE Chunk load_16_bytes(const Chunk* from) {
-  return *from;
+TF_DEVICE void load_16_bytes(void* registers, const Chunk* from) {
+  const Chunk chunk = *from;
+  memcpy(registers, &chunk, 16);
 }
 
 // The compiler splits a plain assignment into four stores where it can merge them with others.
 template <class Chunk>
-TF_DEVICE void store_16_bytes(Chunk* to, const Chunk& chunk) {
-  const uint32_t* words = chunk.words;
+TF_DEVICE void store_16_bytes(Chunk* to, const void* registers) {
+  uint32_t words[4];
+  memcpy(words, registers, 16);
   __stwb(reinterpret_cast<uint4*>(to), make_uint4(words[0], words[1], words[2], words[3]));
 }
 

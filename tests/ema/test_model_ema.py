@@ -287,7 +287,7 @@ def test_a_tensor_that_is_replaced_by_its_like_keeps_the_native_plan(device, nam
         ema.update()
         torch.testing.assert_close(ema.ema[1].running_mean, expected)
     assert (ema._engine.plan is plan) == (
-        torchfast.backend(device) == "native" or name not in EDITS
+        torchfast.backend(device) == "native" or name == "data" or name not in EDITS
     )
 
 

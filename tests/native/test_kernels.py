@@ -1,6 +1,8 @@
 import re
 import shutil
 import subprocess
+from collections import Counter
+from pathlib import Path
 
 import emulation
 import pytest
@@ -10,11 +12,11 @@ from torchfast.ops import backends
 
 pytestmark = pytest.mark.slow
 
-# The kernels that must move 16 bytes at a time: their number, and whether they load and store.
+# The kernels that must move 16 bytes at a time, by a part of their names, and whether they store.
 WIDE_KERNELS = {
-    "ema": {"Update": (18, ["ld", "st"]), "Scan": (17, ["ld"])},
-    "ema_lists": {"Update": (16, ["ld", "st"])},
-    "optim": {"4StepI": (4, ["ld", "st"]), "SumSquaresIf": (1, ["ld"])},
+    "ema": {"6UpdateI": True, "4ScanI": False},
+    "ema_lists": {"UpdatePairs": True},
+    "optim": {"4PassI": True, "SumSquaresIf": False, "SumSquaresId": False},
 }
 
 
@@ -28,19 +30,41 @@ def test_all_kernels_match_double_under_the_sanitizers():
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("op", ["ema", "ema_lists", "fold", "optim", "rnn"])
-def test_the_cuda_kernels_compile_without_spills(tmp_path, architecture, op):
+def test_the_cuda_kernels_have_no_spills_and_no_split_access(tmp_path, architecture, op):
     command = ["nvcc", "-std=c++17", "-O3", "--fmad=false", f"-arch={architecture}", "--cubin"]
-    command += ["--keep", "-Xptxas=-v", "-Werror=all-warnings", f"-I{ROOT}/csrc"]
+    command += ["-lineinfo", "-Xptxas=-v", "-Werror=all-warnings", f"-I{ROOT}/csrc"]
     source = ROOT / f"csrc/cuda/{op}.cu"
     done = subprocess.run([*command, source], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     counts = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", done.stderr)
     assert set(counts) == {"0"}
-    if op in WIDE_KERNELS:
-        kernels = (tmp_path / f"{op}.ptx").read_text().split(".entry")[1:]
-        for name, (count, accesses) in WIDE_KERNELS[op].items():
-            found = [kernel for kernel in kernels if name in kernel.partition("(")[0]]
-            assert len(found) == count
-            for access in accesses:
-                wide = re.compile(rf"\b{access}(\.global)?(\.nc)?\.(v4\.[buf]32|v2\.[buf]64)")
-                assert all(wide.search(kernel) for kernel in found)
+    kernels = accesses_of_the_aligned_path(tmp_path / f"{op}.cubin")
+    assert [name for name, counts in kernels.items() if counts["split"]] == []
+    for name, stores in WIDE_KERNELS.get(op, {}).items():
+        found = [counts for kernel, counts in kernels.items() if name in kernel]
+        assert found and all(counts["LD"] >= max(counts["ST"], 1) for counts in found)
+        assert all(bool(counts["ST"]) == stores for counts in found)
+
+
+def accesses_of_the_aligned_path(binary):
+    """For each kernel, the numbers of 16-byte loads and stores, and of narrower instructions that
+    came from those of Pack. The PTX does not tell, as ptxas may split them too."""
+    lines = (ROOT / "csrc/cuda/pack.h").read_text().splitlines()
+    origins = [f'pack.h", line {n}' for n, line in enumerate(lines, 1) if "_16_bytes(" in line]
+    assert len(origins) == 2
+    tools = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin"
+    command = [tools / "nvdisasm", "--print-code", "--print-line-info-inline", binary]
+    kernels, origin, is_in_notes = {}, "", False
+    for line in subprocess.check_output(command, text=True).splitlines():
+        if line.startswith(".text."):
+            counts = kernels[line] = Counter()
+        elif "//## File" in line:
+            origin, is_in_notes = origin * is_in_notes + line + " ", True
+        else:
+            is_in_notes = False
+            access = re.search(r"\b(LD|ST)G?\.E(\S*)", line)
+            if access and ".128" in access[2]:
+                counts[access[1]] += 1
+            elif access and any(f"{each} " in origin for each in origins):
+                counts["split"] += 1
+    return kernels

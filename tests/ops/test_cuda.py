@@ -7,6 +7,7 @@ import emulation
 import pytest
 import torch
 from support import conv_net, perturb, run_python, snapshot, unchanged
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torchfast
 from torchfast.ops import backends, cuda
@@ -161,3 +162,13 @@ def test_a_model_spread_over_the_cpu_and_every_cuda_device():
         perturb(model)
         ema.update()
     assert unchanged(ema.ema, snapshot(model)) and torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize(
+    "mode", [lambda: torch.device("meta"), FakeTensorMode, torch.inference_mode]
+)
+def test_the_self_check_passes_under_any_mode(emulated, mode):
+    """The meta device stands for `torch.set_default_device("cuda")`."""
+    with mode():
+        loaded = cuda.connect(emulation.loaded().module, emulation.Host(backends.CPU))
+    assert loaded.kernels and loaded.offload_streams

@@ -127,10 +127,15 @@ class Engine:
 
     def wait(self) -> list[nn.Module]:
         """Finishes any pending update, and returns the averages, ready for a forward pass."""
-        if self.deferred or self._interceptions or self._captured:
+        if (
+            self.deferred
+            or self._interceptions
+            or self._captured
+            or (self.plan and self.plan.uses_torch)
+        ):
             with self.lock:
                 self.submit_deferred()
-                self._finish_transfer()
+                self._complete_update()
                 if self._captured:  # a replay may have outdated what eval mode has cached
                     self._enter_training_form()
                 self.forms.leave_training_form()
@@ -141,7 +146,7 @@ class Engine:
         """The averages, complete and in their training form, to be saved, loaded or copied."""
         with self.lock:
             self.submit_deferred()
-            self._finish_transfer()
+            self._complete_update()
             self._enter_training_form()
             try:
                 yield self._averages
@@ -233,7 +238,7 @@ class Engine:
         return self._make_plan(model, snapshot), snapshot, False
 
     def _make_plan(self, model: nn.Module, snapshot: ModelSnapshot) -> ModelPlan:
-        self._finish_transfer()
+        self._complete_update()
         _sharding.reshard(model)
         _deepspeed.refuse_stage_3(model)
         plan = ModelPlan(model, self._averages, self.rules, snapshot, self.device is not None)
@@ -256,7 +261,7 @@ class Engine:
 
     def _enter_training_form(self) -> None:
         if self.forms.must_switch_to_write:
-            self._finish_transfer()
+            self._complete_update()
             self.forms.enter_training_form()
 
     def _prepare_for_use(self) -> None:
@@ -275,13 +280,15 @@ class Engine:
             for module in modules:
                 self._interceptions.enter_context(intercept_use(module, lambda: wait()()))  # type: ignore[misc]
 
-    def _finish_transfer(self) -> None:
-        """Waits for an offloaded update, and removes the interceptions of `_prepare_for_use`."""
+    def _complete_update(self) -> None:
+        """Completes the last update, and removes the interceptions of `_prepare_for_use`."""
         if interceptions := self._interceptions:
             self._interceptions = None
             interceptions.close()
         if self._transfer:
             self._transfer.wait()
+        if self.plan and self.plan.uses_torch and not backends.capturing(self.plan.device):
+            self.plan.repair()
 
     def __del__(self) -> None:
         """Finishes a pending update, since the averages may outlive the EMA."""

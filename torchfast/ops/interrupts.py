@@ -5,8 +5,8 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import compress
 from types import BuiltinFunctionType
@@ -18,6 +18,7 @@ _SIGNALS = tuple(map(int, signal.valid_signals()))
 # The public forms of these try to turn each handler into an enum, which takes most of their time.
 _handler_of, _set_handler = vars(signal)["_signal"].getsignal, vars(signal)["_signal"].signal
 _sigaction = ctypes.CDLL(None).sigaction if os.name == "posix" else None
+_Action = ctypes.c_uint64 * 32  # room for any system's `struct sigaction`
 
 
 def run_uninterrupted(calls: Sequence[Call]) -> None:
@@ -32,29 +33,46 @@ def run_uninterrupted(calls: Sequence[Call]) -> None:
     else:
         deque(map(partial.__call__, calls), maxlen=0)
         return
-    with _signals_held():
+    hold = _SignalHold()
+    try:
+        hold.begin()
         for call in calls:
             call()
+    finally:
+        hold.is_on = False
+        hold.end()
 
 
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """Runs the handlers of the signals that arrive during the block after it."""
-    is_holding = True
+class _SignalHold:
+    """Stands in for the signal handlers, and at the end runs those whose signals have arrived."""
 
-    def hold(handler: Any, *arguments: Any) -> None:
-        arrived.callback(handler, *arguments) if is_holding else handler(*arguments)
+    def __init__(self) -> None:
+        self.is_on = True
+        self._replaced: list[tuple[int, Any, Any]] = []
+        self._arrived: list[Call] = []
 
-    with ExitStack() as arrived, ExitStack() as restoring:
-        try:
-            if threading.current_thread() is threading.main_thread():  # no other runs handlers
-                for number in compress(_SIGNALS, map(callable, map(_handler_of, _SIGNALS))):
-                    handler = _handler_of(number)
-                    if _sigaction:  # a C library may have put its own handler before Python's
-                        _sigaction(number, None, action := ctypes.create_string_buffer(256))
-                        restoring.callback(_sigaction, number, action, None)
-                    restoring.callback(_set_handler, number, handler)
-                    _set_handler(number, partial(hold, handler))
-            yield
-        finally:
-            is_holding = False
+    def begin(self) -> None:
+        if threading.current_thread() is not threading.main_thread():  # no other runs handlers
+            return
+        for number in compress(_SIGNALS, map(callable, map(_handler_of, _SIGNALS))):
+            handler, action = _handler_of(number), _Action()
+            if _sigaction:  # a C library may have put a handler of its own before Python's
+                _sigaction(number, None, action)
+            self._replaced.append((number, handler, action))
+            _set_handler(number, partial(self._receive, handler))
+
+    def _receive(self, handler: Any, *arguments: Any) -> None:
+        if self.is_on:
+            self._arrived.append(partial(handler, *arguments))
+        else:
+            handler(*arguments)
+
+    def end(self) -> None:
+        for number, handler, action in self._replaced:
+            _set_handler(number, handler)
+            if _sigaction:
+                _sigaction(number, action, None)
+        if self._arrived:
+            with ExitStack() as stack:  # it runs them all, even if one raises
+                for handler in reversed(self._arrived):
+                    stack.callback(handler)

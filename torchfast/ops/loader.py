@@ -73,6 +73,10 @@ def why_serial() -> str:
 _forked = False
 
 
+def is_forked() -> bool:
+    return _forked
+
+
 def _after_fork() -> None:
     global _forked
     _forked = True

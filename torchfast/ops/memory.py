@@ -1,13 +1,14 @@
 """Tells what memory tensors occupy and whether they overlap, for both backends."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchfast.ops import backends
-from torchfast.ops.loader import fork_safe
+from torchfast.ops.loader import fork_safe, is_forked
 
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -101,8 +102,13 @@ def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
         yield sorted(group)
 
 
-@contextmanager
-def writing(inference: bool) -> Iterator[None]:
+def writing(inference: bool) -> AbstractContextManager[Any]:
     """Lets pure torch write in place wherever the kernels can, including inference tensors."""
-    with fork_safe(), torch.inference_mode() if inference else torch.no_grad():
+    mode = torch.inference_mode() if inference else torch.no_grad()
+    return _in_one_thread(mode) if is_forked() else mode
+
+
+@contextmanager
+def _in_one_thread(mode: AbstractContextManager[Any]) -> Iterator[None]:
+    with fork_safe(), mode:
         yield

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from itertools import compress, pairwise
-from operator import attrgetter, contains, is_, not_
+from operator import attrgetter, contains, is_, ne
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -11,7 +11,8 @@ from torchfast.common._sharding import is_sharded, shard_of
 from torchfast.ops import backends
 from torchfast.ops.memory import identity, is_plain, require_readable, span
 
-_dtype = attrgetter("dtype")
+# With the strides, the number of elements tells the shape, and is quicker to read.
+_LAYOUT: tuple[Callable[[Tensor], Any], ...] = attrgetter("dtype"), Tensor.stride, Tensor.numel
 
 
 class ModelSnapshot:
@@ -30,17 +31,14 @@ class ModelSnapshot:
 
     def table(self, owner: object, name: str) -> dict[str, Any]:
         """A copy of the dict that `owner` keeps under `name`."""
-        return self.items(self.item(owner.__dict__, name))
+        live = self.item(owner.__dict__, name)
+        self.dicts[id(live)] = live, dict(live), True
+        return self.dicts[id(live)][1].copy()
 
     def item(self, live: dict[Any, Any], key: object) -> Any:
         """One value of a dict, whose other items may change."""
         seen: dict[Any, Any] = self.dicts.setdefault(id(live), (live, {}, False))[1]
         return seen.setdefault(key, live[key])
-
-    def items(self, live: dict[Any, Any]) -> dict[Any, Any]:
-        """A copy of a dict."""
-        self.dicts[id(live)] = live, dict(live), True
-        return self.dicts[id(live)][1].copy()
 
     def disregard(self, owner: object, name: str, key: str, while_in: set[str]) -> None:
         """Allows one value of a table to be replaced, for as long as its key is in `while_in`."""
@@ -125,26 +123,29 @@ class _PythonWatch:
 
     def __init__(self, may_follow: bool) -> None:
         self._may_follow, self._size = may_follow, 0
-        self._empty: list[dict[Any, Any]] = []
+        self._empty: tuple[list[Any], ...] = [], []  # the dicts and keys that hold empty tables
         self._filled: list[dict[Any, Any]] = []
         self._items: tuple[list[Any], ...] = [], [], []  # the dicts, keys and values
         self._free_keys: tuple[list[Any], ...] = [], []  # what must contain a key, and that key
         self._plain: list[_Watched] = []
-        self._tensors: list[Tensor] = []  # this and the next three are those of `_plain`
-        self._aliases: list[Tensor] = []
+        self._tensors: list[Tensor] = []  # this and the next two are those of `_plain`
         self._addresses: list[int] = []
-        self._dtypes: list[Any] = []
+        self._layouts: list[list[Any]] = [[] for _ in _LAYOUT]
         self._spans: list[tuple[int, int, int]] = []  # made at the first move
         self._others: list[Tensor] = []
         self._outlines: list[object] = []
 
     def add(self, dicts: list[Any], tensors: list[_Watched]) -> None:
+        empty = {id(live) for live, seen, whole in dicts if whole and not seen}
         for live, seen, whole in dicts:
-            if whole:
-                (self._filled if seen else self._empty).append(live)
+            if whole and seen:
+                self._filled.append(live)
                 self._size += len(seen)
             for key, value in seen.items():
-                if type(value) is set:
+                if id(value) in empty:  # most tables are, and any other empty one would do as well
+                    self._empty[0].append(live)
+                    self._empty[1].append(key)
+                elif type(value) is set:
                     self._free_keys[0].extend((live, value))
                     self._free_keys[1].extend((key, key))
                 else:
@@ -155,9 +156,9 @@ class _PythonWatch:
             if _can_compare_views(tensor, alias):
                 self._plain.append(watched)
                 self._tensors.append(tensor)
-                self._aliases.append(alias)
                 self._addresses.append(alias.data_ptr())
-                self._dtypes.append(alias.dtype)
+                for column, read in zip(self._layouts, _LAYOUT, strict=True):
+                    column.append(read(alias))
             else:
                 self._others.append(tensor)
                 self._outlines.append(_outline(alias))
@@ -165,34 +166,33 @@ class _PythonWatch:
     def holds(self, allow_moves: bool) -> bool:
         owners, keys, values = self._items
         if not (
-            not any(self._empty)
+            not any(map(dict.get, *self._empty))
             and sum(map(len, self._filled)) == self._size
             and all(map(is_, map(dict.get, owners, keys), values))
             and all(map(contains, *self._free_keys))
             and list(map(_outline, self._others)) == self._outlines
-            and list(map(_dtype, self._tensors)) == self._dtypes
+            and [list(map(read, self._tensors)) for read in _LAYOUT] == self._layouts
         ):
             return False
-        are_same = list(map(Tensor.is_set_to, self._tensors, self._aliases))
-        if allow_moves and self._may_follow and not all(are_same):
-            moved = list(compress(range(len(are_same)), map(not_, are_same)))
-            self._may_follow = self._follow(moved)
-            are_same = [self._may_follow]
-        return all(are_same) and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+        addresses = list(map(Tensor.data_ptr, self._tensors))
+        if addresses == self._addresses:
+            return True
+        moved = list(compress(range(len(addresses)), map(ne, addresses, self._addresses)))
+        return allow_moves and self._may_follow and self._follow(moved)
 
     def _follow(self, moved: list[int]) -> bool:
         """Points the aliases at their tensors' new memory, if that is like the old and unshared."""
-        self._spans += map(span, self._aliases[len(self._spans) :])
+        self._spans += (span(watched.alias) for watched in self._plain[len(self._spans) :])
         now = [self._tensors[i].detach() for i in moved]
         for i, tensor in zip(moved, now, strict=True):
-            if not (self._plain[i].on_move and _are_alike(tensor, self._aliases[i])):
+            if not (self._plain[i].on_move and _are_alike(tensor, self._plain[i].alias)):
                 return False
             self._spans[i] = span(tensor)
         ordered = sorted(self._spans)
         if any(a[2] > b[1] and a[0] == b[0] for a, b in pairwise(ordered)):
             return False
         for i, tensor in zip(moved, now, strict=True):
-            self._aliases[i].data = tensor
+            self._plain[i].alias.data = tensor
             self._addresses[i] = tensor.data_ptr()
             self._plain[i].on_move(self._addresses[i])  # type: ignore[misc]
         return True
@@ -208,8 +208,8 @@ def _are_alike(tensor: Tensor, alias: Tensor) -> bool:
 
 
 def _can_compare_views(tensor: Tensor, alias: Tensor) -> bool:
-    """Whether `is_set_to` works. It copies a negated or conjugated view, and so would fail."""
-    return alias is not tensor and not alias.is_neg() and not alias.is_conj()
+    """Whether the address and the layout tell all. They do not show a conjugation or a device."""
+    return alias is not tensor and alias.numel() > 0 and not (alias.is_neg() or alias.is_complex())
 
 
 def _outline(tensor: Tensor) -> object:

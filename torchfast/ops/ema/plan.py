@@ -51,6 +51,8 @@ class EmaPlan:
                     self.address_setters[id(group[i].source)] = partial(plan.move_source, segment)
                 group = [group[i] for i in plan.rest]
             self.rest += group
+        if backends.inspector() is None:  # that watch points a source's alias at the new memory
+            self.address_setters |= {id(track.source): lambda _: None for track in self.rest}
         self._exact = exact
         self._twins: list[ForeachEma] = []
         self._inference = any(a.is_inference() for track in self.rest for a in track.averages)
@@ -87,6 +89,13 @@ class EmaPlan:
             plan.update(step.on(device), in_background)
         if self.rest:
             self._update_rest(step)
+
+    def repair(self) -> None:
+        """Must come before the averages are read: see `ForeachEma.repair`."""
+        for twin in self._twins:
+            if twin.may_need_repair:
+                with writing(self._inference):
+                    twin.repair()
 
     def _update_rest(self, step: EmaStep) -> None:
         with writing(self._inference):

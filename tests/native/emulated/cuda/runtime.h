@@ -55,13 +55,17 @@ double block_sum(int thread, F&& value_of) {
   return sum;
 }
 
+// These go through a Chunk, so that the sanitizers check its alignment.
 template <class Chunk>
-Chunk load_16_bytes(const Chunk* from) {
-  return *from;
+void load_16_bytes(void* registers, const Chunk* from) {
+  const Chunk chunk = *from;
+  memcpy(registers, &chunk, 16);
 }
 
 template <class Chunk>
-void store_16_bytes(Chunk* to, const Chunk& chunk) {
+void store_16_bytes(Chunk* to, const void* registers) {
+  Chunk chunk;
+  memcpy(&chunk, registers, 16);
   *to = chunk;
 }
 
