@@ -17,8 +17,7 @@ from transformers import (
     set_seed,
 )
 
-import torchfast
-from torchfast.integrations.transformers import EMACallback
+from torchfast.integrations.transformers import EMACallback, use_optimizer
 
 TOPICS = {
     "film": [
@@ -71,15 +70,15 @@ def main():
             save_strategy="epoch",
             save_total_limit=1,
             load_best_model_at_end=True,
-            max_grad_norm=0,  # the optimizer clips, in the same pass as its step and the EMA
+            learning_rate=1e-4,
         ),
         train_dataset=examples(tokenizer, slice(5)),
         eval_dataset=examples(tokenizer, slice(5, None)),
         processing_class=tokenizer,
         compute_metrics=accuracy,
-        optimizer_cls_and_kwargs=(torchfast.optim.AdamW, {"lr": 1e-4, "max_grad_norm": 1.0}),
         callbacks=[averaging],
     )
+    use_optimizer(trainer)  # clipping, the step and the EMA in one pass
     trainer.train()
     trainer.save_model()
     score = trainer.evaluate()["eval_accuracy"]

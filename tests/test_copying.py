@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 
 from torchfast import ModelEMA, fuse_model
 from torchfast.common import _uncopyable
-from torchfast.common._modules import copy_model, flatten_rnn_weights
+from torchfast.common._copying import copy_model, flatten_rnn_weights
 
 
 def averaged(model):

@@ -15,6 +15,7 @@ from torch import nn
 import torchfast
 from torchfast import ModelEMA
 from torchfast.ops import backends, cuda
+from torchfast.ops.streams import Streams
 
 
 @pytest.fixture(params=["native-emulated", "native-cuda"])
@@ -277,3 +278,37 @@ def test_applied_waits_for_a_gpu_that_may_still_read_pinned_weights(monkeypatch)
     with ema.applied():
         pass
     assert torch.equal(torch.stack(seen), torch.stack([live, ema.ema.weight]))
+
+
+def test_a_capture_waits_for_no_earlier_update_and_ends_the_overlap(emulated):
+    with emulation.late_streams() as streams:
+        (run := Run(emulated)).step()
+        other = torch.optim.SGD(run.model[2].parameters(), 0)
+        with (
+            mock.patch.object(backends, "capturing", lambda device: True),
+            mock.patch.object(streams, "wait_event", side_effect=AssertionError),
+        ):
+            other.step()
+        run.step()
+        queued = len(streams.side.queue)
+        run.step()
+        assert len(streams.side.queue) == queued and run.agrees(snapshot(run.ema.ema))
+
+
+def test_the_side_stream_is_entered_and_left_with_its_own_gpu_current():
+    """Leaving torch's `stream` selects the GPU that was current before it."""
+    calls = mock.MagicMock()
+    names = "Stream", "current_stream", "stream", "device"
+    with (
+        mock.patch.multiple(torch.cuda, **{name: getattr(calls, name) for name in names}),
+        Streams(torch.device("cuda:1")).on_side_stream(),
+    ):
+        pass
+    order = [name for name, *_ in calls.mock_calls if name.endswith("__")]
+    assert order == [
+        "device().__enter__",
+        "stream().__enter__",
+        "stream().__exit__",
+        "device().__exit__",
+    ]
+    calls.device.assert_called_once_with(torch.device("cuda:1"))

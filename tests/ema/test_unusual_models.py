@@ -204,3 +204,20 @@ def test_the_mask_of_another_head_is_left_out_with_it():
     old, new = (nn.Sequential(prune.identity(nn.Linear(4, n), "weight")) for n in (5, 3))
     report = ModelEMA(new).load_state_dict(ModelEMA(old).state_dict(), strict=False)
     assert report.mismatched_keys == ("0.bias", "0.weight_orig", "0.weight_mask")
+
+
+@pytest.mark.parametrize("size", [3, 20_000])
+def test_a_weight_that_becomes_infinite_for_a_while_is_right_at_each_read(device, size):
+    model = nn.ParameterList([torch.ones(size, device=device)])
+    ema = ModelEMA(model, 0.75, tau=0)
+    for value, expected in (
+        (1, 1),
+        (-torch.inf, -torch.inf),
+        (2, 2),
+        (torch.inf, torch.inf),
+        (3, 3),
+    ):
+        model[0].data[0] = value
+        for _ in range(3):
+            ema.update()
+        assert ema.state_dict()["averages"][0]["0"][:2].tolist() == [expected, 1]

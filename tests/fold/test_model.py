@@ -4,6 +4,7 @@ import io
 import pickle
 import re
 import weakref
+from collections import deque
 
 import pytest
 import torch
@@ -310,7 +311,7 @@ def test_plain_numbers_are_verified_too():
 
 
 def test_a_copy_that_reaches_the_original_is_refused():
-    outside = [conv_net()]
+    outside = deque([conv_net()])  # a closure over a list would be pointed at the copy
     model = Net(lambda m, x: outside[0](x), net=outside[0])
     before = snapshot(model)
     with pytest.raises(ValueError, match="weights of the original"):

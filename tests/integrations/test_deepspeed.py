@@ -95,7 +95,7 @@ def test_update_after_the_engines_step_and_a_copy_without_its_traces(parts):
 
 def test_the_callbacks_follow_the_steps_that_the_engine_takes(parts):
     engine, managed = DeepSpeedEngine(*parts), ManagedEMA({"decay": Reference.DECAY, "tau": 0})
-    managed.start(parts[0], engine.optimizer, engine)
+    managed.start(parts[0], [engine.optimizer], engine)
     reference = Reference(parts[0])
     for batch in range(8):
         engine.train_on_a_batch(overflows=batch == 3)

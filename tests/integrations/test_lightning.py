@@ -216,6 +216,109 @@ def test_the_older_name_of_lightning_works_too():
     assert run_python(code).strip() == "True"
 
 
+class TwoOptimizers(Task):
+    """`schedule` gives the optimizers that step in a batch."""
+
+    def __init__(self, schedule):
+        super().__init__()
+        self.automatic_optimization, self.schedule = False, schedule
+
+    def training_step(self, batch, index):
+        self.zero_grad()
+        self.manual_backward(super().training_step(batch, index))
+        for i in self.schedule(index):
+            self.optimizers()[i].step()
+
+    def configure_optimizers(self):
+        return [
+            torchfast.optim.AdamW(part.parameters(), 0.05) for part in (self.net[:2], self.net[2])
+        ]
+
+
+class Replacing(Task):
+    def on_train_batch_start(self, batch, index):
+        if index == 5:
+            self.trainer.optimizers = [torchfast.optim.SGD(self.parameters(), 0.05)]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning:torchfast")
+@pytest.mark.parametrize(
+    "task",
+    [
+        Replacing,
+        lambda: TwoOptimizers(lambda index: [0, 1]),
+        lambda: TwoOptimizers(lambda index: [1, 0]),
+        lambda: TwoOptimizers(lambda index: [0] if index < 5 else [0, 1]),
+        lambda: TwoOptimizers(lambda index: [0, 1] if index < 5 else [0]),
+        lambda: TwoOptimizers(lambda index: [[0], [1], []][index % 3]),
+    ],
+)
+def test_one_update_for_each_batch_in_which_any_optimizer_steps(task):
+    callback, looking = averaging(), Looking()
+    trainer_with(callback, looking).fit(task(), data())
+    assert callback.ema.updates == looking.reference.updates >= 16
+    assert_holds(callback.ema.ema, looking.reference.average)
+
+
+def test_a_chosen_optimizer_that_waits_gives_a_warning_at_the_checkpoint(tmp_path):
+    trainer = trainer_with(EMACallback(optimizer_index=1), ModelCheckpoint(tmp_path))
+    with pytest.warns(RuntimeWarning, match="out of date"):
+        trainer.fit(TwoOptimizers(lambda index: [0]), data())
+
+
+@pytest.mark.parametrize("back", ["on_validation_epoch_end", "on_validation_end"])
+def test_a_schedule_free_run_is_not_changed(back):
+    schedulefree = pytest.importorskip("schedulefree")
+
+    class Switching(Task):
+        def configure_optimizers(self):
+            (optimizer := schedulefree.AdamWScheduleFree(self.parameters(), 0.05)).train()
+            return optimizer
+
+        def on_validation_start(self):
+            self.optimizers().eval()
+
+    setattr(Switching, back, lambda self: self.optimizers().train())
+    for callbacks, task in (([], plain := Switching()), ([averaging()], averaged := Switching())):
+        trainer_with(*callbacks, val_check_interval=4).fit(task, data(), data())
+    assert unchanged(averaged, snapshot(plain))
+
+
+@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_validation_end"])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_buffer_that_validation_writes_reaches_the_model_and_its_checkpoint(
+    tmp_path, hook, in_place
+):
+    def calibrate():
+        value = torch.tensor(task.global_step / 4)
+        task.threshold.copy_(value) if in_place else setattr(task, "threshold", value)
+
+    task, plain = Task(), Task()
+    task.register_buffer("threshold", torch.tensor(0.0))
+    setattr(task, hook, calibrate)
+    (trainer := trainer_with(averaging())).fit(task, data(), data())
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    saved = torch.load(tmp_path / "last.ckpt", weights_only=True)
+    assert task.threshold == saved["state_dict"]["threshold"] == 6
+    trainer_with().fit(plain, data())
+    assert unchanged(task.net, snapshot(plain.net))
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_lightnings_own_clipping_gives_the_weights_of_torchs_optimizer(precision):
+    class Clipped(Task):
+        def configure_optimizers(self):
+            return self.package.SGD(self.parameters(), 0.1)
+
+    for task in (tasks := [Clipped(torch.optim), Clipped(torchfast.optim)]):
+        scaler = torch.amp.GradScaler("cpu", 1024) if precision == "16-mixed" else None
+        options = {"gradient_clip_val": 0.05, "max_steps": 2}
+        trainer_with(plugins=[MixedPrecision(precision, "cpu", scaler)], **options).fit(
+            task, data()
+        )
+    torch.testing.assert_close(*(task.state_dict() for task in tasks))
+
+
 def two_ranks(folder):
     def run(ckpt_path):
         task, callback, looking = Task(), averaging(), Looking()

@@ -62,5 +62,7 @@ def test_what_would_be_another_optimizer_is_refused():
         Lion(ours, betas=(0.9, 1.5))
     with pytest.raises(ValueError, match="caution"):
         Lion(ours).load_state_dict(timm.Lion(ours, caution=True).state_dict())
+    ours[0].grad = torch.ones(())
+    (adam := torch.optim.AdamW(ours)).step()
     with pytest.raises(ValueError, match="one of Adam"):
-        Lion(ours).load_state_dict(torch.optim.AdamW(ours).state_dict())
+        Lion(ours).load_state_dict(adam.state_dict())

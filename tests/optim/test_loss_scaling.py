@@ -117,3 +117,17 @@ def overflow_on_one_rank():
 @pytest.mark.slow
 def test_the_ranks_of_a_sharded_scaler_skip_together():
     in_ranks(2, overflow_on_one_rank)
+
+
+def test_float16_gradients_are_refused_where_other_code_would_see_them_scaled():
+    class Forwarding:
+        def __getattr__(self, name):
+            return getattr(inner, name)
+
+    inner = SGD([weight := nn.Parameter(torch.ones(1, dtype=torch.float16))], 0.25)
+    with pytest.raises(RuntimeError, match="unwrap"):
+        scaled_step(Forwarding(), weight)
+    inner.register_step_pre_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="unscale FP16"):
+        scaled_step(inner, weight)
+    assert weight == 1

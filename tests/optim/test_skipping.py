@@ -1,5 +1,8 @@
 """GradScaler, skip_nonfinite and CUDA graphs. None of them waits for the GPU."""
 
+import gc
+import weakref
+
 import emulation
 import pytest
 import torch
@@ -111,3 +114,17 @@ def test_a_refused_step_does_not_make_the_next_one_unscale_twice():
     pair.step_reference(unscale=1 / 64)
     scaler.step(pair.optimizer)
     pair.check()
+
+
+def test_the_tables_of_a_captured_step_outlive_detach(emulated):
+    (pair := Pair("AdamW", parameters(emulated))).step()
+    ema = ModelEMA(nn.ParameterList(pair.ours)).attach(pair.optimizer)
+    pair.step()
+    with emulation.graph_on(emulated)[1]:
+        pair.optimizer.step()
+    table = weakref.ref(ema._engine.plan.fused.tables[0])
+    ema.detach()
+    ema.attach(other := torchfast.optim.SGD(pair.ours))
+    other.step()
+    gc.collect()
+    assert table() is not None

@@ -166,9 +166,11 @@ def test_a_step_on_tensors_without_values_makes_the_state_of_a_real_one(name, pl
         optimizer = getattr(torchfast.optim, kind)(
             [weight], **options, max_grad_norm=1, skip_nonfinite=True
         )
-        optimizer.step(), optimizer.step()
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.step()
         assert optimizer.grad_norm.device == weight.device
-        return {k: (v.shape, v.dtype) for k, v in optimizer.state[weight].items() if k != "started"}
+        return {k: (v.shape, v.dtype) for k, v in optimizer.state[weight].items()}
 
     with torch.device("cpu") if place == "meta" else FakeTensorMode():
         found = shapes_of_the_state(place)

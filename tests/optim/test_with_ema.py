@@ -113,10 +113,11 @@ def test_a_subclass_that_edits_the_weights_after_the_step_is_averaged(device):
     class Projected(torchfast.optim.SGD):
         def step(self, closure=None):
             super().step(closure)
+            assert run.ema.updates == run.unfused.updates  # reading it does not bring the update on
             self.param_groups[0]["params"][1].data.clamp_(0, 0.01)
 
     torchfast.optim.SGD(conv_net().parameters())  # makes torch wrap the base class's step too
-    assert Run(device, kind=Projected).step() == 0
+    assert (run := Run(device, kind=Projected)).step() == 0
 
 
 def test_two_emas_on_one_optimizer(device):

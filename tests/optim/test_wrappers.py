@@ -145,3 +145,21 @@ def test_unwrap_goes_through_any_wrappers_but_not_into_a_helper():
     assert unwrap(Forwarding(Forwarding(wrapper))) is unwrap(wrapper.inner) is wrapper.inner
     with pytest.raises(TypeError, match="Linear is not an optimizer"):
         unwrap(nn.Linear(1, 1))
+
+
+def test_the_argument_replaces_the_limit_that_reused_groups_bring_along():
+    groups = [{"params": [nn.Parameter(torch.zeros(4))]}]
+    assert [length_of_a_step(SGD(groups, 1.0, max_grad_norm=limit)) for limit in (1, 5)] == [1, 5]
+
+
+def test_a_subclass_may_set_the_options_on_its_class_or_before_the_constructor():
+    class Careful(SGD):
+        skip_nonfinite = True
+
+        def __init__(self, params):
+            self.max_grad_norm = 2
+            own = {"max_grad_norm": self.max_grad_norm, "skip_nonfinite": self.skip_nonfinite}
+            super().__init__(params, 1.0, **own)
+
+    optimizer = Careful([nn.Parameter(torch.zeros(4))])
+    assert length_of_a_step(optimizer) == 2 and length_of_a_step(optimizer, torch.nan) == 0

@@ -67,4 +67,5 @@ def test_the_signatures_of_the_callbacks_are_those_on_record():
         "MFUCallback(peak='auto', *, cost=None, tokens=None)",
         "EMACallback(**options)",
         "MFUCallback(peak='auto', *, cost=None, tokens=None)",
+        "use_optimizer(trainer, kind=<class 'torchfast.optim.adam.AdamW'>, **options)",
     ]

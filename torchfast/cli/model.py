@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common._factory import load_factory
-from torchfast.common._modules import require_module
+from torchfast.common._wrappers import require_module
 
 
 def add_arguments(parser: argparse.ArgumentParser, needs_input: bool = True) -> None:

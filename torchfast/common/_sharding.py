@@ -12,6 +12,8 @@ from torch import Tensor, nn
 # `to_local()` makes a new view in grad mode, and so cannot tell whether the shard was replaced.
 shard_of = attrgetter("_local_tensor")
 
+_FSDP1 = "FullyShardedDataParallel flattens the weights; use fully_shard instead"
+
 
 def _class(home: str, name: str) -> Any:
     return getattr(sys.modules.get(f"torch.distributed.{home}"), name, ())
@@ -95,8 +97,14 @@ def fsdp_modules(model: nn.Module) -> list[Any]:
         return []
     modules = list(model.modules())
     if any(isinstance(module, _class("fsdp", "FullyShardedDataParallel")) for module in modules):
-        raise TypeError("FullyShardedDataParallel flattens the weights; use fully_shard instead")
+        raise TypeError(_FSDP1)
     return [module for module in modules if isinstance(module, kind)]
+
+
+def refuse_fsdp1(model: nn.Module) -> None:
+    """Raises also if FullyShardedDataParallel is around the model, and so cannot be seen."""
+    if _class("fsdp", "FSDPModule") and any(map(is_flattened_by_fsdp1, model.parameters())):
+        raise TypeError(_FSDP1)
 
 
 def reshard(model: nn.Module) -> None:

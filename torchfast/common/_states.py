@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common import _sharding
-from torchfast.common._modules import require_initialised, uncompiled_key, unwrap
+from torchfast.common._contents import require_initialised
+from torchfast.common._wrappers import uncompiled_key, unwrap
 
 _PLAIN = type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size
 

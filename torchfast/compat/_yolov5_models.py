@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import torchfast
 from torchfast import loop
 from torchfast.common import _text
-from torchfast.common._modules import public_attributes
+from torchfast.common._contents import public_attributes
 from torchfast.compat._yolov5_log import show
 from torchfast.flops.info import ModelInfo
 

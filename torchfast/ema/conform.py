@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common import _sharding
-from torchfast.common._modules import flatten_rnn_weights, like
+from torchfast.common._copying import flatten_rnn_weights, has_own_class, like
 from torchfast.ema.internals import convert_tensors
-from torchfast.ema.rules import IGNORE, MIRROR, SHARE, TensorRules, alias
+from torchfast.ema.rules import IGNORE, MIRROR, SHARE, TensorRules, share_
 from torchfast.ema.slots import Slot, buffer_names, require_match, slots_of
 from torchfast.ops import memory
 
@@ -20,7 +20,9 @@ def require_fit(copy: nn.Module, live: dict[str, Slot], rules: TensorRules) -> N
         return {name: slot.tensor for name, slot in slots.items() if rules.of(name) != IGNORE}
 
     slots = slots_of(copy)
-    require_match(tensors(slots), tensors(live), "the model", buffer_names(slots))
+    # A quantised layer may repack its weight, which is no reason to refuse a shared one.
+    repackable = {n for n, s in slots.items() if rules.of(n) == SHARE and has_own_class(s.tensor)}
+    require_match(tensors(slots), tensors(live), "the model", buffer_names(slots) | repackable)
     owners = {slot.owner for slot in live.values()}
     for name, slot in rules.followed(slots).items():
         memory.require_readable(live[name].tensor, name)
@@ -41,7 +43,7 @@ def conform(
     in_model = {id(slot.tensor) for slot in live.values()}
     for name, slot in slots_of(copy).items():
         if rules.of(name) == SHARE:
-            slot.put(alias(live[name].tensor))
+            share_(slot, live[name])
         elif name in sources and slot.tensor.shape != live[name].tensor.shape:
             # The model has resized this buffer, so its average restarts. NaN is stored as inf: this
             # update may still be skipped, and an infinite average takes the next value, whereas a
@@ -85,7 +87,7 @@ def move(
     """Moves an average to `device`. Tensors shared with the model stay on the model's device."""
     for name, slot in slots_of(average).items():
         if rules.of(name) == SHARE and name in live:
-            slot.put(alias(live[name].tensor))
+            share_(slot, live[name])
     shared_ids = _shared_ids(average, rules)
     convert_tensors(average, lambda t: t if id(t) in shared_ids else t.to(device))
 
@@ -111,7 +113,7 @@ def separate_mirrors(average: nn.Module, rules: TensorRules) -> None:
 
 def convert(tensor: Tensor, dtype: torch.dtype, slots: dict[str, Slot]) -> None:
     """Changes a tensor's dtype, wherever the model keeps it."""
-    if memory.is_plain(tensor):
+    if memory.is_plain(tensor) or has_own_class(tensor):
         tensor.data = tensor.data.to(dtype)
         return
     converted = like(tensor, tensor.detach().to(dtype))

@@ -15,6 +15,7 @@ from torchfast.ema.timing import Timing
 from torchfast.ops.ema import progress
 from torchfast.ops.ema.blend import EmaStep
 from torchfast.ops.interrupts import Call
+from torchfast.ops.memory import is_plain
 
 # The calls that count the update, and its step. That is None if the averages stay as they are.
 Decision = tuple[list[Call], EmaStep | None]
@@ -34,7 +35,8 @@ class Decider:
             depends_on_device and plan.can_decide_on_device and self.timing.takes_tensors
         ):
             return self._on_device(plan, skipped)
-        return ([], None) if skipped is not None and skipped else self._on_host(plan)
+        has_value = skipped is not None and is_plain(_sharding.local(skipped))  # not a fake one
+        return ([], None) if has_value and skipped else self._on_host(plan)
 
     def _on_device(self, plan: ModelPlan, skipped: Tensor | None) -> Decision:
         counts = self.counts

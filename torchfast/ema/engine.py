@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common import _deepspeed, _sharding
-from torchfast.common._modules import require_module
+from torchfast.common._wrappers import require_module
 from torchfast.ema.capture import CapturedUpdates
 from torchfast.ema.conform import move, separate_mirrors
 from torchfast.ema.counts import UpdateCounts
@@ -240,6 +240,7 @@ class Engine:
     def _make_plan(self, model: nn.Module, snapshot: ModelSnapshot) -> ModelPlan:
         self._complete_update()
         _sharding.reshard(model)
+        _sharding.refuse_fsdp1(model)
         _deepspeed.refuse_stage_3(model)
         plan = ModelPlan(model, self._averages, self.rules, snapshot, self.device is not None)
         self.decider.counts.move_to(plan.device)

@@ -32,6 +32,12 @@ def non_persistent_keys(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    """The module's forward and backward hooks and their options, each by the id of its handle."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return {name: table for name, table in vars(module).items() if name.startswith(kinds)}
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Converts each tensor as `module.to` does, but lets `convert` leave some unchanged."""
     module._apply(convert)

@@ -8,28 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from torchfast.common import _checks, _deepspeed, _files, _sharding
+from torchfast.common._contents import public_attributes
 from torchfast.common._internals import call_uncompiled
-from torchfast.common._modules import (
-    copy_model,
-    flatten_rnn_weights,
-    like,
-    public_attributes,
-    require_module,
-    unwrap,
-)
-from torchfast.ema import legacy, transfer
+from torchfast.common._wrappers import require_module, unwrap
+from torchfast.ema import applying, export, legacy, shadow, transfer
 from torchfast.ema import state as states
 from torchfast.ema.attachment import Attachment
 from torchfast.ema.counts import UpdateCounts
 from torchfast.ema.engine import Engine, UpdateRequest
+from torchfast.ema.independence import CopiedHooks, guard_patched_methods
 from torchfast.ema.rules import COPY, Policy, TensorRules, must_be_copied
 from torchfast.ema.schedules import Schedule
 from torchfast.ema.slots import buffer_names, slots_of
 from torchfast.ema.timing import Timing, as_schedule
 
 _PICKLE_FORMAT = 2
+_OWN_ATTRIBUTES = "_engine", "_attachment", "_copied_hooks", "_pickled_dtypes"
 
 
 class ModelEMA:
@@ -74,20 +71,25 @@ class ModelEMA:
     ) -> None:
         require_module(model)
         _sharding.reshard(model)
+        _sharding.refuse_fsdp1(model)
         _deepspeed.refuse_stage_3(model)
         timing = Timing.of(decay, tau, start, every)
         counts = UpdateCounts(_checks.integer("updates", updates))
         rules = TensorRules.for_model(model, policy, trainable_only, dtype)
         device = None if device is None else torch.device(device)
         averages = [rules.copy_of(model, device) for _ in timing.decays]
+        for average in averages:
+            guard_patched_methods(average, model)
         self._engine = Engine(averages, timing, rules, counts, skip_nonfinite, device)
         self._engine.begin(model)
-        self._hooks: Attachment | None = None
+        self._attachment: Attachment | None = None
+        self._copied_hooks = CopiedHooks(model, tuple(averages))
+        self._pickled_dtypes: dict[str, torch.dtype] = {}
 
     @property
     def ema(self) -> nn.Module:
         """The first average: a plain copy of the model, in eval mode."""
-        return self._engine.wait()[0]
+        return self.emas[0]
 
     @ema.setter
     def ema(self, average: nn.Module) -> None:
@@ -96,6 +98,7 @@ class ModelEMA:
     @property
     def emas(self) -> list[nn.Module]:
         """All averages, in the order of their decays."""
+        self._before_read()
         return self._engine.wait()
 
     @emas.setter
@@ -143,28 +146,55 @@ class ModelEMA:
         Args:
             model: The live model. The default is the one that this EMA was last given.
         """
-        call_uncompiled(self._engine.submit, UpdateRequest(model))  # the compiler cannot trace it
+        call_uncompiled(self._update, model)  # the compiler cannot trace it
 
-    def attach(self, optimizer: torch.optim.Optimizer) -> "ModelEMA":
+    def _update(self, model: nn.Module | None) -> None:
+        self._engine.submit(UpdateRequest(model))
+        if self._attachment:
+            self._attachment.witnesses.after_update(is_by_hand=True)
+
+    def attach(self, optimizer: Optimizer | Sequence[Optimizer], *others: Optimizer) -> "ModelEMA":
         """Updates after each optimizer step, except skipped ones, until `detach`.
 
         Args:
-            optimizer: Any optimizer. Those of `torchfast.optim` update the averages in their pass.
+            optimizer: Any optimizer, or a list of them. Those of `torchfast.optim` update the
+                averages in their pass.
+            others: Further optimizers. There is then one update after all have stepped.
 
         Returns:
             This EMA.
         """
-        if self._hooks:
-            raise ValueError("the EMA is attached already, and would update twice; detach() it")
-        self._hooks = Attachment(self._engine, self._overridden_update, optimizer)
+        if self._attachment:
+            raise ValueError(
+                "the EMA is attached already, and would update twice; detach() it, or give all "
+                "optimizers to one attach()"
+            )
+        optimizers = (
+            [*optimizer, *others] if isinstance(optimizer, list | tuple) else [optimizer, *others]
+        )
+        if not optimizers:
+            raise ValueError("attach needs at least one optimizer")
+        self._attach(optimizers)
         return self
 
+    def _attach(self, optimizers: Sequence[Any]) -> None:
+        self._attachment = Attachment(self._engine, self._overridden_update, optimizers)
+
     def detach(self) -> None:
-        """Removes the optimizer hooks of `attach`, if there are any."""
-        if self._hooks:
-            self._hooks.remove()
-        self._hooks = None
+        """Undoes `attach`, if the EMA is attached."""
+        if self._attachment:
+            self._attachment.remove()
+        self._attachment = None
         self._engine.wait()
+
+    def _before_read(self) -> None:
+        self._copied_hooks.drop_removed()
+        if self._attachment and not self._engine.is_applied:
+            call_uncompiled(self._attachment.before_read)
+
+    def _forget_training(self) -> None:
+        if self._attachment:
+            self._attachment.witnesses.forget()
 
     def _overridden_update(self) -> Callable[[], None] | None:
         return None if getattr(self.update, "__func__", None) is ModelEMA.update else self.update
@@ -191,17 +221,25 @@ class ModelEMA:
         Yields:
             The live model.
         """
+        with self._applied(index, None) as model:
+            yield model
+
+    @contextmanager
+    def _applied(self, index: int, training: applying.Training | None) -> Iterator[nn.Module]:
         engine = self._engine
+        self._before_read()
         with ExitStack() as stack:
             with engine.lock:
                 engine.refuse_while_applied()
                 model = engine.model_or_last(None)
+                engine.submit_deferred()
+                stack.callback(self._forget_training)
                 stack.callback(setattr, engine, "is_applied", False)
                 engine.is_applied = True
                 with engine.weights() as averages:
-                    edited = engine.forms.edited
+                    average, edited = averages[index], engine.forms.edited
                     stack.enter_context(
-                        transfer.applied(averages[index], model, engine.rules, edited)
+                        applying.applied(average, model, engine.rules, edited, training)
                     )
             yield model
 
@@ -214,28 +252,34 @@ class ModelEMA:
         """
         require_module(model)
         engine = self._engine
+        self._before_read()
         with engine.weights() as averages:
             if engine.last_model is not None and unwrap(model) is unwrap(engine.last_model):
                 engine.refuse_while_applied()
             transfer.copy_into(averages[index], model, engine.rules, engine.forms.edited)
+        self._forget_training()
 
-    def independent_copy(self, index: int = 0) -> nn.Module:
+    def independent_copy(self, index: int = 0, *, dtype: export.DTypeChoice = None) -> nn.Module:
         """Copies an average for editing, such as merging a LoRA. If sharded, all ranks must call.
 
         Args:
             index: Which average to copy.
+            dtype: That of all floating-point tensors, or "model" for the one that each has in the
+                model. By default the average keeps its dtypes, unless it could not run in them
+                because it shares frozen 16-bit weights. It then takes the model's.
 
         Returns:
             An unsharded module that shares no tensor with the model or with this EMA.
         """
+        engine = self._engine
+        with engine.lock:
+            return export.independent_copy(
+                self.emas[index], engine.rules, dtype, self._model_dtypes()
+            )
 
-        def clone(tensor: Tensor) -> Tensor:
-            return like(tensor, _sharding.whole(tensor.detach()).clone())
-
-        with self._engine.lock:
-            copy = copy_model(self.emas[index], clone)
-        flatten_rnn_weights(copy)
-        return copy
+    def _model_dtypes(self) -> dict[str, torch.dtype]:
+        model = self._engine.last_model
+        return self._pickled_dtypes if model is None else export.dtypes_of(model)
 
     def update_attr(
         self,
@@ -268,6 +312,7 @@ class ModelEMA:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a dict of the averages' state_dicts, the update counts and the schedules."""
+        self._before_read()
         return self._state().to_dict()
 
     def load_state_dict(
@@ -276,7 +321,8 @@ class ModelEMA:
         """Restores a checkpoint. One that does not match raises, and changes nothing.
 
         Args:
-            state: The result of `state_dict`, or the state_dict of a model or an `AveragedModel`.
+            state: The result of `state_dict`, or the state_dict of a model, an `AveragedModel`,
+                diffusers' `EMAModel` or torch-ema.
             updates: The update count. It is required for a model's state_dict, which has none.
             strict: If false, skips tensors that are missing, unexpected or of another shape.
 
@@ -286,8 +332,13 @@ class ModelEMA:
         engine, report = self._engine, states.LoadReport()
         with engine.lock:
             current = self._state()
-            new = states.read(state, updates, current, engine.rules)
             with engine.weights() as averages:
+                if shadow.is_shadow_state(state):
+                    updates = shadow.updates_in(state) if updates is None else updates
+                    state = shadow.named(
+                        state, engine.last_model or averages[0], current.averages[0]
+                    )
+                new = states.read(state, updates, current, engine.rules, averages[0])
                 resizable = buffer_names(slots_of(averages[0]))
             if not strict:  # an averaged buffer of another shape belongs to another layer
                 resizable = {name for name in resizable if engine.rules.of(name) == COPY}
@@ -304,6 +355,7 @@ class ModelEMA:
                     states.write(weights, average, engine.rules)
             engine.decider.counts.write(new.updates, new.skipped)
             engine.decider.timing = new.timing
+            self._forget_training()
         return report
 
     def __getstate__(self) -> dict[str, Any]:
@@ -321,7 +373,8 @@ class ModelEMA:
             "every": engine.decider.timing.every,
             "rules": engine.rules.by_name,
             "dtype": engine.rules.dtype,
-            "attributes": {k: v for k, v in vars(self).items() if k not in ("_engine", "_hooks")},
+            "model_dtypes": self._model_dtypes(),
+            "attributes": {k: v for k, v in vars(self).items() if k not in _OWN_ATTRIBUTES},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -329,7 +382,9 @@ class ModelEMA:
             _files.require_format(state["pickle_format"], _PICKLE_FORMAT, "the pickled ModelEMA")
         else:
             state = legacy.upgraded(state)
-        vars(self).update(state["attributes"], _hooks=None, _unpickled=state)
+        vars(self).update(state["attributes"], _unpickled=state)
+        self._attachment, self._copied_hooks = None, CopiedHooks()
+        self._pickled_dtypes = state.get("model_dtypes", {})
 
     @cached_property
     def _engine(self) -> Engine:

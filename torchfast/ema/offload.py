@@ -115,7 +115,11 @@ class Transfer:
 
     def before_weights_change(self) -> None:
         """Makes the current stream wait until the weights have been read."""
-        if self._being_read:
+        if backends.capturing(self.streams.device):
+            # A capture cannot wait for an earlier event, and has synchronised when it began. But
+            # its replays will write weights without asking, so no later update may overlap them.
+            self._may_overlap, self._being_read = False, {}
+        elif self._being_read:
             self.streams.wait_event(self._event)
             self._warn_of_early_writes()
 

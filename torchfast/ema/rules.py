@@ -1,5 +1,6 @@
 """Whether each tensor is averaged, copied, ignored or shared with the model, and its dtype."""
 
+import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -9,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common import _text
-from torchfast.common._modules import copy_model, like
+from torchfast.common._copying import copy_model, has_own_class, of_same_class, storage_copies
 from torchfast.ema.internals import is_spectral_vector
 from torchfast.ema.slots import Slot, slots_of
-from torchfast.ops.memory import is_plain
+from torchfast.ops.memory import identity, is_plain
 
 Policy = Mapping[str, str] | Callable[[str, Tensor], str | None]
 AVERAGE, COPY, IGNORE = _CHOICES = "average", "copy", "ignore"
@@ -68,17 +69,34 @@ class TensorRules:
     def copy_of(self, model: nn.Module, device: torch.device | str | None) -> nn.Module:
         shared = {id(s.tensor) for name, s in slots_of(model).items() if self.of(name) == SHARE}
 
-        def copy(tensor: Tensor) -> Tensor:
+        def copy_tensor(tensor: Tensor) -> Tensor:
             if id(tensor) in shared:
-                return alias(tensor)
-            return like(tensor, tensor.detach().to(device, self.dtype_for(tensor), copy=True))
+                return _alias(tensor)
+            values = tensor.detach().to(device, self.dtype_for(tensor), copy=True)
+            return of_same_class(tensor, values)
 
-        return copy_model(model, copy)
+        return copy_model(model, copy_tensor)
 
 
-def alias(tensor: Tensor) -> Tensor:
-    """A new tensor object on the same memory, so that `.half()` on an average spares the model."""
-    return like(tensor, tensor.detach()) if is_plain(tensor) else tensor
+def _alias(tensor: Tensor) -> Tensor:
+    """A new tensor object on the same memory, so that `.half()` on an average spares the model.
+
+    So does a quantised layer that moves the attributes of its weight when it first runs.
+    """
+    is_ordinary = is_plain(tensor) or has_own_class(tensor)
+    return of_same_class(tensor, tensor.detach()) if is_ordinary else tensor
+
+
+def share_(slot: Slot, live: Slot) -> None:
+    """Makes a slot of an average refer to the memory that the model's tensor has now."""
+    if not has_own_class(live.tensor):
+        return slot.put(_alias(live.tensor))
+    # Such a tensor's attributes go with the state of its layer, so it is kept while it can be.
+    if identity(slot.tensor.detach()) != identity(live.tensor.detach()):
+        alias = _alias(live.tensor)
+        memo = {id(live.owner): slot.owner} | storage_copies(live.tensor, alias)
+        vars(alias).update(copy.deepcopy(vars(live.tensor), memo))
+        slot.put(alias)
 
 
 def _default_rule(slot: Slot, trainable_only: bool) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from torchfast.common import _text
-from torchfast.common._modules import wrapped_child
+from torchfast.common._wrappers import wrapped_child
 from torchfast.ema.internals import non_persistent_keys
 from torchfast.ops.watch import ModelSnapshot
 

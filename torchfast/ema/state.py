@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common import _checks, _files, _sharding, _text
-from torchfast.common._modules import uncompiled_key
+from torchfast.common._copying import has_own_class
+from torchfast.common._wrappers import uncompiled_key
 from torchfast.ema.conform import convert, take_shape_and_values
 from torchfast.ema.rules import TensorRules
 from torchfast.ema.slots import mismatched, require_match, slots_of
@@ -65,19 +66,39 @@ class LoadReport:
 def weights_of(average: nn.Module, rules: TensorRules, to_clone: Collection[str]) -> dict[str, Any]:
     """The average's state_dict for saving. Its tensors are views, except those in `to_clone`."""
     weights = average.state_dict()
+    constants = _constants_of_quantised_layers(weights, average, rules)
     for name in list(weights):
-        if not rules.is_saved(name):
+        if name in constants or not rules.is_saved(name):
             del weights[name]
         elif name in to_clone:
             weights[name] = weights[name].clone()
     return weights
 
 
+def _constants_of_quantised_layers(
+    names: Collection[str], average: nn.Module, rules: TensorRules
+) -> set[str]:
+    """The entries that a quantised weight adds to a state_dict, such as its scales.
+
+    They never change, so they are neither saved nor loaded.
+    """
+    slots = slots_of(average)
+    layers = tuple(
+        name.removesuffix(slot.key)
+        for name, slot in slots.items()
+        if has_own_class(slot.tensor)
+        and not (rules.is_saved(name) and slot.tensor.is_floating_point())
+    )
+    return {name for name in names if name not in slots and str(name).startswith(layers)}
+
+
 def is_own(saved: Mapping[str, Any]) -> bool:
     return isinstance(saved.get("format"), int)
 
 
-def read(saved: Any, updates: int | None, current: State, rules: TensorRules) -> State:
+def read(
+    saved: Any, updates: int | None, current: State, rules: TensorRules, average: nn.Module
+) -> State:
     """Takes a state of ModelEMA, or the state_dict of a model or of an AveragedModel."""
     if not isinstance(saved, Mapping):
         raise TypeError(f"the state must be a dict, not a {type(saved).__name__}")
@@ -86,7 +107,9 @@ def read(saved: Any, updates: int | None, current: State, rules: TensorRules) ->
         _require_no_precision_loss(current.averages[0], state.averages[0], rules)
     else:
         state = _read_plain(saved, updates, current, rules)
+    constants = _constants_of_quantised_layers(state.averages[0], average, rules)
     return state._replace(
+        averages=[{k: v for k, v in each.items() if k not in constants} for each in state.averages],
         updates=_checks.integer("the update count", state.updates if updates is None else updates),
         skipped=_checks.integer("the count of skipped updates", state.skipped),
     )

@@ -1,9 +1,6 @@
-"""Copies an average into a model, permanently or for the duration of a `with` block."""
+"""Copies an average, or saved live weights, into a model."""
 
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +13,8 @@ from torchfast.ema.slots import Slot, buffer_names, require_match, slots_of
 from torchfast.ops import memory
 from torchfast.ops.rounding import narrow
 
-# The modules that are inside `applied()`. Each has the clones that `_clone_state_views` has made,
-# by the id of the tensor.
-_holding_average: WeakKeyDictionary[nn.Module, MutableMapping[int, Tensor]] = WeakKeyDictionary()
 
-
-def _pairs(average: nn.Module, model: nn.Module, rules: TensorRules) -> list[tuple[Slot, Tensor]]:
+def pairs_of(average: nn.Module, model: nn.Module, rules: TensorRules) -> list[tuple[Slot, Tensor]]:
     _sharding.reshard(model)
     live, slots = slots_of(model), slots_of(average)
     require_fit(average, live, rules)
@@ -31,7 +24,7 @@ def _pairs(average: nn.Module, model: nn.Module, rules: TensorRules) -> list[tup
     return [(slot, slots[name].tensor) for name, slot in rules.followed(live).items()]
 
 
-def _write(model: nn.Module, pairs: list[tuple[Slot, Tensor]]) -> None:
+def write_(model: nn.Module, pairs: list[tuple[Slot, Tensor]]) -> None:
     _sharding.reshard(model)
     _wait_for_readers([_sharding.local(slot.tensor) for slot, _ in pairs])
     with memory.writing(any(slot.tensor.is_inference() for slot, _ in pairs)):
@@ -59,12 +52,12 @@ def copy_into(
 ) -> None:
     """Overwrites `model` with `average`, which must be in its training form (see modes.py)."""
     with training_form(model, edited_by_train):
-        pairs, live = _pairs(average, model, rules), slots_of(model)
+        pairs, live = pairs_of(average, model, rules), slots_of(model)
         for name, slot in slots_of(average).items():  # another instance lacks the shared ones too
             is_shared = rules.of(name) == SHARE
             if is_shared and memory.identity(slot.tensor) != memory.identity(live[name].tensor):
                 pairs.append((live[name], slot.tensor))
-        _write(model, pairs)
+        write_(model, pairs)
 
 
 def live_weights(
@@ -87,72 +80,4 @@ def load_live_weights(
         slots = {name: slot for name, slot in slots_of(model).items() if name in weights}
         tensors = {name: slot.tensor for name, slot in slots.items()}
         require_match(tensors, weights, "the checkpoint", buffer_names(slots))
-        _write(model, [(slot, weights[name]) for name, slot in slots.items()])
-
-
-@contextmanager
-def applied(
-    average: nn.Module,
-    model: nn.Module,
-    rules: TensorRules,
-    edited_by_train: Collection[str] | None,
-) -> Iterator[None]:
-    """The weights are overwritten, not swapped: FSDP and CUDA graphs hold their addresses."""
-    with ExitStack() as stack:
-        stack.enter_context(exact_merged_weights(model, edited_by_train))
-        with training_form(model, edited_by_train):
-            pairs = _pairs(average, model, rules)
-            if any(slot.owner in _holding_average for slot, _ in pairs):
-                raise RuntimeError(
-                    "the model already holds an average; leave that `applied()` block first"
-                )
-            distinct = {id(slot.tensor): (slot, values.device) for slot, values in pairs}
-            # A forward pass in training mode would change these buffers.
-            for name, slot in slots_of(model).items():
-                if rules.of(name) == SHARE and slot.table == "_buffers":
-                    distinct[id(slot.tensor)] = slot, slot.tensor.device
-            saved = [(s, s.tensor.detach().to(to, copy=True)) for s, to in distinct.values()]
-            originals = [(slot, slot.tensor.detach()) for slot, _ in pairs]
-            stack.callback(_restore, model, originals, saved, edited_by_train)
-            copies: MutableMapping[int, Tensor] = WeakValueDictionary()
-            for module in {slot.owner for slot, _ in pairs}:
-                _holding_average[module] = copies
-                stack.callback(_holding_average.pop, module, None)
-                stack.enter_context(module.register_state_dict_post_hook(_clone_state_views))
-            _write(model, pairs)
-        yield
-
-
-def _restore(
-    model: nn.Module,
-    originals: list[tuple[Slot, Tensor]],
-    saved: list[tuple[Slot, Tensor]],
-    edited_by_train: Collection[str] | None,
-) -> None:
-    with training_form(model, edited_by_train):
-        _move_back(model, originals)
-        _write(model, saved)
-
-
-def _move_back(model: nn.Module, originals: list[tuple[Slot, Tensor]]) -> None:
-    """Undoes a `.half()`, `.cpu()` or reassignment, which would leave the average in the model."""
-    _sharding.reshard(model)
-    for slot, original in originals:
-        if memory.is_plain(original) and memory.identity(slot.tensor) != memory.identity(original):
-            slot.tensor.data = original
-            if slot.tensor.is_leaf and slot.tensor.grad is not None:
-                slot.tensor.grad = slot.tensor.grad.to(original)
-        if getattr(slot.owner, slot.key, None) is not slot.tensor:
-            slot.put(slot.tensor)
-
-
-def _clone_state_views(
-    module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
-) -> None:
-    """A state_dict hook that clones the views, which `applied()` would overwrite on exit."""
-    if (copies := _holding_average.get(module)) is None:  # a module that was copied meanwhile
-        return
-    for key, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if isinstance(view := state.get(prefix + key), Tensor) and view is not tensor:
-            copy = copies.get(id(tensor))  # tied tensors stay tied
-            state[prefix + key] = copies[id(tensor)] = view.clone() if copy is None else copy
+        write_(model, [(slot, weights[name]) for name, slot in slots.items()])

@@ -12,14 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common import _text
-from torchfast.common._modules import (
-    all_tensors,
-    named_modules,
-    require_initialised,
-    unwrap,
-    without_sharding,
-)
+from torchfast.common._contents import all_tensors, require_initialised
+from torchfast.common._copying import without_sharding
 from torchfast.common._running import Example, state_restored, tensors_in
+from torchfast.common._wrappers import named_modules, unwrap
 from torchfast.flops import masks, rules
 from torchfast.flops.costs import elements_of
 from torchfast.flops.counter import Functions, NeedsGradients, Operators, backward_roots

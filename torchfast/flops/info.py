@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common import _checks, _text
-from torchfast.common._modules import named_modules, require_initialised, unwrap, without_sharding
+from torchfast.common._contents import require_initialised
+from torchfast.common._copying import without_sharding
 from torchfast.common._running import state_restored
+from torchfast.common._wrappers import named_modules, unwrap
 from torchfast.flops.count import count_flops
 
 

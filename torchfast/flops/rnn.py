@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from torchfast.common import _checks, _text
-from torchfast.common._modules import unwrap
+from torchfast.common._wrappers import unwrap
 from torchfast.ops import backends, library
 from torchfast.ops.rnn import CELLS, Cell, Config, cost, cost_array, raise_faults
 

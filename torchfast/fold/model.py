@@ -9,15 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import fx, nn
 
-from torchfast.common._modules import (
-    copy_model,
-    flatten_rnn_weights,
-    named_modules,
-    refuse_tensors,
-    require_module,
-    unwrap,
-)
+from torchfast.common._contents import refuse_tensors
+from torchfast.common._copying import copy_model, flatten_rnn_weights
 from torchfast.common._running import Example
+from torchfast.common._wrappers import named_modules, require_module, unwrap
 from torchfast.fold import exported, libraries, probe
 from torchfast.fold.merge.blocks import Merger
 from torchfast.fold.merge.search import Merge, Search

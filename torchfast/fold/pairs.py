@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn import UninitializedBuffer, UninitializedParameter
 
-from torchfast.common._modules import copy_model, require_module
+from torchfast.common._copying import copy_model
+from torchfast.common._wrappers import require_module
 from torchfast.fold import probe
 from torchfast.fold.plain import (
     commit,

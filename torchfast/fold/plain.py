@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from torchfast.common._modules import copy_model, like
+from torchfast.common._copying import copy_model, like
 from torchfast.ops.fold import Fold
 
 # The hooks that compute a weight before each call, and how each is made permanent.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfast.common._modules import all_tensors
+from torchfast.common._contents import all_tensors
 from torchfast.fold import probe
 from torchfast.fold.affine import Affine
 from torchfast.fold.channels import (

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchfast.common._contents import all_tensors
 from torchfast.common._internals import OperatorMode, operands, written_by
-from torchfast.common._modules import all_tensors
 from torchfast.common._running import Example, state_restored, tensors_in
 from torchfast.fold.plain import has_user_hooks, intercept_calls, is_computed, user_hooks
 from torchfast.fold.probe import LAYERS, NORMS, is_exactly

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common._internals import OperatorMode, operands, tree_map_only
-from torchfast.common._modules import named_modules
 from torchfast.common._running import Example, leaves_in, state_restored, tensors_in
+from torchfast.common._wrappers import named_modules
 
 _TF32_EPS = 2.0**-10
 # Operators that rank or threshold, so that a tiny change of their input can change their result.

@@ -13,8 +13,9 @@ import torch
 from torch import fx, nn
 
 from torchfast.common import _files, _text
-from torchfast.common._modules import require_initialised, unwrap
+from torchfast.common._contents import require_initialised
 from torchfast.common._running import Example
+from torchfast.common._wrappers import unwrap
 from torchfast.flops import count_flops
 from torchfast.graph import internals, limits
 from torchfast.graph.capture import inference_graph, training_graphs

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common._meta import call_on_meta
-from torchfast.common._modules import unwrap
+from torchfast.common._wrappers import unwrap
 
 aten = torch.ops.aten
 

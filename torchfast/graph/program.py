@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common._internals import schema_of, tree_map_only
-from torchfast.common._modules import named_modules, unwrap
 from torchfast.common._running import Example
+from torchfast.common._wrappers import named_modules, unwrap
 from torchfast.graph import constants
 from torchfast.ops.memory import overlaps_itself
 

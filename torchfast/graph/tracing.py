@@ -13,8 +13,9 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from torchfast.common import _text
-from torchfast.common._modules import all_tensors, unwrap
+from torchfast.common._contents import all_tensors
 from torchfast.common._running import Example, state_restored, tensors_in
+from torchfast.common._wrappers import unwrap
 from torchfast.graph.caches import caches_restored
 from torchfast.graph.constants import constant_name
 from torchfast.graph.internals import fake_mode, is_operator, storage_id

@@ -40,7 +40,8 @@ class EMACallback(Callback):
     of Lightning's checkpoints.
 
     Args:
-        optimizer_index: Of several optimizers, the one whose steps the EMA follows.
+        optimizer_index: Of several optimizers, the only one whose steps the EMA follows. By
+            default it is updated after the last that steps in a batch.
         options: Those of `ModelEMA`.
     """
 
@@ -49,6 +50,7 @@ class EMACallback(Callback):
         self._managed = ManagedEMA(options)
         self._loaded: dict[str, Any] | None = None  # it waits until the model has been placed
         self._has_seen_checkpoint = False
+        self._steps_before_batch = 0
 
     @property
     def ema(self) -> ModelEMA | None:
@@ -71,21 +73,30 @@ class EMACallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._adopt_checkpoint(trainer, pl_module)
-        optimizers = trainer.optimizers
-        if not -len(optimizers) <= self._optimizer_index < len(optimizers):
-            raise ValueError(
-                f"optimizer_index is {self._optimizer_index}, of {len(optimizers)} optimizers"
-            )
-        self._managed.start(pl_module, optimizers[self._optimizer_index], trainer.strategy.model)
+        self._managed.start(pl_module, self._followed(trainer), trainer.strategy.model)
+        self._steps_before_batch = trainer.global_step
+
+    def _followed(self, trainer: Trainer) -> list[Any]:
+        optimizers, index = list(trainer.optimizers), self._optimizer_index
+        if index == -1:
+            return optimizers
+        if not -len(optimizers) <= index < len(optimizers):
+            raise ValueError(f"optimizer_index is {index}, of {len(optimizers)} optimizers")
+        return [optimizers[index]]
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if not self._managed.is_following:  # a finder has loaded a checkpoint during the training
             self.on_train_start(trainer, pl_module)
+        self._managed.before_batch(self._followed(trainer))
+        self._steps_before_batch = trainer.global_step
 
-    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._managed.after_batch()
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        # `global_step` counts the steps of all optimizers, and those that a scaler has skipped.
+        is_exact = self._optimizer_index == -1 and not getattr(trainer, "scaler", None)
+        is_counted = is_exact or not self._managed.follows(self._followed(trainer))
+        self._managed.after_batch(is_counted and trainer.global_step > self._steps_before_batch)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._managed.stop()
@@ -97,10 +108,10 @@ class EMACallback(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._adopt_checkpoint(trainer, pl_module)
-        self._managed.apply_average(pl_module)
+        self._managed.apply_average(pl_module, trainer.optimizers)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._managed.restore_live_weights()
+        self._managed.end_evaluation()
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end

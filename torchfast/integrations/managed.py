@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from torchfast import ModelEMA
 from torchfast.common import _deepspeed, _files, _sharding
-from torchfast.common._modules import unwrap
-from torchfast.ema import transfer
+from torchfast.common._wrappers import unwrap
+from torchfast.ema.directed import DirectedEMA
+from torchfast.ema.slots import slots_of
+from torchfast.ops.internals import version_of
 
 KIND, FORMAT = "EMA checkpoint", 1
 
@@ -26,10 +28,19 @@ class ManagedEMA:
         self.ema: ModelEMA | None = None
         self._model: nn.Module | None = None
         self._applied: ExitStack | None = None
+        self._applied_for: Sequence[Any] = ()  # the optimizers that have stand-ins meanwhile
+        self._optimizers: list[Any] = []
+        self._buffers_after_evaluation: dict[str, tuple[int, int]] = {}
+        self._receives_buffers = False
         self._deepspeed: Any = None
         self._deepspeed_steps = 0
         self.is_following = False
         self._left_at: list[Tensor] | None = None  # samples of the weights when training ended
+
+    @property
+    def _directed(self) -> DirectedEMA:
+        assert self.ema is not None and self._model is not None
+        return DirectedEMA(self.ema, self._model)
 
     def is_for(self, model: nn.Module) -> bool:
         return self.ema is not None and self._model is unwrap(model)
@@ -44,36 +55,58 @@ class ManagedEMA:
         self.stop()
         self.ema = self._model = self._left_at = None
 
-    def start(self, model: nn.Module, optimizer: Any, outer_model: object) -> None:
-        """Follows the steps of `optimizer`, or those of `outer_model` if that is DeepSpeed's."""
+    def start(self, model: nn.Module, optimizers: Sequence[Any], outer_model: object) -> None:
+        """Follows the trainer's steps, or those of `outer_model` if that is DeepSpeed's engine."""
         self.stop()
-        goes_on = self.is_for(model) and not self._warn_if_replaced("the EMA begins anew")
-        ema = self.ema if self.ema is not None and goes_on else self.create(model)
-        ema._engine.last_model = self._model  # an unpickled EMA has none
+        _sharding.refuse_fsdp1(model)
+        if not self.is_for(model) or self._warn_if_replaced("the EMA begins anew"):
+            self.create(model)
         if _deepspeed.is_engine(outer_model):
             self._deepspeed = outer_model
             self._deepspeed_steps = _deepspeed.steps_taken(outer_model)
         else:
-            ema.attach(optimizer)
-        self.is_following, self._left_at = True, None
+            self._directed.follow(optimizers)
+        is_replicated = isinstance(outer_model, nn.parallel.DistributedDataParallel)
+        self._receives_buffers = is_replicated and torch.distributed.get_rank() > 0
+        self._optimizers, self.is_following, self._left_at = list(optimizers), True, None
 
-    def after_batch(self) -> None:
-        if self.ema is not None and self._deepspeed is not None:
-            before, self._deepspeed_steps = (
-                self._deepspeed_steps,
-                _deepspeed.steps_taken(self._deepspeed),
-            )
-            if self._deepspeed_steps > before:
-                self.ema.update()
+    def before_batch(self, optimizers: Sequence[Any]) -> None:
+        """`optimizers` may differ from the last batch's."""
+        self._adopt_late_results()
+        if self.is_following and self._deepspeed is None and not self.follows(optimizers):
+            self._optimizers = list(optimizers)
+            self._directed.follow(optimizers)
+
+    def follows(self, optimizers: Sequence[Any]) -> bool:
+        return list(map(id, optimizers)) == list(map(id, self._optimizers))
+
+    def after_batch(self, has_stepped: bool = False) -> None:
+        """`has_stepped` is the trainer's word. A step that an optimizer reports counts anyway."""
+        if self.ema is None or not self.is_following:
+            return
+        if self._deepspeed is None:
+            return self._directed.end_trainer_step(has_stepped)
+        before = self._deepspeed_steps
+        self._deepspeed_steps = _deepspeed.steps_taken(self._deepspeed)
+        if self._deepspeed_steps > before:
+            self.ema.update()
 
     def stop(self) -> None:
         self.restore_live_weights()
-        self._deepspeed = None
+        self._adopt_late_results()
+        self._deepspeed, self._optimizers, self._receives_buffers = None, [], False
         if self.ema is not None:
             self.ema.detach()
         if self.is_following and self._model is not None:
             self._left_at = _samples(self._model)
         self.is_following = False
+
+    def _adopt_late_results(self) -> None:
+        """Takes the buffers that an evaluation's last hooks wrote after the average had left."""
+        if self._buffers_after_evaluation and self._model is not None:
+            before, self._buffers_after_evaluation = self._buffers_after_evaluation, {}
+            now = _buffer_versions(self._model)
+            self._directed.adopt([name for name in before if now.get(name) != before[name]])
 
     def _warn_if_replaced(self, consequence: str) -> bool:
         """Whether the model was given other weights after training, as by `load_state_dict`."""
@@ -88,41 +121,51 @@ class ManagedEMA:
         )
         return True
 
-    def apply_average(self, model: nn.Module) -> None:
+    def apply_average(self, model: nn.Module, optimizers: Sequence[Any] = ()) -> None:
         """Does nothing for another model, such as one that was loaded from a checkpoint."""
         if self.ema is not None and self.is_for(model) and self._applied is None:
             if self._warn_if_replaced("they are used as they are, and not its average"):
                 return
-            self.ema._engine.last_model = self._model
+            self._adopt_late_results()
             with ExitStack() as stack:
-                stack.enter_context(self.ema.applied())
-                self._applied = stack.pop_all()
+                stack.enter_context(self._directed.evaluating(optimizers, self._receives_buffers))
+                self._applied, self._applied_for = stack.pop_all(), optimizers
 
     def restore_live_weights(self) -> None:
-        applied, self._applied = self._applied, None
-        if applied is not None:
+        applied, self._applied, self._applied_for = self._applied, None, ()
+        if applied is not None and self._model is not None:
             applied.close()
+            if self._left_at is not None:  # an optimizer's `eval()` may have moved them
+                self._left_at = _samples(self._model)
+
+    def end_evaluation(self) -> None:
+        """Until the next batch, a write to a buffer still counts as a result of the evaluation."""
+        held_average = self._applied is not None
+        self.restore_live_weights()
+        if held_average and self.is_following and self._model is not None:
+            self._buffers_after_evaluation = _buffer_versions(self._model)
 
     @contextmanager
-    def holding(self, model: nn.Module, *, average: bool) -> Iterator[None]:
+    def holding(
+        self, model: nn.Module, optimizers: Sequence[Any] = (), *, average: bool
+    ) -> Iterator[None]:
         """Puts the average or the live weights into the model, and then what it held before."""
-
-        def switch(to_average: bool) -> None:
-            self.apply_average(model) if to_average else self.restore_live_weights()
-
-        held_average = self._applied is not None
-        switch(average)
+        held_average, held_for = self._applied is not None, self._applied_for
+        awaits_results = bool(self._buffers_after_evaluation)
+        self.apply_average(model, optimizers) if average else self.restore_live_weights()
         try:
             yield
         finally:
-            switch(held_average)
+            if held_average:
+                self.apply_average(model, held_for)
+            else:
+                self.end_evaluation() if awaits_results else self.restore_live_weights()
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint needs whose model holds the average. All ranks must call this."""
         assert self.ema is not None and self._model is not None
         with self.holding(self._model, average=False):
-            engine, ema = self.ema._engine, self.ema.state_dict()
-            live = transfer.live_weights(self._model, engine.rules, engine.forms.edited)
+            ema, live = self.ema.state_dict(), self._directed.live_weights()
         for weights in ema["averages"]:
             weights.update({k: _gathered(v) for k, v in weights.items() if _sharding.is_sharded(v)})
         return {"kind": KIND, "format": FORMAT, "ema": ema, "live_weights": live}
@@ -133,9 +176,7 @@ class ManagedEMA:
         ema = self.create(model)
         ema.load_state_dict(state["ema"])
         if live_weights:
-            transfer.load_live_weights(
-                unwrap(model), state["live_weights"], ema._engine.forms.edited
-            )
+            self._directed.load_live_weights(state["live_weights"])
         return ema
 
 
@@ -144,6 +185,14 @@ def _samples(model: nn.Module) -> list[Tensor]:
     _sharding.reshard(model)
     flat = (_sharding.local(parameter.detach()).flatten() for parameter in model.parameters())
     return [values[:: len(values) // 64 + 1].to("cpu", copy=True) for values in flat]
+
+
+def _buffer_versions(model: nn.Module) -> dict[str, tuple[int, int]]:
+    return {
+        name: (id(slot.tensor), 0 if slot.tensor.is_inference() else version_of(slot.tensor))
+        for name, slot in slots_of(model).items()
+        if slot.table == "_buffers"
+    }
 
 
 def _same_values(now: Tensor, before: Tensor) -> bool:

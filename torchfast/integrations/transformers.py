@@ -1,7 +1,5 @@
-"""An EMA, and a meter of utilisation, for the Trainer of transformers."""
+"""An optimizer, an EMA and a meter of utilisation for the Trainer of transformers."""
 
-import sys
-import traceback
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +19,10 @@ with needing("transformers"):
     from transformers import Trainer, TrainerCallback
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-__all__ = ["EMACallback", "MFUCallback"]
+    from torchfast.integrations.trainer_lookup import resumed_checkpoint, running_trainer
+    from torchfast.integrations.trainer_optimizer import use_optimizer
+
+__all__ = ["EMACallback", "MFUCallback", "use_optimizer"]
 
 _FILE = "torchfast_ema.pt"
 
@@ -49,7 +50,7 @@ class EMACallback(TrainerCallback):
         return self._managed.ema
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._serve(_frame_of_trainer("callbacks")["self"])
+        self._serve(running_trainer(state))
 
     def _serve(self, trainer: Any) -> None:
         """The Trainer has no event ahead of an evaluation or a save, so its methods are wrapped."""
@@ -61,22 +62,25 @@ class EMACallback(TrainerCallback):
             trainer.save_model = partial(self._save_model, trainer, trainer.save_model)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        names = _frame_of_trainer("resume_from_checkpoint")
-        trainer, checkpoint = names["self"], names["resume_from_checkpoint"] or None
+        trainer = running_trainer(state)
+        checkpoint = resumed_checkpoint(trainer)
         if sum(isinstance(each, EMACallback) for each in trainer.callback_handler.callbacks) > 1:
             raise ValueError(
                 "a Trainer takes one EMACallback; for several averages give it a list of decays"
             )
         self._serve(trainer)
-        if checkpoint is not None and not self._load(Path(checkpoint), live_weights=True):
+        if checkpoint is not None and not self._load(checkpoint, live_weights=True):
             warnings.warn(
                 f"{checkpoint} has no {_FILE}, so the EMA begins anew from the weights in it",
                 stacklevel=2,
             )
-        self._managed.start(trainer.model, trainer.optimizer, trainer.model_wrapped)
+        self._managed.start(trainer.model, [trainer.optimizer], trainer.model_wrapped)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._managed.before_batch([self._trainer.optimizer])
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._managed.after_batch()
+        self._managed.after_batch(not self._trainer.accelerator.optimizer_step_was_skipped)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._managed.stop()
@@ -105,7 +109,7 @@ class EMACallback(TrainerCallback):
                 "To merge a LoRA, merge `callback.ema.independent_copy()`",
                 stacklevel=2,
             )
-        with self._managed.holding(trainer.model, average=True):
+        with self._managed.holding(trainer.model, [trainer.optimizer], average=True):
             return method(*args, **kwargs)
 
     def _save_model(
@@ -158,7 +162,7 @@ class MFUCallback(TrainerCallback):
         return self._meter.latest
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = _frame_of_trainer("resume_from_checkpoint")["self"]
+        trainer = running_trainer(state)
         dtype = next(trainer.model.parameters()).dtype
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else dtype
         self._meter.start(trainer.model, args.device, dtype, devices=max(args.n_gpu, 1))
@@ -195,15 +199,3 @@ class MFUCallback(TrainerCallback):
         if "loss" in logs:
             logs.update(self._meter.metrics())
         return method(logs, *args, **kwargs)
-
-
-def _frame_of_trainer(argument: str) -> dict[str, Any]:
-    """The local names of the Trainer's running method that has this argument.
-
-    A callback is told neither its Trainer nor the checkpoint that is resumed.
-    """
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        names = frame.f_locals
-        if isinstance(names.get("self"), Trainer) and argument in names:
-            return dict(names)
-    raise RuntimeError("this callback works only with a transformers.Trainer")

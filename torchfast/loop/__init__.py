@@ -1,6 +1,6 @@
 """What a training loop needs around its model: devices, ranks, optimizers and checkpoints."""
 
-from torchfast.common._modules import unwrap
+from torchfast.common._wrappers import unwrap
 from torchfast.loop.checkpoint import load_checkpoint, save_checkpoint
 from torchfast.loop.devices import select_device, synchronized_time
 from torchfast.loop.hub import hub_load

@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from torchfast.common import _checks
-from torchfast.common._modules import copy_model, named_modules, require_initialised, unwrap
+from torchfast.common._contents import require_initialised
+from torchfast.common._copying import copy_model
+from torchfast.common._wrappers import named_modules, unwrap
 from torchfast.fold.plain import plain
 
 _CONVS = nn.Conv1d, nn.Conv2d, nn.Conv3d

@@ -8,7 +8,7 @@ from torch import nn
 
 from torchfast import optim
 from torchfast.common import _checks
-from torchfast.common._modules import named_modules
+from torchfast.common._wrappers import named_modules
 
 # For each name: the class, and the arguments that the momentum stands for.
 _OPTIMIZERS: dict[str, tuple[str, Callable[[float], dict[str, Any]]]] = {

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchfast.common import _checks, _ranks
-from torchfast.common._modules import require_module
+from torchfast.common._wrappers import require_module
 
 _NO_GROUP = "use `with torchfast.loop.process_group():` around this"
 

@@ -39,7 +39,6 @@ def run_uninterrupted(calls: Sequence[Call]) -> None:
         for call in calls:
             call()
     finally:
-        hold.is_on = False
         hold.end()
 
 
@@ -47,7 +46,6 @@ class _SignalHold:
     """Stands in for the signal handlers, and at the end runs those whose signals have arrived."""
 
     def __init__(self) -> None:
-        self.is_on = True
         self._replaced: list[tuple[int, Any, Any]] = []
         self._arrived: list[Call] = []
 
@@ -62,17 +60,20 @@ class _SignalHold:
             _set_handler(number, partial(self._receive, handler))
 
     def _receive(self, handler: Any, *arguments: Any) -> None:
-        if self.is_on:
-            self._arrived.append(partial(handler, *arguments))
-        else:
-            handler(*arguments)
+        self._arrived.append(partial(handler, *arguments))
 
     def end(self) -> None:
-        for number, handler, action in self._replaced:
-            _set_handler(number, handler)
-            if _sigaction:
-                _sigaction(number, action, None)
-        if self._arrived:
-            with ExitStack() as stack:  # it runs them all, even if one raises
-                for handler in reversed(self._arrived):
-                    stack.callback(handler)
+        try:
+            while self._replaced:
+                number, handler, action = self._replaced[-1]
+                _set_handler(number, handler)
+                if _sigaction:
+                    _sigaction(number, action, None)
+                self._replaced.pop()
+        finally:
+            if self._replaced:  # a handler that is back in its place has raised
+                self.end()
+            if self._arrived:
+                with ExitStack() as stack:  # it runs them all, even if one raises
+                    while self._arrived:
+                        stack.callback(self._arrived.pop())

@@ -24,6 +24,27 @@ class FusedOptimizer(FusingOptimizer):
     # The keys of all moments that a parameter's optimizer state may hold.
     _MOMENTS: ClassVar[tuple[str, ...]] = ()
 
+    # What a subclass has set the two options to before the constructor, whose arguments count.
+    _early_options: Mapping[str, Any] = {}
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """A class attribute of an option's name would hide the property."""
+        super().__init_subclass__(**kwargs)
+        for name in shared.NAMES:
+            if name in vars(cls) and not isinstance(value := vars(cls)[name], property):
+                cls._early_options = {**cls._early_options, name: value}
+                delattr(cls, name)
+
+    def _get_option(self, name: str) -> Any:
+        is_built = hasattr(self, "param_groups")
+        return shared.read(self, name) if is_built else self._early_options.get(name)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        if hasattr(self, "param_groups"):
+            shared.write(self, name, value)
+        else:
+            self._early_options = {**self._early_options, name: value}
+
     def _rule(self, group: Mapping[str, Any]) -> Rule:
         """The update rule of a parameter group, with its present hyperparameters."""
         raise NotImplementedError
@@ -31,10 +52,10 @@ class FusedOptimizer(FusingOptimizer):
     def _configure(self, max_grad_norm: float | None, skip_nonfinite: bool) -> None:
         given = shared.checked_limit(max_grad_norm), bool(skip_nonfinite)
         for name, value in zip(shared.NAMES, given, strict=True):
-            # As with any option, a group's own value comes before the constructor's.
-            setattr(
-                self, name, shared.agreed([g.get(name) or value for g in self.param_groups], name)
-            )
+            # Groups bring the option along from an earlier optimizer, and the argument replaces it.
+            own = [group.get(name) for group in self.param_groups]
+            brought = shared.agreed([value if each is None else each for each in own], name)
+            setattr(self, name, value or brought)
         self._stepper, self._attached_emas = Stepper(), []
         self._stepper.sees_only_a_shard = internals.is_built_for_a_shard()
         if self.max_grad_norm is not None or self.skip_nonfinite:
@@ -65,20 +86,20 @@ class FusedOptimizer(FusingOptimizer):
     @property
     def max_grad_norm(self) -> float | None:
         """The global 2-norm that gradients are clipped to. It may change between steps."""
-        return shared.checked_limit(shared.read(self, "max_grad_norm"))
+        return shared.checked_limit(self._get_option("max_grad_norm"))
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
-        shared.write(self, "max_grad_norm", shared.checked_limit(value))
+        self._set_option("max_grad_norm", shared.checked_limit(value))
 
     @property
     def skip_nonfinite(self) -> bool:
         """Whether a step with a gradient that is not finite is skipped. It may change too."""
-        return bool(shared.read(self, "skip_nonfinite"))
+        return bool(self._get_option("skip_nonfinite"))
 
     @skip_nonfinite.setter
     def skip_nonfinite(self, value: bool) -> None:
-        shared.write(self, "skip_nonfinite", bool(value))
+        self._set_option("skip_nonfinite", bool(value))
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -101,16 +122,20 @@ class FusedOptimizer(FusingOptimizer):
             return False
         if (chosen := getattr(self, "_unscales_in_step", None)) is not None:
             return bool(chosen)
+        if defaults.get("fused") or defaults.get("capturable") or self._stepper.is_capturing():
+            return True
         gradients = (p.grad for group in self.param_groups for p in group["params"])
-        return (
-            bool(defaults.get("fused") or defaults.get("capturable"))
-            or self._stepper.is_capturing()
-            or any(each is not None and each.dtype is torch.float16 for each in gradients)
-        )
+        has_float16 = any(each is not None and each.dtype is torch.float16 for each in gradients)
+        self._stepper.awaits_scale = has_float16 and self._is_step_unobserved()
+        return self._stepper.awaits_scale
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:
         self._unscales_in_step = value
+
+    def _is_step_unobserved(self) -> bool:
+        """Whether no code of the user's runs between a GradScaler and the pass."""
+        return type(self).step is FusedOptimizer.step and not internals.has_user_hooks(self)
 
     @whole_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -128,10 +153,8 @@ class FusedOptimizer(FusingOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        # A subclass's step, or a hook, may edit the weights before the EMA should see them.
-        may_fuse = type(self).step is FusedOptimizer.step and not internals.has_post_hooks(self)
-        rules = list(map(self._rule, self.param_groups))
-        self._stepper.run(self, rules, self._attached_emas, may_fuse)
+        emas = self._attached_emas if type(self).step is FusedOptimizer.step else None
+        self._stepper.run(self, list(map(self._rule, self.param_groups)), emas)
         return loss
 
     def _patch_step_function(self) -> None:

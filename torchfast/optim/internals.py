@@ -15,6 +15,16 @@ def has_post_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_post_hooks or _torch._global_optimizer_post_hooks)
 
 
+def has_user_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """An offloaded EMA has a global hook, which does not count."""
+    hooks = (
+        *optimizer._optimizer_step_pre_hooks.values(),
+        *_torch._global_optimizer_pre_hooks.values(),
+    )
+    homes = (str(getattr(hook, "__module__", "")) for hook in hooks)
+    return has_post_hooks(optimizer) or any(not home.startswith("torchfast.") for home in homes)
+
+
 def is_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether torch's wrapper of `step` has anything to do: a hook to run, or a profile to mark."""
     return bool(

@@ -25,6 +25,7 @@ class Lion(FusedOptimizer):
         betas: The momentum's share in the direction of a step, and in its own update.
         weight_decay: The decoupled weight decay.
         maximize: Ascends the gradient instead.
+        foreach: It has no effect.
         fused: Takes over a GradScaler's unscaling and skipping.
         max_grad_norm: Clips the gradients to this global 2-norm, and leaves `.grad` as it is.
         skip_nonfinite: Skips a step in which any gradient is not finite.
@@ -40,6 +41,7 @@ class Lion(FusedOptimizer):
         weight_decay: float = 0.0,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
@@ -48,13 +50,21 @@ class Lion(FusedOptimizer):
         rule = self._rule(options)
         for name, most in {"lr": inf, "weight_decay": inf, "beta1": 1, "beta2": 1}.items():
             _checks.real(name, float(getattr(rule, name)), 0, most)
-        super().__init__(params, options | {"fused": fused})
+        super().__init__(params, options | {"foreach": foreach, "fused": fused})
         self._configure(max_grad_norm, skip_nonfinite)
 
     def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
         if group.get("caution") or group.get("corrected_weight_decay"):  # from a state of timm's
             raise ValueError("Lion has neither timm's caution nor its corrected_weight_decay")
-        if "eps" in group:
-            raise ValueError("the parameter group is one of Adam, and not of Lion")
         common = group["lr"], group["weight_decay"], bool(group["maximize"])
         return rules.Lion(*common, *group["betas"])
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the optimizer state. One that does not match raises, and changes nothing.
+
+        Args:
+            state_dict: A state of this optimizer, or of timm's.
+        """
+        if any("exp_avg_sq" in state for state in state_dict.get("state", {}).values()):
+            raise ValueError("the state is one of Adam, and not of Lion")
+        super().load_state_dict(state_dict)

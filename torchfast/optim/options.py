@@ -38,8 +38,6 @@ def agreed(values: list[Any], name: str) -> Any:
 
 
 def write(optimizer: Optimizer, name: str, value: Any) -> None:
-    if not hasattr(optimizer, "param_groups"):
-        return  # a subclass sets the attribute before the constructor, whose argument counts
     for options in (optimizer.defaults, *optimizer.param_groups):
         if value:
             options[name] = value

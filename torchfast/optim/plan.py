@@ -182,12 +182,13 @@ class StepPlan:
 
     def remove_started_flags(self, rules: list[Rule], may_wait: bool) -> None:
         """Leaves the state as torch's is after a step, as far as the host knows its outcome."""
-        if not memory.is_plain(self._record) or not (may_wait or host_can_read(self._record)):
+        has_values = memory.is_plain(self._record)
+        if has_values and not (may_wait or host_can_read(self._record)):
             return
         unstarted, self.unstarted = self.unstarted, []
         for _, _, parameter, group in unstarted:
             state = self._state[parameter]
-            if state.get(states.STARTED, True):
+            if not has_values or state.get(states.STARTED, True):
                 state.pop(states.STARTED, None)
             elif host_can_read(self._record):  # on a GPU, planning again would make a step wait
                 for key in (*rules[group].moments, states.STARTED):

@@ -19,8 +19,10 @@ STEP = "step"
 STARTED = "started"
 
 
-def new_count(parameter: Tensor, value: float = 0) -> Tensor:
+def new_count(parameter: Tensor, value: float | Tensor = 0) -> Tensor:
     device = counting_device(_sharding.local(parameter))
+    if isinstance(value, Tensor):
+        return _sharding.local(value).detach().reshape(()).to(device, torch.float32, copy=True)
     return torch.full((), value, dtype=torch.float32, device=device)
 
 
@@ -69,7 +71,7 @@ def made_entries(state: Mapping[str, Any], rule: Rule, parameter: Tensor) -> dic
     entries = {}
     for key in keys_to_make(state, rule, parameter):
         if key in (STEP, STARTED):
-            entries[key] = new_count(parameter, float(state.get(key, 0)))
+            entries[key] = new_count(parameter, state.get(key, 0))
             continue
         entries[key] = _made_moment(state.get(key), rule, parameter)
         if state.get(key) is None and rule.needs_started_flag:

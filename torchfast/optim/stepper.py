@@ -7,6 +7,7 @@ the kernels (csrc/cpu/optim.cpp or csrc/cuda/optim.cu). ops/fusion.py says how a
 import math
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from torchfast.ops.optim.plan import DecidedStep, OptimPlan
 from torchfast.ops.optim.record import NORM, StepOptions, counting_device, new_record
 from torchfast.ops.optim.rules import Rule
 from torchfast.optim import options as shared
+from torchfast.optim.internals import has_post_hooks
 from torchfast.optim.plan import StepPlan, entries_of
 
 _NO_AVERAGES = EmaStep()
@@ -33,12 +35,15 @@ class Stepper:
         lock: Held during a step, hooks included.
         is_running: Whether a step is under way, so that a further one is a `super().step()`.
         has_run: Whether the step that is under way has come as far as `run`.
+        untold: For a step of which the EMAs are still to be told, whether it was skipped.
+        awaits_scale: Whether a GradScaler was promised that the next step would unscale.
         sees_only_a_shard: Whether other ranks step the other parameters.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.is_running = self.has_run = self.sees_only_a_shard = False
+        self.is_running = self.has_run = self.awaits_scale = self.sees_only_a_shard = False
+        self.untold: list[Tensor | None] = []
         self.plan: StepPlan | None = None
         self.record: Tensor | None = None
         self._norm_dtype: torch.dtype | None = None  # None if the last step took no norm
@@ -54,11 +59,18 @@ class Stepper:
         return type(record) is Tensor and backends.capturing(record.device)
 
     def run(
-        self, optimizer: Optimizer, rules: list[Rule], emas: Sequence[AttachedEma], may_fuse: bool
+        self, optimizer: Optimizer, rules: list[Rule], emas: Sequence[AttachedEma] | None
     ) -> None:
-        """Takes a step. Unless `may_fuse`, the EMAs only learn that their update is due."""
+        """Takes a step. Without `emas`, a subclass goes on with it, and `tell` must follow."""
         self.has_run = True
         options = _options_of(optimizer)
+        if self.awaits_scale:
+            self.awaits_scale = False
+            if options.found_inf is None:
+                raise RuntimeError(
+                    "a GradScaler cannot unscale float16 gradients, and has left its scale with a "
+                    "wrapper of the optimizer; call scaler.step(torchfast.optim.unwrap(optimizer))"
+                )
         plan, keep_alive, is_new = self._current_plan(optimizer, rules)
         if options.has_norm and self.sees_only_a_shard:
             raise ValueError(shared.ONLY_A_SHARD)
@@ -71,13 +83,22 @@ class Stepper:
         step = plan.kernels.decide(gradients, rules, options)
         self._norm_dtype = plan.norm_dtype if options.has_norm else None
         plan.bump_versions(gradients)
+        skipped = plan.kernels.skip_flag if options.may_skip else None
         if emas:
-            _write_with_averages(plan.kernels, step, emas, may_fuse)
+            # A hook may edit the weights before the EMA should see them.
+            _write_with_averages(plan.kernels, step, skipped, emas, not has_post_hooks(optimizer))
         else:
-            run_uninterrupted([plan.kernels.writes(step, (), _NO_AVERAGES)])
+            note = [partial(setattr, self, "untold", [skipped])] if emas is None else []
+            run_uninterrupted([plan.kernels.writes(step, (), _NO_AVERAGES), *note])
         if plan.unstarted and not self.is_capturing():
             plan.remove_started_flags(rules, may_wait=is_new)
         del keep_alive
+
+    def tell(self, emas: Sequence[AttachedEma]) -> None:
+        """Lets the EMAs know that their update is due, if they have not been told."""
+        for skipped in self.untold:
+            calls = [call for ema in emas for call in ema.join_step(None, skipped).after]
+            run_uninterrupted([*calls, partial(setattr, self, "untold", [])])
 
     def _current_plan(
         self, optimizer: Optimizer, rules: list[Rule]
@@ -113,10 +134,13 @@ class Stepper:
 
 
 def _write_with_averages(
-    kernels: OptimPlan, step: DecidedStep, emas: Sequence[AttachedEma], may_fuse: bool
+    kernels: OptimPlan,
+    step: DecidedStep,
+    skipped: Tensor | None,
+    emas: Sequence[AttachedEma],
+    may_fuse: bool,
 ) -> None:
     """The pass takes the averages of the first EMA. Any other updates after the step."""
-    skipped = kernels.skip_flag if step.options.may_skip else None
     with emas[0].lock:
         update = emas[0].join_step(kernels if may_fuse else None, skipped)
         calls = [*update.before, kernels.writes(step, update.tables, update.step), *update.after]

@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from torchfast.common._internals import call_uncompiled
 from torchfast.ops.fusion import clear_scaler_attributes
-from torchfast.ops.interrupts import run_uninterrupted
 from torchfast.optim.internals import is_observed
 
 
@@ -18,7 +17,16 @@ def whole_step(step: Callable[..., Any]) -> Callable[..., Any]:
     Only the outermost call runs the hooks and tells the EMAs, so a subclass's `super().step()`
     counts once. However the call ends, it leaves no update of an EMA undone, and no loss scale.
     """
-    with_hooks = Optimizer.profile_hook_step(step)
+
+    def step_then_tell(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        loss = step(optimizer, *args, **kwargs)
+        stepper = optimizer._stepper
+        if stepper.untold or not stepper.has_run:  # a subclass, or torch, has had the last word
+            stepper.untold = stepper.untold or [None]
+            stepper.tell(optimizer._attached_emas)
+        return loss
+
+    with_hooks = Optimizer.profile_hook_step(step_then_tell)
 
     def run(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stepper, emas = optimizer._stepper, optimizer._attached_emas
@@ -29,13 +37,13 @@ def whole_step(step: Callable[..., Any]) -> Callable[..., Any]:
                 stepper.is_running, stepper.has_run = True, False
                 for ema in emas:
                     ema.begin_step(optimizer)
-                loss = (with_hooks if is_observed(optimizer) else step)(optimizer, *args, **kwargs)
-                for ema in () if stepper.has_run else emas:  # the step was torch's, or a subclass's
-                    run_uninterrupted(ema.join_step(None, None).after)
+                inner = with_hooks if is_observed(optimizer) else step_then_tell
+                loss = inner(optimizer, *args, **kwargs)
                 for ema in emas:
                     ema.finish_step()
                 return loss
             except BaseException:
+                stepper.tell(emas)
                 for ema in emas:
                     ema.finish_step()
                 raise
@@ -69,7 +77,9 @@ def unwrap(optimizer: Any) -> Any:
     while not any(optimizer is each for each in seen):
         seen.append(optimizer)
         own = _parameter_ids(optimizer)
-        held = [each for each in getattr(optimizer, "__dict__", {}).values() if _steps(each)]
+        attributes = getattr(optimizer, "__dict__", {})
+        is_ours = "_stepper" in attributes and "_optimizer" not in attributes  # not Lightning's
+        held = [] if is_ours else [each for each in attributes.values() if _steps(each)]
         inner = {id(each): each for each in held if own in (None, _parameter_ids(each))}
         if len(inner) == 1:
             [optimizer] = inner.values()

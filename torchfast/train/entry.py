@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchfast.common import _random, _ranks
-from torchfast.common._modules import sparse_tables
+from torchfast.common._contents import sparse_tables
 from torchfast.train import checkpoints
 from torchfast.train.assembly import Parts, make_counter, make_ema
 from torchfast.train.desc import TrainerDesc

@@ -9,13 +9,9 @@ from torch.optim import LBFGS, Optimizer
 from torch.utils.data import TensorDataset
 
 from torchfast.common import _text
-from torchfast.common._modules import (
-    all_tensors,
-    copy_model,
-    require_initialised,
-    require_module,
-    wrapped_child,
-)
+from torchfast.common._contents import all_tensors, require_initialised
+from torchfast.common._copying import copy_model
+from torchfast.common._wrappers import require_module, wrapped_child
 from torchfast.flops.reach import owner_of, refers_to
 from torchfast.optim.base import FusedOptimizer
 from torchfast.train.desc import TrainerDesc

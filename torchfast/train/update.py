@@ -9,7 +9,6 @@ from torchfast import ModelEMA
 from torchfast.common import _ranks, _sharding
 from torchfast.ops.internals import multiply_all_
 from torchfast.optim.base import FusedOptimizer
-from torchfast.optim.internals import is_observed
 from torchfast.train.strategies import Strategy
 
 
@@ -32,9 +31,7 @@ class WeightUpdate:
             optimizer.max_grad_norm = self._limit if self._is_fused else None
             optimizer.skip_nonfinite &= self._is_fused
         # Scaling inside the step is safe unless the user's code would see the gradients before it.
-        self._scales_in_step = type(optimizer).step is FusedOptimizer.step and not is_observed(
-            optimizer
-        )
+        self._scales_in_step = self._is_ours and optimizer._is_step_unobserved()
         if self._scales_in_step:
             optimizer._step_supports_amp_scaling = True
         self._is_ema_attached = self._is_ours and desc.trainer != "hogwild"

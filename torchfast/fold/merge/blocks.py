@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from torchfast.common._modules import public_attributes
+from torchfast.common._contents import public_attributes
 from torchfast.common._running import Example, leaves_in, state_restored
 from torchfast.fold import probe
 from torchfast.fold.affine import Weights

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchfast.common import _ranks
 from torchfast.common._config import choose
-from torchfast.common._modules import unwrap
+from torchfast.common._wrappers import unwrap
 from torchfast.train.hooks.base import Hook, Step
 from torchfast.train.options import Copy, Counters
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchfast.common import _ranks
-from torchfast.common._modules import sparse_tables
+from torchfast.common._contents import sparse_tables
 from torchfast.loop import data_parallel
 from torchfast.train.batches import Batch
 from torchfast.train.strategies.base import Backward, Criterion, Share, Stopwatch, Strategy

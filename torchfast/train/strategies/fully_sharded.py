@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchfast.common import _ranks, _sharding
-from torchfast.common._modules import sparse_tables
+from torchfast.common._contents import sparse_tables
 from torchfast.train.optimizers import replace_parameters
 from torchfast.train.strategies.data_parallel import DataParallel
 

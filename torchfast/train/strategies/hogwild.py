@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchfast import ModelEMA
 from torchfast.common import _ranks
-from torchfast.common._modules import all_tensors
+from torchfast.common._contents import all_tensors
 from torchfast.train.batches import Batch
 from torchfast.train.desc import TrainerDesc
 from torchfast.train.strategies.base import Share, Strategy

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from torch import nn
 
-from torchfast.common._modules import all_tensors
+from torchfast.common._contents import all_tensors
 
 
 def split(model: nn.Module, costs: dict[str, int], count: int) -> list[list[str]]:

@@ -1,0 +1,183 @@
+"""Points the functions in the copy of a model at that copy, which deepcopy does not do.
+
+Libraries replace a module's `forward` with a closure over the old one. deepcopy shares functions,
+so such a copy would compute with the original's weights.
+"""
+
+import copy
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+_PLAIN_VALUES = {type(None), bool, int, float, str}
+_TABLES = "_parameters", "_buffers", "_modules"
+_DEPTH = 24  # a wrapper takes two or three levels
+
+
+def rebind_(modules: Iterable[nn.Module], copies: Mapping[int, Any]) -> None:
+    """Rebinds the attributes and hooks of copied modules. `copies` is the memo of deepcopy.
+
+    Whatever does not lead to a module or tensor of the original stays shared with it.
+    """
+    rebinder = _Rebinder(copies)
+    attributes = [
+        (vars(module), name, value)
+        for module in modules
+        for name, value in vars(module).items()
+        if type(value) not in _PLAIN_VALUES and name not in _TABLES
+        if (callable(value) or (isinstance(value, dict | list | tuple) and len(value) > 0))
+    ]
+    for _, _, value in attributes:
+        # An object behind a hook often collects its results, and must stay the same object.
+        rebinder.explore(value, may_open_object=callable(value))
+    if rebinder.find_holders():
+        for state, name, value in attributes:
+            state[name] = rebinder.rebound(value)
+
+
+def globals_used_by(function: FunctionType) -> dict[str, Any]:
+    def names(code: CodeType) -> Iterator[str]:
+        yield from code.co_names
+        for inner in code.co_consts:
+            yield from names(inner) if isinstance(inner, CodeType) else ()
+
+    scope = function.__globals__
+    return {name: scope[name] for name in names(function.__code__) if name in scope}
+
+
+class _Globals(dict[str, Any]):
+    """Some names of a module with other values. The rest are looked up there."""
+
+    def __init__(self, scope: dict[str, Any]) -> None:
+        super().__init__({k: scope[k] for k in ("__name__", "__builtins__") if k in scope})
+        self._scope = scope
+
+    def __missing__(self, name: str) -> Any:
+        return self._scope[name]
+
+
+class _Rebinder:
+    def __init__(self, copies: Mapping[int, Any]) -> None:
+        self._copies = copies
+        self._seen: dict[int, Any] = {}  # this keeps the objects alive, and so their ids apart
+        self._holders: dict[int, list[int]] = defaultdict(list)
+        self._to_rebind: set[int] = set()
+        self._done: dict[int, Any] = {}
+
+    def explore(self, value: Any, may_open_object: bool, depth: int = _DEPTH) -> None:
+        if id(value) in self._seen or depth == 0:
+            return
+        self._seen[id(value)] = value
+        if issubclass(type(value), nn.Module | Tensor):
+            if self._copies.get(id(value), value) is not value:
+                self._done[id(value)] = self._copies[id(value)]
+            return
+        parts = _parts(value)
+        if parts is None and may_open_object and not issubclass(type(value), type | ModuleType):
+            parts, may_open_object = list(getattr(value, "__dict__", {}).values()), False
+        for part in parts or ():
+            if type(part) not in _PLAIN_VALUES:
+                self._holders[id(part)].append(id(value))
+                self.explore(part, may_open_object, depth - 1)
+
+    def find_holders(self) -> bool:
+        """Finds all that leads to the original. Returns whether anything does."""
+        waiting = list(self._done)
+        while waiting:
+            if (key := waiting.pop()) not in self._to_rebind:
+                self._to_rebind.add(key)
+                waiting += self._holders[key]
+        return bool(self._to_rebind)
+
+    def rebound(self, value: Any) -> Any:
+        if id(value) in self._to_rebind and id(value) not in self._done:
+            self._done[id(value)] = value  # a circle that nothing below breaks ends here
+            with suppress(TypeError, AttributeError, copy.Error):  # it cannot be made anew
+                self._done[id(value)] = self._made_anew(value)
+        return self._done.get(id(value), value)
+
+    def _made_anew(self, value: Any) -> Any:
+        kind, rebound = type(value), self.rebound
+        if kind is MethodType:
+            return MethodType(rebound(value.__func__), rebound(value.__self__))
+        if kind is weakref.ref:
+            return weakref.ref(rebound(value()))
+        if kind in (list, tuple):
+            return kind(map(rebound, value))
+        twin: Any
+        if kind is FunctionType:
+            twin = self._function(value)
+        elif kind is partial:
+            twin = partial(rebound(value.func), *map(rebound, value.args))
+            twin.keywords.update(self._values(value.keywords))
+        elif issubclass(kind, dict):
+            twin = copy.copy(value)
+            twin.update(self._values(value))
+            return twin
+        else:
+            is_plain_class = kind.__new__ is object.__new__  # it may refuse to be copied
+            twin = self._done[id(value)] = (
+                object.__new__(kind) if is_plain_class else copy.copy(value)
+            )
+        vars(twin).update(self._values(vars(value)))
+        return twin
+
+    def _values(self, table: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {key: self.rebound(value) for key, value in table.items()}
+
+    def _function(self, old: Any) -> FunctionType:
+        def is_stale(cell: CellType) -> bool:
+            return any(id(content) in self._to_rebind for content in _contents([cell]))
+
+        cells = tuple(CellType() if is_stale(cell) else cell for cell in old.__closure__ or ())
+        names = {k: v for k, v in globals_used_by(old).items() if id(v) in self._to_rebind}
+        scope = _Globals(old.__globals__) if names else old.__globals__
+        twin = self._done[id(old)] = FunctionType(old.__code__, scope, old.__name__, None, cells)
+        scope.update(self._values(names))
+        for cell, old_cell in zip(cells, old.__closure__ or (), strict=True):
+            if cell is not old_cell:
+                cell.cell_contents = self.rebound(old_cell.cell_contents)
+        twin.__defaults__ = old.__defaults__ and tuple(map(self.rebound, old.__defaults__))
+        twin.__kwdefaults__ = old.__kwdefaults__ and self._values(old.__kwdefaults__)
+        for name in ("__qualname__", "__module__", "__doc__", "__annotations__"):
+            setattr(twin, name, getattr(old, name))
+        return twin
+
+
+def _parts(value: Any) -> list[Any] | None:
+    """What a callable or a container holds. None for any other object."""
+    kind = type(value)
+    if kind is FunctionType:
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        # Of a script's globals, only the model, its parts and their methods are followed.
+        used = [v for v in globals_used_by(value).values() if _is_part_or_method(v)]
+        return [*_contents(value.__closure__ or ()), *defaults, *used, *vars(value).values()]
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    if kind is partial:
+        return [value.func, *value.args, *value.keywords.values(), *vars(value).values()]
+    if kind is weakref.ref:
+        return [value()]
+    if kind in (list, tuple):
+        return list(value)
+    if issubclass(kind, dict):
+        return list(value.values())
+    is_wrapper = callable(value) and not issubclass(kind, (type, weakref.CallableProxyType))
+    return list(getattr(value, "__dict__", {}).values()) if is_wrapper else None
+
+
+def _is_part_or_method(value: Any) -> bool:
+    owner = value.__self__ if type(value) is MethodType else value
+    return issubclass(type(owner), nn.Module | Tensor)
+
+
+def _contents(cells: Iterable[CellType]) -> Iterator[Any]:
+    for cell in cells:
+        with suppress(ValueError):  # the cell is empty
+            yield cell.cell_contents

@@ -1,0 +1,151 @@
+"""Makes the Trainer of transformers step with one of torchfast's optimizers."""
+
+import copy
+import inspect
+import math
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+from transformers.training_args import OptimizerNames
+
+from torchfast.common import _sharding
+from torchfast.optim import AdamW, unwrap
+from torchfast.optim.base import FusedOptimizer
+
+# The options that are settings of the Trainer, with their names there.
+_ARGUMENTS = {
+    "lr": "learning_rate",
+    "weight_decay": "weight_decay",
+    "max_grad_norm": "max_grad_norm",
+}
+_FROM_GROUPS = "lr", "betas", "eps", "weight_decay"
+_CLIPPING_METHODS = "_clip_grad_norm", "_get_grad_norm"
+
+
+def use_optimizer(
+    trainer: Trainer, kind: type[torch.optim.Optimizer] = AdamW, **options: Any
+) -> None:
+    """Replaces a Trainer's optimizer, and moves its gradient clipping into the step.
+
+        use_optimizer(trainer)
+        trainer.train()
+
+    The learning rate, the betas, epsilon, the decay groups and the clipping limit are read from the
+    Trainer when training begins. The gradient norm is taken once, and logged as `grad_norm`.
+
+    Args:
+        trainer: A Trainer, such as those of TRL and sentence-transformers, before `train()`.
+        kind: A class of `torchfast.optim`.
+        options: Further arguments of that class. `lr`, `weight_decay` and `max_grad_norm` are
+            written into `trainer.args`.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}")
+    if not (isinstance(kind, type) and issubclass(kind, FusedOptimizer)):
+        raise TypeError(f"kind must be a class of torchfast.optim, not {kind!r}")
+    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
+        raise ValueError(
+            "the Trainer has an optimizer already. Call use_optimizer before train(), and give the "
+            "Trainer neither `optimizers` nor `optimizer_cls_and_kwargs`"
+        )
+    kind([torch.zeros((), device="cpu")], **options)  # a bad option fails before training
+    for option, name in _ARGUMENTS.items():
+        if option in options:
+            setattr(trainer.args, name, options.pop(option) or 0.0)
+    installed = getattr(trainer.create_optimizer, "__self__", None)
+    swap = installed if isinstance(installed, _OptimizerSwap) else _OptimizerSwap(trainer)
+    swap.kind, swap.options = kind, options
+
+
+class _OptimizerSwap:
+    """Stands in for the methods by which one Trainer makes its optimizer, clips and logs."""
+
+    kind: Any
+    options: dict[str, Any]
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._optimizer: Any = None
+        self._takes_clipping: bool | None = None  # decided at the first step of a training
+        names = ["create_optimizer", "log"]
+        # A subclass that clips in its own way, or an older Trainer without these, keeps doing so.
+        stock = [getattr(Trainer, name, None) for name in _CLIPPING_METHODS]
+        if all(stock) and stock == [getattr(type(trainer), name) for name in _CLIPPING_METHODS]:
+            names += _CLIPPING_METHODS
+        self._originals = {name: getattr(trainer, name) for name in names}
+        vars(trainer).update({name: getattr(self, name) for name in names})
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """Lets the Trainer make torch's AdamW, which has no state yet, and takes its groups."""
+        trainer, self._takes_clipping = self._trainer, None
+        if trainer.optimizer is not None:
+            return self._originals["create_optimizer"](*args, **kwargs)
+        arguments, trainer.args = trainer.args, copy.copy(trainer.args)
+        try:
+            if arguments.optim != OptimizerNames.ADAMW_TORCH_FUSED:
+                trainer.args.optim = OptimizerNames.ADAMW_TORCH
+            self._originals["create_optimizer"](*args, **kwargs)
+        finally:
+            trainer.args = arguments
+        stock: Any = trainer.optimizer
+        accepted = self.kind([torch.zeros((), device="cpu")]).defaults
+        keys = [key for key in _FROM_GROUPS if key in accepted and key not in self.options]
+        groups = [
+            {key: value for key, value in group.items() if key in keys or key not in stock.defaults}
+            for group in stock.param_groups
+        ]
+        keys += ["fused"] * ("fused" in inspect.signature(self.kind).parameters)
+        defaults = {key: stock.defaults[key] for key in keys if key in stock.defaults}
+        trainer.optimizer = self._optimizer = self.kind(groups, **defaults | self.options)
+        return trainer.optimizer
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        return None if self._clips(model) else self._originals["_clip_grad_norm"](model)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        if not self._clips(model):
+            return self._originals["_get_grad_norm"](model, grad_norm=grad_norm)
+        limit = self._trainer.args.max_grad_norm
+        self._optimizer.max_grad_norm = limit if limit and limit > 0 else math.inf
+        return None
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+        if self._takes_clipping and "loss" in logs:
+            norm, was_skipped = (
+                self._optimizer.grad_norm,
+                self._trainer.accelerator.optimizer_step_was_skipped,
+            )
+            logs["grad_norm"] = math.nan if norm is None or was_skipped else norm.item()
+        return self._originals["log"](logs, *args, **kwargs)
+
+    def _clips(self, model: Any) -> bool:
+        if self._takes_clipping is None:
+            self._takes_clipping = self._can_take_clipping(model)
+            if self._optimizer is not None:
+                self._optimizer.max_grad_norm = None
+        return self._takes_clipping and self._is_in_use()
+
+    def _is_in_use(self) -> bool:
+        outer = self._trainer.optimizer
+        return (
+            getattr(outer, "optimizer", None) is self._optimizer or unwrap(outer) is self._optimizer
+        )
+
+    def _can_take_clipping(self, model: Any) -> bool:
+        """Whether the step sees the gradients that the Trainer would clip, and no one else does."""
+        accelerator, callbacks = self._trainer.accelerator, self._trainer.callback_handler.callbacks
+        way = accelerator.distributed_type.name
+        is_whole = (
+            way == "NO" or way.startswith("MULTI_") or getattr(accelerator, "is_fsdp2", False)
+        )
+        if self._optimizer is None or not is_whole:  # DeepSpeed and FSDP1 have their own norms
+            return False
+        own = {p for group in self._optimizer.param_groups for p in group["params"]}
+        trained = {p for p in model.parameters() if p.requires_grad}
+        looks = TrainerCallback.on_pre_optimizer_step
+        return (
+            trained == {p for p in own if p.requires_grad}
+            and len(set(map(_sharding.is_sharded, trained))) == 1
+            and all(getattr(type(each), looks.__name__, looks) is looks for each in callbacks)
+        )
