@@ -103,7 +103,8 @@ class _Rebinder:
         return self._done.get(id(value), value)
 
     def _made_anew(self, value: Any) -> Any:
-        kind, rebound = type(value), self.rebound
+        kind: Any = type(value)
+        rebound = self.rebound
         if kind is MethodType:
             return MethodType(rebound(value.__func__), rebound(value.__self__))
         if kind is weakref.ref:

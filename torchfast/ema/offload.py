@@ -118,7 +118,7 @@ class Transfer:
         if backends.capturing(self.streams.device):
             # A capture cannot wait for an earlier event, and has synchronised when it began. But
             # its replays will write weights without asking, so no later update may overlap them.
-            self._may_overlap, self._being_read = False, {}
+            self._may_overlap, self._versions = False, []  # a captured write has not happened
         elif self._being_read:
             self.streams.wait_event(self._event)
             self._warn_of_early_writes()
