@@ -349,7 +349,7 @@ def test_a_failure_in_place_leaves_the_model_as_it_was(monkeypatch):
         if exact.keys() & set(model.modules()):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr("torchfast.fold.model.rewrite_", interrupt)
+    monkeypatch.setattr("torchfast.fold.folding.rewrite_", interrupt)
     with pytest.raises(KeyboardInterrupt):
         fuse_model(model, x, reparameterize=True, inplace=True)
     assert unchanged(model, before) and str(model) == text and torch.equal(model(x), expected)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common._contents import all_tensors
-from torchfast.fold import probe
+from torchfast.fold import probe, short_axes
 from torchfast.fold.affine import Affine
 from torchfast.fold.channels import (
     FOREIGN,
@@ -23,6 +23,7 @@ from torchfast.fold.channels import (
 )
 from torchfast.fold.plain import has_user_hooks, plain, stored, transposed_groups
 from torchfast.fold.record import Record, RecordedStep, Value
+from torchfast.fold.report import LEGACY_HINT
 from torchfast.ops import memory
 
 _SPLITS = {"split", "split_with_sizes", "slice", "select", "unbind"}
@@ -40,7 +41,8 @@ class Plan:
     """Says which layers absorb each BatchNorm, and what scale and shift each layer takes on.
 
     `banned` gives the reason for each module that must not change. With `extended`, a BatchNorm
-    also crosses averages and sums, and may cover only some of a layer's channels.
+    also crosses averages and sums, and may cover only some of a layer's channels. With
+    `legacy_keys`, a fold may rest on an axis of length 0 or 1.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Plan:
         names: dict[nn.Module, str],
         banned: dict[nn.Module, str],
         extended: bool = False,
+        legacy_keys: bool = False,
     ) -> None:
         self.norms: dict[nn.Module, probe.Norm] = {}
         self.into: dict[nn.Module, list[nn.Module]] = {}  # the layers that absorb each BatchNorm
@@ -58,7 +61,7 @@ class Plan:
         self.before: dict[nn.Module, Affine] = {}  # the scale and shift of its input
         self.altered: set[nn.Module] = set()  # modules whose own output is meant to change
         self._record, self._names, self._banned = record, names, banned
-        self._is_extended = extended
+        self._is_extended, self._trusts_short_axes = extended, legacy_keys
         self._removed: set[nn.Module] = set()  # BatchNorms that have become identities
         self._tied = _tied_modules(list(names))
 
@@ -249,6 +252,7 @@ class Plan:
                 if is_empty or (channel_of[seen[seen != FOREIGN]] != FOREIGN).any():
                     name, reader = self._names[layer], self._describe(step)
                     raise FoldRefusedError(f"the output of {name} has another reader: {reader}")
+            self._require_any_length(region, labels)
             shares[layer] = affine.pick(channel_of)
         if not any(map(is_sum, region.passed)):
             return shares
@@ -299,11 +303,16 @@ class Plan:
             if rows.numel() == 0 or (rows != rows[:, :1]).any():
                 raise FoldRefusedError(_OTHER_AXIS.format(self._names[layer]))
             targets[layer] = rows[:, 0]
+        self._require_any_length(region, labels)
         for layer, channels in targets.items():
             self.before[layer] = affine.pick(channels).then(self.before.get(layer))
         self.after.pop(norm, None)
         self._record_fold(norm, layers, region)
         self.altered.add(norm)
+
+    def _require_any_length(self, region: Region, labels: Callable[[Value], Tensor]) -> None:
+        if not self._trusts_short_axes and (doubt := short_axes.doubt_about(region, labels)):
+            raise FoldRefusedError(f"{doubt} ({LEGACY_HINT})")
 
     def _record_fold(self, norm: nn.Module, absorbers: list[nn.Module], region: Region) -> None:
         self.into[norm] = absorbers

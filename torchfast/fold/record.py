@@ -193,7 +193,7 @@ class Record(OperatorMode):
         returned = {self._memory(tensor) for tensor in tensors_in(output)}
         kept = (memory.first for memory in self._memories.values() if memory not in returned)
         if any(value and value.source and value.source.module for value in kept):
-            gc.collect()  # an unreachable reference cycle may be all that keeps the tensor alive
+            gc.collect(0)  # an unreachable reference cycle may be all that keeps the tensor alive
         for memory in self._memories.values():
             memory.escaped = True
 
@@ -299,6 +299,16 @@ class Record(OperatorMode):
             for value in step.outputs:
                 value.is_constant = not (written or is_random)
         return result
+
+    def operators_behind(self, result: Any) -> list[RecordedStep]:
+        """The steps that wrote to a tensor or led to `result`, in the order in which they ran."""
+        needed = set(map(self.value_of, tensors_in(result)))
+        steps = []
+        for step in reversed(self.steps):
+            if step.in_place or not needed.isdisjoint(step.outputs):
+                steps.append(step)
+                needed.update(step.inputs)
+        return steps[::-1]
 
     def _with_values(self, argument: Any) -> Any:
         if isinstance(argument, list | tuple):

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from torchfast.common import _text
 
+# Ends the reason for each fold or merge that earlier versions made, although it may be wrong.
+LEGACY_HINT = "legacy_keys=True does it regardless, to load a state that was saved with it"
+
 
 class Folded(NamedTuple):
     """The name of a folded BatchNorm, and the names of the layers that absorbed it."""
@@ -47,6 +50,8 @@ class FoldReport:
     unmerged: tuple[Skipped, ...] = ()
     further_merges: int = 0
     further_folds: int = 0
+    verified_on: tuple[str, ...] = ()  # the inputs on which the outputs were compared
+    changed_methods: tuple[Skipped, ...] = ()  # methods besides `forward` with other results
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as plain values that can be written as JSON."""
@@ -58,6 +63,8 @@ class FoldReport:
             "unmerged": [each._asdict() for each in self.unmerged],
             "further_merges": self.further_merges,
             "further_folds": self.further_folds,
+            "verified_on": list(self.verified_on),
+            "changed_methods": dict(self.changed_methods),
         }
 
     def __str__(self) -> str:
@@ -71,6 +78,10 @@ class FoldReport:
             sections.append(self._table_of_merges())
         if self.unmerged:
             sections.append(_text.table(("Block", "Why its branches stay"), self.unmerged))
+        if self.changed_methods:
+            sections.append(_text.table(("Method", "What has changed"), self.changed_methods))
+        if self.verified_on:
+            sections.append(f"Verified on {', and on '.join(self.verified_on)}.")
         if self.further_merges or self.further_folds:
             sections.append(
                 f"reparameterize=True would make up to {self.further_merges} merges of linear "

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from numbers import Real
 from typing import Any
@@ -28,7 +28,7 @@ def to_eval_mode(model: nn.Module) -> None:
         model.eval()
 
 
-def _run(model: nn.Module, example: Example) -> Any:
+def run_in_eval_mode(model: nn.Module, example: Example) -> Any:
     with state_restored(model), torch.no_grad():
         to_eval_mode(model)
         return example.map(Tensor.clone).run(model)
@@ -110,9 +110,20 @@ def _compare_with_same_decisions(
     Rounding can swap nearly equal scores. A ranking is reused only if its inputs agree.
     """
     with _Decisions(tolerance) as decisions:
-        expected = _run(original, example)
+        expected = run_in_eval_mode(original, example)
         decisions.is_repeating = True
-        return _compare(expected, _run(folded, example), tolerance)
+        return _compare(expected, run_in_eval_mode(folded, example), tolerance)
+
+
+def compare_models(
+    original: nn.Module, folded: nn.Module, example: Example, expected: Any, found: Any
+) -> tuple[float, bool]:
+    """The largest absolute difference of the models' results, and whether it is in tolerance."""
+    tolerance = _tolerance_for(folded)
+    if (plain := _compare(expected, found, tolerance))[1]:
+        return plain
+    tied = _compare_with_same_decisions(original, folded, example, tolerance)
+    return tied if tied[1] else plain
 
 
 def verify_example(
@@ -121,6 +132,7 @@ def verify_example(
     example: Example,
     expected: Any,
     unaltered: Collection[str],
+    is_only_rounding: Callable[[Example], bool],
 ) -> float:
     """Returns the largest absolute error, or raises if it exceeds the tolerance.
 
@@ -131,39 +143,37 @@ def verify_example(
         return [_outputs(model, example, unaltered) for model in (original, folded)]
 
     try:
-        found = _run(folded, example)
+        found = run_in_eval_mode(folded, example)
     except Exception as error:
         raise ValueError(
             f"the folded model fails with {error!r}. If it reads an attribute of a module that is "
             "gone, name that module in exclude=. Your model is unchanged."
         ) from error
-    if not _has_values(expected):  # such as a detector that has found nothing
+    if not has_values(expected):  # such as a detector that has found nothing
         before, after = layers()
         expected, found = (expected, before), (found, after)
-        if not _has_values(before):
+        if not has_values(before):
             raise ValueError("the run has no finite number to compare; give another example")
 
-    tolerance = _tolerance_for(folded)
-    difference, fits = _compare(expected, found, tolerance)
-    if fits:
+    difference, fits = compare_models(original, folded, example, expected, found)
+    if fits or is_only_rounding(example):
         return difference
-    if (tied := _compare_with_same_decisions(original, folded, example, tolerance))[1]:
-        return tied[0]
+    tolerance = _tolerance_for(folded)
     where = (
-        "every layer agrees, so code after them causes it. If that only ranks values that are "
-        "nearly equal, outside of torch, pass verify=False"
+        "every layer agrees, so code after them causes it. If that ranks values that are nearly "
+        "equal, outside of torch, fold the part of the model before it"
     )
     for (name, before), (other, after) in zip(*layers(), strict=False):
         if name != other or not _compare(before, after, tolerance)[1]:
             where = f"the first layer that differs is {name}. Name the cause in exclude="
             break
     raise ValueError(
-        f"folding changes an output by {difference:.3g}, more than {tolerance:.1e} of its size; "
+        f"folding changes an output by more than the limit, {tolerance:.1e} of its largest value; "
         f"{where}. Your model is unchanged."
     )
 
 
-def _has_values(result: Any) -> bool:
+def has_values(result: Any) -> bool:
     return any(tensor.to_dense().isfinite().any() for tensor in _numbers_in(result))
 
 
@@ -177,5 +187,5 @@ def _outputs(model: nn.Module, example: Example, names: Collection[str]) -> list
                         (name, [tensor.clone() for tensor in tensors_in(output)])
                     )
                 )
-        _run(model, example)
+        run_in_eval_mode(model, example)
     return outputs

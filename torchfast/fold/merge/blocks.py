@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torchfast.common._contents import public_attributes
 from torchfast.common._running import Example, leaves_in, state_restored
 from torchfast.fold import probe
 from torchfast.fold.affine import Weights
+from torchfast.fold.calls import python_calls_watched
 from torchfast.fold.merge.rewrite import MergedLayer, rewrite_block_
 from torchfast.fold.merge.search import Merge, Search
 from torchfast.fold.merge.tracing import UntraceableError
@@ -31,7 +32,9 @@ class Merger:
         norms: Mapping[nn.Module, probe.Norm],
         names: dict[nn.Module, str],
         banned: Mapping[nn.Module, str],
+        legacy_keys: bool,
     ) -> None:
+        self._legacy_keys = legacy_keys
         self._model, self._examples, self._record = model, examples, record
         self._norms, self._names, self._banned = norms, dict(names), banned
         self._untraceable: dict[nn.Module, str] = {}
@@ -68,7 +71,9 @@ class Merger:
                         f"might freeze {self._name_of(module)}.{self._assigned[module]}, "
                         "which is assigned while the model runs"
                     )
-            layers = rewrite_block_(block, inlined, calls, self._norms, self.exact, self._veto)
+            layers = rewrite_block_(
+                block, inlined, calls, self._norms, self.exact, self._veto, self._legacy_keys
+            )
         except UntraceableError as error:
             self._untraceable[block] = f"its forward {error}"
             return
@@ -132,20 +137,16 @@ class Merger:
             if (kind := repr((kinds, list(kwargs)))) not in calls[block]:
                 calls[block][kind] = Example(args, kwargs).map(Tensor.clone)
 
-        def note_assignment(module: nn.Module, name: str, value: Any) -> None:
-            self._assigned[module] = name
-            assign(module, name, value)
+        def note_assignment(frame: FrameType) -> None:
+            if frame.f_code is nn.Module.__setattr__.__code__:
+                self._assigned[frame.f_locals["self"]] = frame.f_locals["name"]
 
-        assign = nn.Module.__setattr__
         for example in self._examples:
-            with (
-                state_restored(self._model),  # which also removes the hooks
-                torch.no_grad(),
-                mock.patch.object(nn.Module, "__setattr__", note_assignment),
-            ):
+            with state_restored(self._model), torch.no_grad():  # which also removes the hooks
                 for block in blocks:
                     block.register_forward_pre_hook(keep, with_kwargs=True)
-                example.map(Tensor.clone).run(self._model)
+                with python_calls_watched(note_assignment):
+                    example.map(Tensor.clone).run(self._model)
         return {block: list(calls[block].values()) for block in blocks}
 
     def remove_unused_(self, record: Record) -> dict[nn.Module, str]:

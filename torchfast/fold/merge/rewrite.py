@@ -3,12 +3,13 @@
 import copy
 import operator
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
-from torchfast.common._running import Example, state_restored
+from torchfast.common._running import Example
 from torchfast.fold import probe
 from torchfast.fold.affine import Weights
 from torchfast.fold.merge import tracing
@@ -17,6 +18,7 @@ from torchfast.fold.merge.search import Merge, Search
 from torchfast.fold.merge.tracing import UntraceableError
 from torchfast.fold.plain import plain
 from torchfast.fold.record import Record, RecordedStep, Value
+from torchfast.fold.report import LEGACY_HINT
 from torchfast.fold.verify import same_results
 from torchfast.ops.fold import round_folded
 
@@ -37,11 +39,12 @@ def rewrite_block_(
     norms: Mapping[nn.Module, probe.Norm],
     exact: Mapping[nn.Module, Weights],
     veto: Callable[[Merge], str | None],
+    legacy_keys: bool,
 ) -> list[MergedLayer]:
     """Traces the forward of `block`, searches that graph for merges, and applies them.
 
     No existing tensor is written, so other users of the old layers are unaffected. After an
-    `UntraceableError` nothing has changed.
+    `UntraceableError` nothing has changed. `legacy_keys` accepts a graph that has lost a branch.
     """
     arguments = [tracing.arguments_of(block, call) for call in calls]
     paths = {repr((list(each), tracing.fixed_arguments(each))) for each in arguments}
@@ -50,11 +53,17 @@ def rewrite_block_(
     elif len(paths) > 1:
         raise UntraceableError("is called with different options")
     else:
-        graph = tracing.trace(block, inlined, arguments[0])
+        with nullcontext() if legacy_keys else tracing.export_branches_refused():
+            graph = tracing.trace(block, inlined, arguments[0])
 
     run = _GraphRun(block, graph, norms)
     for call, its_arguments in reversed(list(zip(calls, arguments, strict=True))):
         run.record_call(call, Example(tuple(its_arguments.values()), {}))
+        if not (run.has_the_same_operators or legacy_keys):
+            raise UntraceableError(
+                "runs other operators as a graph, as when it tests the type of an argument "
+                f"({LEGACY_HINT})"
+            )
     search = Search(run.record, norms, exact, lambda merge: veto(merge) or run.objection(merge))
     if not search.merges:
         by_chance = "they are linear only for the size, dtype or arguments of the example"
@@ -142,6 +151,22 @@ def _layer(convolution: Convolution, old_weights: list[Tensor]) -> nn.Module:
     return layer
 
 
+def _outline(steps: list[RecordedStep], barriers: Collection[RecordedStep]) -> list[Any]:
+    """Equal for two runs that apply the same operators to the same values."""
+    numbers: dict[Value, int] = {}
+
+    def number_of(value: Value) -> int:
+        while value.source and value.source in barriers:
+            value = value.source.inputs[0]
+        return numbers.setdefault(value, len(numbers))
+
+    return [
+        (step.module or step.name, [(number_of(v), v.shape) for v in (*step.inputs, *step.outputs)])
+        for step in steps
+        if step not in barriers
+    ]
+
+
 class _GraphRun(fx.Interpreter):
     """Runs a graph under a record, to learn which node made each step and each value."""
 
@@ -158,16 +183,21 @@ class _GraphRun(fx.Interpreter):
         self._values: dict[fx.Node, Value] = {}
         self._node_of: dict[Value, fx.Node] = {}
         self._static: set[fx.Node] = set()  # nodes whose results do not depend on the input
-        with state_restored(self.module), torch.no_grad():
-            call = call.map(Tensor.clone)
-            expected = call.run(self.module.forward)
-            written = list(tracing.arguments_of(self.module, call).values())
+        self._barriers: set[RecordedStep] = set()  # steps that the forward itself does not run
+        eager = Record(self.module, self._watched, original=None)
+        expected = eager.run(call, self._run_forward)
         try:
             found = self.record.run(inputs, self._run_and_release)
         except Exception as error:
             raise UntraceableError(f"fails as a graph, with {error!r}") from None
-        if not same_results(self.module, (expected, written), found):
+        if not same_results(self.module, expected, found):
             raise UntraceableError("computes something else as a graph")
+        outline = _outline(self.record.operators_behind(found), self._barriers)
+        self.has_the_same_operators = outline == _outline(eager.operators_behind(expected), ())
+
+    def _run_forward(self, *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
+        arguments = tracing.arguments_of(self.module, Example(args, kwargs))
+        return self.module.forward(*args, **kwargs), list(arguments.values())
 
     def _run_and_release(self, *args: Any) -> tuple[Any, list[Any]]:
         try:
@@ -180,6 +210,7 @@ class _GraphRun(fx.Interpreter):
         result = super().run_node(n)
         if len(self.record.steps) == before and self._is_identity_by_chance(n, result):
             result = torch.ops.aten.alias(result)  # this step stops any merge from crossing it
+            self._barriers.add(self.record.steps[-1])
         steps = self._steps[n] = self.record.steps[before:]
         inputs = n.all_input_nodes
         is_dtype = n.target is getattr and n.args[1] in ("dtype", "device")

@@ -11,8 +11,9 @@ import inspect
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Collection
-from types import CodeType
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from torch import Tensor, fx, nn
 
 from torchfast.common import _text
 from torchfast.common._running import Example, state_restored
+from torchfast.fold.calls import python_calls_watched
+from torchfast.fold.report import LEGACY_HINT
 
 _MAX_PATHS = 32
 _FIXED_TYPES = (type(None), bool, str)  # arguments that choose a path, and so cannot stay symbolic
@@ -38,6 +41,10 @@ IN_PLACE_METHODS: dict[Any, str] = {
     operator.ixor: "bitwise_xor_",
 }
 _PROXY_ATTRIBUTES = {"root", "attr", "node", "tracer", "keys"}
+# torch's functions that tell a forward whether it is being exported or compiled.
+_EXPORT_QUESTIONS = {
+    *("is_exporting", "is_in_onnx_export", "is_tracing", "is_compiling", "is_dynamo_compiling")
+}
 
 
 class UntraceableError(Exception):
@@ -82,6 +89,25 @@ def trace(module: nn.Module, inlined: Collection[nn.Module], arguments: dict[str
     if pending or len(graphs) != 1:
         raise UntraceableError("takes a path that depends on the values or sizes of its input")
     return graphs.popitem()[1]
+
+
+@contextmanager
+def export_branches_refused() -> Iterator[None]:
+    """Raises if the model asks whether it is being exported, since a trace keeps one answer."""
+    asked: list[str] = []
+
+    def is_torchs(frame: FrameType) -> bool:
+        return str(frame.f_globals.get("__name__")).startswith("torch.")
+
+    def note(frame: FrameType) -> None:
+        name, caller = frame.f_code.co_name, frame.f_back
+        if name in _EXPORT_QUESTIONS and is_torchs(frame) and caller and not is_torchs(caller):
+            asked.append(name)
+
+    with python_calls_watched(note):
+        yield
+    if asked:
+        raise UntraceableError(f"calls {asked[0]}(), whose answer a graph freezes ({LEGACY_HINT})")
 
 
 def is_identity(node: fx.Node, owner: nn.Module, example: Tensor) -> bool:
@@ -173,7 +199,7 @@ class _Tracer(fx.Tracer):
 
     def _is_a_result_kept(self) -> bool:
         if any(proxy() is not None for proxy in self._proxies):
-            gc.collect()  # an unreachable reference cycle may be all that keeps a proxy alive
+            gc.collect(0)  # an unreachable reference cycle may be all that keeps a proxy alive
         return any(proxy() is not None for proxy in self._proxies)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:

@@ -1,0 +1,151 @@
+"""One fold of one model in place: records its run, plans the folds, and applies them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+
+from torchfast.common._running import Example
+from torchfast.common._wrappers import named_modules, unwrap
+from torchfast.fold import exported, libraries, probe
+from torchfast.fold.merge.blocks import Merger
+from torchfast.fold.merge.search import Merge, Search
+from torchfast.fold.planner import Plan, is_norm
+from torchfast.fold.record import Record
+from torchfast.fold.report import Folded, FoldReport, Merged, Skipped
+from torchfast.fold.rewrite import Unfit, rewrite_
+from torchfast.fold.verify import to_eval_mode, verify_example
+
+
+class Request(NamedTuple):
+    """What to fold. `excluded` gives, by name, the reason for each module that must not change."""
+
+    examples: list[Example]
+    excluded: Mapping[str, str]
+    reparameterize: bool
+    legacy_keys: bool
+
+
+class Folding:
+    """Records `model`, to fold it in place. If it is a copy, `original` is its source."""
+
+    def __init__(self, model: Any, request: Request, original: Any = None) -> None:
+        to_eval_mode(model)
+        self._examples, excluded, self._reparameterize, self._legacy_keys = request
+        self.model, self._original = model, original
+        self.unfit: dict[str, str] = {}  # by name, why a module cannot store its folded weights
+        self._name_modules()
+        self._banned = {m: excluded[name] for m, name in self._names.items() if name in excluded}
+        self._norms = list(filter(is_norm, self._names))
+        self._merger: Merger | None = None
+        self._merged_into: dict[nn.Module, str] = {}
+        self._programs = [
+            module
+            for module in self._names
+            if self._reparameterize and isinstance(module, fx.GraphModule)
+            if module not in self._banned and exported.restore_modules_(module)
+        ]
+        self._expected = self._run()
+
+    def _name_modules(self) -> None:
+        self._names = {module: names[0] for module, names in named_modules(self.model).items()}
+
+    def _run(self) -> list[Any]:
+        self._watched = {m for m in self._names if isinstance(m, probe.LAYERS) or is_norm(m)}
+        self._record = Record(
+            unwrap(self.model), self._watched, self._original, self._reparameterize
+        )
+        return [self._record.run(example) for example in self._examples]
+
+    def _new_plan(self, extended: bool) -> Plan:
+        with torch.no_grad():
+            return Plan(self._record, self._names, self._banned, extended, self._legacy_keys)
+
+    def fold(self, expected: FoldReport | None = None, unfit: Mapping[str, str] = {}) -> FoldReport:
+        """Plans and applies the folds, planning again if a module cannot store its new weights.
+
+        For an in-place fold, `expected` and `unfit` are the results of the trial on a copy.
+        """
+        if self._reparameterize:
+            self._merge()
+        self._banned |= {m: unfit[name] for m, name in self._names.items() if name in unfit}
+        while True:
+            self._plan = self._new_plan(self._reparameterize)
+            report = self._report()
+            if expected and (expected.folded, expected.merged) != (report.folded, report.merged):
+                raise ValueError("the model runs differently from its copy; use inplace=False")
+            try:
+                rewrite_(self._plan, self._merger.exact if self._merger else {})
+                break
+            except Unfit as error:
+                reason = self._banned[error.module] = f"cannot take it: {error}"
+                self.unfit[self._names[error.module]] = reason
+        for program in self._programs:
+            exported.remove_identities_(program)
+        libraries.disarm_folding_methods_(
+            self.model,
+            {*self._plan.into, *self._plan.after, *self._plan.before, *self._merged_into},
+        )
+        return report
+
+    def _merge(self) -> None:
+        norms = self._new_plan(extended=False).norms
+        model = unwrap(self.model)
+        self._merger = Merger(
+            model, self._examples, self._record, norms, self._names, self._banned, self._legacy_keys
+        )
+        self._merger.merge_()
+        if self._merger.merged:
+            self._name_modules()
+            self._run()
+            self._merged_into = self._merger.remove_unused_(self._record)
+
+    def verify(self, original: nn.Module, is_only_rounding: Callable[[Example], bool]) -> float:
+        unaltered = self._watched & self._record.calls.keys() - self._plan.altered
+        if self._programs:  # the original does not call its layers as modules
+            unaltered = set()
+        names = {self._names[module] for module in unaltered} - {
+            *(each.name for each in self._merges())
+        }
+        pairs = zip(self._examples, self._expected, strict=True)
+        return max(
+            verify_example(original, self.model, *pair, names, is_only_rounding) for pair in pairs
+        )
+
+    def _merges(self) -> tuple[Merged, ...]:
+        """The merged layers, in the order of the model's modules."""
+        merged = self._merger.merged if self._merger else {}
+        return tuple(merged[module] for module in self._names if module in merged)
+
+    def _report(self) -> FoldReport:
+        names, plan = self._names, self._plan
+        into = {norm: tuple(names[module] for module in each) for norm, each in plan.into.items()}
+        into |= {module: (name,) for module, name in self._merged_into.items()}
+        folded = tuple(Folded(names[norm], into[norm]) for norm in self._norms if norm in into)
+        left = [norm for norm in self._norms if norm not in into]
+        report = FoldReport(folded, tuple(Skipped(names[m], plan.reasons[m]) for m in left), None)
+        if self._merger:
+            return replace(report, merged=self._merges(), unmerged=tuple(self._merger.unmerged))
+        return self._with_further_gains(report, left)
+
+    def _with_further_gains(self, report: FoldReport, left: list[nn.Module]) -> FoldReport:
+        """Adds to the report an estimate of what `reparameterize=True` would merge and fold."""
+
+        def veto(merge: Merge) -> str | None:
+            return "excluded" if any(step.module in self._banned for step in merge.steps) else None
+
+        merges = Search(self._record, self._plan.norms, {}, veto).merges
+        taken_out = {step.module for merge in merges for step in merge.steps}
+        sole_readers = (merge.output.readers for merge in merges if len(merge.output.readers) == 1)
+        taken_out.update(step.module for [step] in sole_readers if step.module in self._plan.norms)
+        if any(norm in self._plan.norms and norm not in taken_out for norm in left):
+            taken_out.update(self._new_plan(extended=True).into)
+        in_programs = {
+            part for m in self._names if isinstance(m, fx.GraphModule) for part in m.modules()
+        }
+        taken_out.update(norm for norm in left if norm in in_programs and type(norm) is nn.Module)
+        return replace(
+            report, further_merges=len(merges), further_folds=len(taken_out.intersection(left))
+        )

@@ -1,0 +1,91 @@
+"""Finds moves whose effect on the channels is hidden by an axis of length 0 or 1."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from torchfast.common._internals import named_arguments
+from torchfast.fold.channels import Region
+from torchfast.fold.record import RecordedStep, Value
+
+_RESHAPES = {"view", "_unsafe_view", "_reshape_alias"}
+_REDUCTIONS = {"mean", "sum", "amax", "amin", "max", "min"}
+
+
+def doubt_about(region: Region, labels: Callable[[Value], Tensor]) -> str | None:
+    """Why the channels might take another way through `region` if a short axis were longer."""
+    for step in region.passed:
+        if step.name == "cat" and _overlooks_an_input(step, region, labels):
+            return "a concat has an input that is empty in the example"
+        if step.name in _RESHAPES and _passes_for_a_transposition(step, labels):
+            return "a reshape keeps the channels apart only while an axis has length 1"
+    return None
+
+
+def _channel_axes(labels: Tensor) -> list[int]:
+    """The axes along which the labels differ."""
+    long = (axis for axis, length in enumerate(labels.shape) if length > 1)
+    return [axis for axis in long if (labels != labels.narrow(axis, 0, 1)).any()]
+
+
+def _overlooks_an_input(
+    step: RecordedStep, region: Region, labels: Callable[[Value], Tensor]
+) -> bool:
+    """Along the channels an empty input stays empty, since the next layer fixes their number."""
+    if not any(0 in value.shape and value not in region.values for value in step.inputs):
+        return False
+    result = step.outputs[0]
+    axis = named_arguments(*step.call).get("dim", 0) % len(result.shape)
+    return axis not in _channel_axes(labels(result))
+
+
+def _passes_for_a_transposition(step: RecordedStep, labels: Callable[[Value], Tensor]) -> bool:
+    """Whether an axis of length 1 leaves one side of the channels and arrives on the other."""
+    source, result = step.inputs[0], step.outputs[0]
+    if 1 not in source.shape:
+        return False
+    old, new = _channel_axes(labels(source)), _channel_axes(labels(result))
+    if not old or not new:
+        return False
+    old_sides = range(old[0]), range(old[-1] + 1, len(source.shape))
+    new_sides = range(new[0]), range(new[-1] + 1, len(result.shape))
+    requested = step.call[1][1]
+    for here, there in ((0, 1), (1, 0)):
+        can_grow = [a for a in old_sides[here] if source.shape[a] == 1 and _can_grow(source, a)]
+        is_inferred_there = any(requested[axis] == -1 for axis in new_sides[there])
+        leaves = len(new_sides[here]) < len(old_sides[here])
+        arrives = len(new_sides[there]) > len(old_sides[there]) or is_inferred_there
+        has_room_here = any(requested[axis] == -1 for axis in new_sides[here])
+        if can_grow and leaves and arrives and not has_room_here:
+            return True
+    return False
+
+
+def _can_grow(value: Value, axis: int) -> bool:
+    """False if a reduction or `unsqueeze` made the axis, so that no input can lengthen it."""
+    pending, seen = [(value, axis)], set()
+    while pending:
+        value, axis = place = pending.pop()
+        if place in seen or value.is_constant:
+            continue
+        seen.add(place)
+        step, rank = value.source, len(value.shape)
+        if step is None or not step.inputs:
+            return True
+        given = named_arguments(*step.call) if step.call else {}
+        if step.name == "unsqueeze":
+            if (added := given["dim"] % rank) != axis:
+                pending.append((step.inputs[0], axis - (added < axis)))
+        elif step.is_move or any(len(each.shape) != rank for each in step.inputs[:1]):
+            return True
+        elif axis not in _reduced_axes(step, given, rank):
+            pending += [(each, axis) for each in step.inputs if len(each.shape) == rank]
+    return False
+
+
+def _reduced_axes(step: RecordedStep, given: dict[str, object], rank: int) -> list[int]:
+    if "adaptive" in step.name and isinstance(size := given.get("output_size"), list):
+        return list(range(rank - len(size), rank))
+    axes = given.get("dim") if step.name in _REDUCTIONS else None
+    listed = [axes] if isinstance(axes, int) else axes
+    return [axis % rank for axis in listed] if isinstance(listed, list) else []

@@ -1,0 +1,119 @@
+"""Folds a copy of a model, verifies it, and leaves out the folds that fail on other inputs."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from torchfast.common._copying import copy_model, flatten_rnn_weights
+from torchfast.common._running import Example
+from torchfast.common._wrappers import unwrap
+from torchfast.fold.folding import Folding, Request
+from torchfast.fold.methods import changed_methods
+from torchfast.fold.report import LEGACY_HINT
+from torchfast.fold.variations import Variation, variation_of
+from torchfast.fold.verify import compare_models, run_in_eval_mode
+
+
+class Trial:
+    """A folded copy of `model`, which itself stays as it is."""
+
+    def __init__(self, model: nn.Module, request: Request) -> None:
+        self.original, self.request = unwrap(model), request
+        self.folding = Folding(_runnable_copy(model), request, original=model)
+        self.report = self.folding.fold()
+
+    def agrees_on(self, example: Example, expected: object) -> bool:
+        folded = self.folding.model
+        try:
+            found = run_in_eval_mode(folded, example)
+            fits = compare_models(self.original, folded, example, expected, found)[1]
+        except Exception:  # the original has accepted this input
+            return False
+        return fits or self.is_only_rounding(example)
+
+    def is_only_rounding(self, example: Example) -> bool:
+        """Whether the same folds of this float32 model are right when all is done in float64."""
+        if (wide := self._in_float64) is None:
+            return False
+        example = example.map(_widened)
+        try:
+            expected = run_in_eval_mode(wide.original, example)
+        except Exception:
+            return False
+        return wide.agrees_on(example, expected)
+
+    @cached_property
+    def _in_float64(self) -> "Trial | None":
+        dtypes = {p.dtype for p in self.original.parameters() if p.is_floating_point()}
+        if dtypes != {torch.float32}:  # in a narrower dtype, rounding is a fault to report
+            return None
+        examples = [example.map(_widened) for example in self.request.examples]
+        try:
+            model = _runnable_copy(self.original).double()
+            wide = Trial(model, self.request._replace(examples=examples))
+        except Exception:  # the model or its device insists on float32
+            return None
+        return wide if wide.changes() == self.changes() else None
+
+    def changes(self) -> list[tuple[str, ...]]:
+        """For each merge and each other fold, the modules whose exclusion prevents it."""
+        merges = [each.parts for each in self.report.merged]
+        merged = {part for parts in merges for part in parts}
+        return merges + [(each.name,) for each in self.report.folded if each.name not in merged]
+
+    def without(self, changes: list[tuple[str, ...]], reason: str) -> "Trial":
+        excluded = {name: reason for names in changes for name in names}
+        request = self.request._replace(excluded={**excluded, **self.request.excluded})
+        return Trial(self.original, request)
+
+
+def verified_trial(model: nn.Module, request: Request) -> Trial:
+    """Raises if the fold is wrong on the user's examples. Its report says what else was tried."""
+    trial = Trial(model, request)
+    error = trial.folding.verify(trial.original, trial.is_only_rounding)
+    count = len(request.examples)
+    tried = ["the example" if count == 1 else f"the {count} examples"]
+    is_varied = trial.changes() and not request.legacy_keys
+    if is_varied and (variation := variation_of(request.examples[0], trial.original)):
+        tried.append(variation.description)
+        while trial.changes() and not trial.agrees_on(variation.example, variation.expected):
+            trial = _without_first_wrong_change(trial, variation)
+            error = trial.folding.verify(trial.original, trial.is_only_rounding)
+    report = replace(trial.report, max_error=error, verified_on=tuple(tried))
+    if trial.changes():
+        methods = changed_methods(trial.original, trial.folding.model, request.examples[0], report)
+        report = replace(report, changed_methods=tuple(methods))
+    trial.report = report
+    return trial
+
+
+def _without_first_wrong_change(trial: Trial, variation: Variation) -> Trial:
+    changes = trial.changes()
+    reason = f"would be wrong for {variation.description} ({LEGACY_HINT})"
+
+    def is_wrong_with_first(count: int) -> bool:
+        partial = trial.without(changes[count:], reason)
+        return not partial.agrees_on(variation.example, variation.expected)
+
+    count = bisect_left(range(len(changes)), True, key=is_wrong_with_first)
+    # If the results differ without any of the changes, none of them can be vouched for.
+    smaller = trial.without([changes[count - 1]] if count else changes, reason)
+    if smaller.changes() == changes:
+        raise ValueError(
+            f"folding changes an output for {variation.description}. Name the cause in exclude=. "
+            "Your model is unchanged."
+        )
+    return smaller
+
+
+def _runnable_copy(model: nn.Module) -> nn.Module:
+    copied = copy_model(model)
+    flatten_rnn_weights(copied)
+    return copied
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.dtype == torch.float32 else tensor
