@@ -166,3 +166,33 @@ def test_the_models_own_mix_of_dtypes_is_kept():
     assert all(unchanged(ema.independent_copy(dtype=d), snapshot(model)) for d in (None, "model"))
     with pytest.raises(ValueError, match="floating-point dtype"):
         ema.independent_copy(dtype=torch.int8)
+
+
+WATCHED, CALLS = nn.Sequential(nn.Linear(2, 2)), 0
+
+
+def count_calls(module, args, output):
+    global CALLS
+    CALLS += len(WATCHED)
+
+
+def test_a_hook_keeps_its_globals_and_its_containers():
+    store, before = {"layer": WATCHED[0]}, CALLS
+    with WATCHED[0].register_forward_hook(count_calls):
+        pickle.dumps(ModelEMA(WATCHED).ema)
+        with WATCHED[0].register_forward_hook(lambda _, args, out: store.update(output=out)):
+            output = ModelEMA(WATCHED).ema(torch.ones(2))
+    assert store["output"] is output and before + 1 == CALLS
+
+
+def test_update_attr_leaves_a_patched_method_pointed_at_the_copy():
+    class Encoder(nn.Linear):
+        def encode(self, x):
+            return self(x)
+
+    model, x = Encoder(2, 2), torch.ones(2)
+    model.encode = Wrapper(model.encode)
+    ema, expected = ModelEMA(model), model(x)
+    perturb(model)
+    ema.update_attr(model)
+    assert torch.equal(ema.ema.encode(x), expected)

@@ -1,6 +1,8 @@
 import csv
+import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -393,3 +395,63 @@ def test_mfu_is_counted_again_when_weights_are_frozen():
     trainer.fit(Task(), data())
     per_sample = meter.latest.flops_per_second / meter.latest.samples_per_second
     assert per_sample == pytest.approx(2 * (32 + 2 * 8))
+
+
+def evaluate_by_hand(task, ema):
+    with ema.applied():
+        pass
+
+
+@pytest.mark.parametrize(
+    "touch",
+    [
+        lambda task, ema: task.load_state_dict(snapshot(task)),
+        lambda task, ema: task.double().float(),
+        evaluate_by_hand,
+    ],
+)
+def test_writing_a_buffers_own_values_after_validation_leaves_its_average(touch):
+    task, callbacks = Task(), [averaging(), averaging()]
+    task.on_train_epoch_end = lambda: touch(task, callbacks[0].ema)
+    for each, callback in zip((task, Task()), callbacks, strict=True):
+        trainer_with(callback).fit(each, data(), data())
+    assert unchanged(callbacks[0].ema.ema, snapshot(callbacks[1].ema.ema))
+
+
+def test_validation_code_finds_the_models_own_parameters_in_the_optimizer():
+    class Resetting(Task):
+        def on_validation_epoch_end(self):
+            [old] = self.trainer.optimizers
+            if not self.trainer.sanity_checking:
+                assert all("exp_avg" in old.state[p] for p in self.parameters())
+                self.trainer.optimizers = [torch.optim.Adam(old.param_groups[0]["params"], 0.01)]
+
+    task, plain = Resetting(), Resetting()
+    trainer_with(averaging()).fit(task, data(), data())
+    trainer_with().fit(plain, data(), data())
+    assert unchanged(task, snapshot(plain))
+
+
+def test_a_buffer_that_training_and_validation_both_change_needs_the_copy_policy():
+    class Counting(Task):
+        def on_train_batch_start(self, *args):
+            self.count += 1
+
+        def on_validation_epoch_end(self):
+            self.count *= 0.5
+
+    def count_with(*callbacks):
+        (task := Counting()).register_buffer("count", torch.zeros(()))
+        trainer_with(*callbacks).fit(task, data(), data())
+        return task.count
+
+    with pytest.warns(RuntimeWarning, match="policy={'count': 'copy'}"):
+        count_with(averaging())
+    assert count_with(EMACallback(policy={"count": "copy"})) == count_with()
+
+
+def test_a_callback_that_an_earlier_version_pickled_still_trains():
+    saved = Path(__file__).parents[1] / "saved" / "lightning-callback-1.pkl"
+    callback = pickle.loads(saved.read_bytes())
+    trainer_with(callback).fit(Task(), data(), data())
+    assert callback.ema.updates == 24

@@ -33,9 +33,11 @@ def rebind_(modules: Iterable[nn.Module], copies: Mapping[int, Any]) -> None:
         if type(value) not in _PLAIN_VALUES and name not in _TABLES
         if (callable(value) or (isinstance(value, dict | list | tuple) and len(value) > 0))
     ]
-    for _, _, value in attributes:
-        # An object behind a hook often collects its results, and must stay the same object.
-        rebinder.explore(value, may_open_object=callable(value))
+    for _, _, value in sorted(attributes, key=lambda each: not callable(each[2])):
+        if callable(value):
+            rebinder.explore(value)
+        else:
+            rebinder.explore_hooks(value)
     if rebinder.find_holders():
         for state, name, value in attributes:
             state[name] = rebinder.rebound(value)
@@ -70,13 +72,8 @@ class _Rebinder:
         self._to_rebind: set[int] = set()
         self._done: dict[int, Any] = {}
 
-    def explore(self, value: Any, may_open_object: bool, depth: int = _DEPTH) -> None:
-        if id(value) in self._seen or depth == 0:
-            return
-        self._seen[id(value)] = value
-        if issubclass(type(value), nn.Module | Tensor):
-            if self._copies.get(id(value), value) is not value:
-                self._done[id(value)] = self._copies[id(value)]
+    def explore(self, value: Any, may_open_object: bool = True, depth: int = _DEPTH) -> None:
+        if depth == 0 or not self._is_to_open(value):
             return
         parts = _parts(value)
         if parts is None and may_open_object and not issubclass(type(value), type | ModuleType):
@@ -85,6 +82,30 @@ class _Rebinder:
             if type(part) not in _PLAIN_VALUES:
                 self._holders[id(part)].append(id(value))
                 self.explore(part, may_open_object, depth - 1)
+
+    def explore_hooks(
+        self, value: Any, is_behind_function: bool = False, depth: int = _DEPTH
+    ) -> None:
+        """Leaves alone the objects, containers and globals in which a hook may collect results."""
+        is_mutable = issubclass(type(value), dict | list)
+        if depth == 0 or (is_mutable and is_behind_function) or not self._is_to_open(value):
+            return
+        for part in _parts(value, with_globals=False) or ():
+            if type(part) not in _PLAIN_VALUES:
+                self._holders[id(part)].append(id(value))
+                self.explore_hooks(
+                    part, is_behind_function or type(value) is FunctionType, depth - 1
+                )
+
+    def _is_to_open(self, value: Any) -> bool:
+        """False for what has been seen before, and for a module or tensor, whose copy is noted."""
+        if id(value) in self._seen:
+            return False
+        self._seen[id(value)] = value
+        is_part = issubclass(type(value), nn.Module | Tensor)
+        if is_part and self._copies.get(id(value), value) is not value:
+            self._done[id(value)] = self._copies[id(value)]
+        return not is_part
 
     def find_holders(self) -> bool:
         """Finds all that leads to the original. Returns whether anything does."""
@@ -151,13 +172,15 @@ class _Rebinder:
         return twin
 
 
-def _parts(value: Any) -> list[Any] | None:
+def _parts(value: Any, with_globals: bool = True) -> list[Any] | None:
     """What a callable or a container holds. None for any other object."""
     kind = type(value)
     if kind is FunctionType:
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         # Of a script's globals, only the model, its parts and their methods are followed.
-        used = [v for v in globals_used_by(value).values() if _is_part_or_method(v)]
+        used = [
+            v for v in globals_used_by(value).values() if with_globals and _is_part_or_method(v)
+        ]
         return [*_contents(value.__closure__ or ()), *defaults, *used, *vars(value).values()]
     if kind is MethodType:
         return [value.__func__, value.__self__]

@@ -28,7 +28,7 @@ class Training(NamedTuple):
     """Given by a callback, around whose block the training must go on as it would without it.
 
     Attributes:
-        optimizers: These work on the live weights meanwhile.
+        optimizers: Their `eval` and `train` work on the live weights meanwhile.
         receives_buffers: Whether DDP sends another rank's buffers before a forward pass.
         kept: Receives the names of the untrained tensors that the block wrote, which stay so.
     """
@@ -118,6 +118,7 @@ def _restore(
 ) -> None:
     """`lent` is empty if the average was not written whole."""
     lost: list[str] = []
+    mixed: list[str] = []  # changed by the training, and now by the evaluation too
     with training_form(model, edited_by_train):
         try:
             _sharding.reshard(model)
@@ -128,10 +129,20 @@ def _restore(
                 if (training or is_parameter) and _was_written(loan, lent[loan.name]):
                     is_trained = is_parameter and loan.slot.tensor.requires_grad
                     (training.kept if training and not is_trained else lost).append(loan.name)
+                    if training and not is_trained and differs(loan.live, lent[loan.name]):
+                        mixed.append(loan.name)
         finally:
             loans = [loan for loan in loans if not (training and loan.name in training.kept)]
             _move_back(loans)
             write_(model, list({id(loan.live): (loan.slot, loan.live) for loan in loans}.values()))
+    if mixed:
+        warnings.warn(
+            f"the evaluation changed {_text.some(mixed)}, which the training changes too. It began "
+            "from the EMA's average, and the training goes on from its result. To begin from the "
+            f"live value, pass policy={{{mixed[0]!r}: 'copy'}}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     if lost:
         warnings.warn(
             f"{_text.some(lost)} changed while the model held the EMA's average. The live weights "
@@ -148,13 +159,20 @@ def _was_written(loan: _Loan, lent: Tensor) -> bool:
     A conversion to another dtype or device is no write.
     """
     now = getattr(loan.slot.owner, loan.slot.table).get(loan.slot.key)
-    if now is None or (now.dtype, now.device) != (loan.memory.dtype, loan.memory.device):
-        return False
-    if now.shape != lent.shape:
+    if now is not None and now.dtype != loan.memory.dtype:
+        lent = narrow(lent, loan.memory.dtype).to(now.dtype)
+    return now is not None and differs(now, lent)
+
+
+def differs(tensor: Tensor, values: Tensor) -> bool:
+    """Whether `tensor` holds something else than it would after a copy from `values`."""
+    if tensor.shape != values.shape:
         return True
-    found = _sharding.local(now.detach())
-    expected = narrow(_sharding.local(_sharding.placed_like(now, lent)), found.dtype)
-    if not memory.is_plain(found) or torch.equal(found, expected := expected.to(found.device)):
+    found = _sharding.local(tensor.detach())
+    if not memory.is_plain(found):
+        return False
+    expected = narrow(_sharding.local(_sharding.placed_like(tensor, values)), found.dtype)
+    if torch.equal(found, expected := expected.to(found.device)):
         return False
     return bool(((found != expected) & ((found == found) | (expected == expected))).any())
 

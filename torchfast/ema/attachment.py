@@ -57,7 +57,10 @@ class Attachment:
         optimizers = list(dict.fromkeys(map(stepping_optimizer, optimizers)))
         self._rounds = Rounds(optimizers)
         self._due: list[Tensor | None] = []  # for an overridden `update`: whether it was skipped
-        self._has_seen_step = self._is_stepping = self._has_ended_round = False
+        self._is_stepping = False  # from `begin_step` until that step has ended
+        self._has_ended_round = False  # from `join_step` until `finish_step`
+        self._has_seen_step = False  # from any optimizer's step until `end_trainer_step`
+        self._has_trainer = False  # a trainer's step may go on after the update
         with ExitStack() as stack:
             for index, optimizer in enumerate(optimizers):
                 follower = _Follower(self, index, optimizer)
@@ -66,12 +69,12 @@ class Attachment:
                     stack.callback(optimizer._attached_emas.remove, follower)
                 else:
                     stack.callback(StepHooks(optimizer, follower).remove)
-            self.witnesses = Witnesses(engine.last_model, optimizers)
+            self.witnesses = Witnesses(engine.last_model, engine.rules, optimizers)
             stack.callback(self.witnesses.remove)
             self.remove = stack.pop_all().close
 
     def before_read(self) -> None:
-        self.witnesses.before_read(self._is_stepping or self._rounds.is_open)
+        self.witnesses.before_read(self._is_stepping or self._rounds.is_open or self._has_trainer)
 
     def begin_step(self) -> None:
         self.finish_step()
@@ -103,7 +106,7 @@ class Attachment:
 
     def end_trainer_step(self, has_stepped: bool) -> None:
         """Updates if some optimizers have stepped, or if the trainer has done so without them."""
-        has_seen_step, self._has_seen_step = self._has_seen_step, False
+        has_seen_step, self._has_seen_step, self._has_trainer = self._has_seen_step, False, True
         if self._rounds.is_open:
             self._update(self._rounds.end(), from_optimizer=False)
         elif has_stepped and not has_seen_step:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.ema import transfer
-from torchfast.ema.applying import Training
+from torchfast.ema.applying import Training, differs
 from torchfast.ema.attachment import can_follow
 from torchfast.ema.conform import take_shape_and_values
 from torchfast.ema.model_ema import ModelEMA
@@ -57,6 +57,22 @@ class DirectedEMA:
                     else:
                         with memory.writing(own.is_inference()):
                             own.copy_(narrow(values, own.dtype))
+
+    def settled_buffers(self) -> dict[str, Tensor]:
+        """Copies of the buffers that equal their average, as those that training leaves alone."""
+        live = self._engine.rules.followed(slots_of(self._model))
+        with self._engine.weights() as averages:
+            own = slots_of(averages[0])
+            return {
+                name: slot.tensor.detach().clone()
+                for name, slot in live.items()
+                if slot.table == "_buffers" and name in own
+                if not differs(slot.tensor, own[name].tensor)
+            }
+
+    def adopt_changed(self, before: Mapping[str, Tensor]) -> None:
+        now = slots_of(self._model)
+        self.adopt([n for n in before if n in now and differs(now[n].tensor, before[n])])
 
     def live_weights(self) -> dict[str, Tensor]:
         return transfer.live_weights(self._model, self._engine.rules, self._engine.forms.edited)

@@ -298,7 +298,8 @@ class ModelEMA:
             for name, value in public_attributes(source, include, exclude).items():
                 computed = isinstance(value, Tensor) and not value.is_leaf  # as by weight_norm
                 # The average stays in eval mode, and its methods must not be bound to the model.
-                if name not in ("training", "forward") and not computed:
+                is_method = callable(value) and callable(getattr(type(source), name, None))
+                if name not in ("training", "forward") and not (computed or is_method):
                     for average in self.emas:
                         setattr(average, name, value)
 

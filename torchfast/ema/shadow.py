@@ -26,6 +26,8 @@ def named(state: Mapping[str, Any], model: nn.Module, others: Mapping[str, Any])
         raise ValueError(
             f"the state has {len(shadows)} shadow_params, but the model has {len(every)} "
             f"parameters, of which {len(trainable)} are trainable"
+            + ". If this EMA was unpickled, load the state into one made from the model"
+            * (not trainable)
         )
     parameters = every if len(shadows) == len(every) else trainable
     by_id = dict(zip(map(id, parameters), shadows, strict=True))

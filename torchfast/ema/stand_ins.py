@@ -5,7 +5,8 @@ Frameworks call these during an evaluation.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -28,8 +29,23 @@ def evaluates_elsewhere(optimizer: Any) -> bool:
 
 @contextmanager
 def standing_in(optimizers: Iterable[Any], copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Makes `eval` and `train` work on the copies. All other code sees the model's parameters."""
+    every = _with_inner(filter(evaluates_elsewhere, optimizers))
+    with ExitStack() as stack:
+        for optimizer, name in product(every, ("eval", "train")):
+            if method := getattr(optimizer, name, None):
+                attributes = vars(optimizer)
+                if name in attributes:
+                    stack.callback(attributes.__setitem__, name, method)
+                else:
+                    stack.callback(attributes.pop, name, None)
+                attributes[name] = _with_copies(every, copies)(method)
+        yield
+
+
+@contextmanager
+def _with_copies(every: list[Any], copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """Gives the optimizers copies in place of their parameters, with the same state."""
-    every = _with_inner(optimizers)
     lists = {id(g["params"]): g["params"] for each in every for g in each.param_groups}.values()
     states = {
         id(state): state for each in every if (state := getattr(each, "state", None))

@@ -15,10 +15,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchfast.common import _sharding
+from torchfast.ema.rules import TensorRules
+from torchfast.ema.slots import slots_of
 from torchfast.ops import backends, memory
 from torchfast.ops.internals import version_of
 
-_ORDER_CHECKS = 3  # the number of updates after which the order of the optimizers is checked
+# The order of the optimizers is checked over this many updates: at first, and again whenever the
+# number of updates has doubled, since an optimizer may start late.
+_ORDER_CHECKS = 3
 
 
 class _Mark(NamedTuple):
@@ -39,11 +43,17 @@ class _Mark(NamedTuple):
 class _Witness:
     def __init__(self, name: str, parameter: Tensor, is_foreign: bool) -> None:
         self.name, self._parameter = name, parameter
-        self._passes = self._usual_passes = 0
+        self._passes = self._usual_passes = self._marks_compared = 0
         self._since: _Mark | None = None
         # A parameter of no attached optimizer is marked at the first backward pass and the update.
         self._marks: list[_Mark] = []
-        self._marks_to_take = 2 * _ORDER_CHECKS + 1 if is_foreign else 0
+        self._marks_to_take = 0
+        if is_foreign:
+            self.watch_order()
+
+    def watch_order(self) -> None:
+        if not self._marks_to_take:
+            self._marks, self._marks_to_take = [], 2 * _ORDER_CHECKS + 1
 
     def after_backward(self, _: Tensor) -> None:
         """In a steady run this copies nothing."""
@@ -69,7 +79,8 @@ class _Witness:
 
     def was_trained(self, is_update_due: bool) -> bool:
         """While an update is due, only more than the usual number of backward passes counts."""
-        if self._since is None or (is_update_due and self._passes <= max(self._usual_passes, 1)):
+        needed = max(self._usual_passes, 1) + is_update_due  # fewer are a part of an accumulation
+        if self._since is None or self._passes < needed:
             return False
         return self._since.differs_from(self._mark(), may_wait=True)
 
@@ -81,9 +92,10 @@ class _Witness:
             for before, at, after in zip(marks[::2], marks[1::2], marks[2::2], strict=False)
         )
 
-    @property
-    def has_marks_to_compare(self) -> bool:
-        return len(self._marks) > 2
+    def has_new_marks(self) -> bool:
+        """True once after a series of marks has grown."""
+        count, self._marks_compared = self._marks_compared, len(self._marks)
+        return count != len(self._marks) > 2
 
     def _take_mark(self) -> None:
         self._marks.append(self._mark())
@@ -101,9 +113,12 @@ class _Witness:
 class Witnesses:
     """Warns once if the model is trained without updates, or partly after each update."""
 
-    def __init__(self, model: nn.Module | None, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(
+        self, model: nn.Module | None, rules: TensorRules, optimizers: Sequence[Optimizer]
+    ) -> None:
         attached = {id(p) for each in optimizers for g in each.param_groups for p in g["params"]}
-        named = model.named_parameters() if model else ()
+        slots = rules.followed(slots_of(model)) if model else {}
+        named = [(n, slot.tensor) for n, slot in slots.items() if slot.table == "_parameters"]
         trained = [(n, p) for n, p in named if p.requires_grad and not nn.parameter.is_lazy(p)]
         self._all: list[_Witness] = []
         self._foreign: list[_Witness] = []
@@ -111,8 +126,8 @@ class Witnesses:
         self.remove = weakref.finalize(self, hooks.close)
         for is_foreign in (False, True):
             kind = [(n, p) for n, p in trained if (id(p) not in attached) == is_foreign]
-            kind = [(n, p) for n, p in kind if p.ndim < 2] or kind  # vectors have no idle rows
-            for name, parameter in dict(kind[:1] + kind[-1:]).items():
+            vectors = [(n, p) for n, p in kind if p.ndim < 2] or kind  # these have no idle rows
+            for name, parameter in dict(vectors[:1] + vectors[-1:] + kind[:1]).items():
                 self._all.append(witness := _Witness(name, parameter, is_foreign))
                 self._foreign += [witness] * is_foreign
                 hook = parameter.register_post_accumulate_grad_hook(witness.after_backward)
@@ -125,9 +140,12 @@ class Witnesses:
             self._foreign = []
         for witness in self._all:
             witness.after_update()
-        if self._foreign and self._updates <= _ORDER_CHECKS:
-            self._updates += any(witness.has_marks_to_compare for witness in self._foreign)
+        self._updates += 1
+        if [witness for witness in self._foreign if witness.has_new_marks()]:
             self._warn_of_order(may_wait=False)
+        if self._updates.bit_count() == 1:
+            for witness in self._foreign:
+                witness.watch_order()
 
     def forget(self) -> None:
         for witness in self._all:
@@ -135,8 +153,6 @@ class Witnesses:
 
     def before_read(self, is_update_due: bool) -> None:
         self._warn_of_order(may_wait=True)
-        if self._updates > _ORDER_CHECKS:
-            self._foreign = []
         trained = (each for each in self._all if each.was_trained(is_update_due))
         if not self._has_warned and (witness := next(trained, None)):
             self._warn(

@@ -108,7 +108,9 @@ class EMACallback(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._adopt_checkpoint(trainer, pl_module)
-        self._managed.apply_average(pl_module, trainer.optimizers)
+        wrappers = pl_module.optimizers() if trainer.optimizers else []
+        wrappers = wrappers if isinstance(wrappers, list) else [wrappers]
+        self._managed.apply_average(pl_module, [*trainer.optimizers, *wrappers])
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._managed.end_evaluation()

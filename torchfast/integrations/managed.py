@@ -13,8 +13,6 @@ from torchfast import ModelEMA
 from torchfast.common import _deepspeed, _files, _sharding
 from torchfast.common._wrappers import unwrap
 from torchfast.ema.directed import DirectedEMA
-from torchfast.ema.slots import slots_of
-from torchfast.ops.internals import version_of
 
 KIND, FORMAT = "EMA checkpoint", 1
 
@@ -22,16 +20,18 @@ KIND, FORMAT = "EMA checkpoint", 1
 class ManagedEMA:
     """Creates the EMA once the framework has placed the model, and follows the real steps."""
 
+    # These defaults also serve a callback that an earlier version has pickled.
+    _applied_for: Sequence[Any] = ()  # the optimizers that keep the live weights meanwhile
+    _optimizers: Sequence[Any] = ()
+    _buffers_after_evaluation: Mapping[str, Tensor] = {}
+    _receives_buffers = False
+
     def __init__(self, options: dict[str, Any]) -> None:
         inspect.signature(ModelEMA).bind(None, **options)  # a misspelt option fails before training
         self._options = options
         self.ema: ModelEMA | None = None
         self._model: nn.Module | None = None
         self._applied: ExitStack | None = None
-        self._applied_for: Sequence[Any] = ()  # the optimizers that have stand-ins meanwhile
-        self._optimizers: list[Any] = []
-        self._buffers_after_evaluation: dict[str, tuple[int, int]] = {}
-        self._receives_buffers = False
         self._deepspeed: Any = None
         self._deepspeed_steps = 0
         self.is_following = False
@@ -105,8 +105,7 @@ class ManagedEMA:
         """Takes the buffers that an evaluation's last hooks wrote after the average had left."""
         if self._buffers_after_evaluation and self._model is not None:
             before, self._buffers_after_evaluation = self._buffers_after_evaluation, {}
-            now = _buffer_versions(self._model)
-            self._directed.adopt([name for name in before if now.get(name) != before[name]])
+            self._directed.adopt_changed(before)
 
     def _warn_if_replaced(self, consequence: str) -> bool:
         """Whether the model was given other weights after training, as by `load_state_dict`."""
@@ -143,7 +142,7 @@ class ManagedEMA:
         held_average = self._applied is not None
         self.restore_live_weights()
         if held_average and self.is_following and self._model is not None:
-            self._buffers_after_evaluation = _buffer_versions(self._model)
+            self._buffers_after_evaluation = self._directed.settled_buffers()
 
     @contextmanager
     def holding(
@@ -185,14 +184,6 @@ def _samples(model: nn.Module) -> list[Tensor]:
     _sharding.reshard(model)
     flat = (_sharding.local(parameter.detach()).flatten() for parameter in model.parameters())
     return [values[:: len(values) // 64 + 1].to("cpu", copy=True) for values in flat]
-
-
-def _buffer_versions(model: nn.Module) -> dict[str, tuple[int, int]]:
-    return {
-        name: (id(slot.tensor), 0 if slot.tensor.is_inference() else version_of(slot.tensor))
-        for name, slot in slots_of(model).items()
-        if slot.table == "_buffers"
-    }
 
 
 def _same_values(now: Tensor, before: Tensor) -> bool:

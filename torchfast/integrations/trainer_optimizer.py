@@ -1,6 +1,5 @@
 """Makes the Trainer of transformers step with one of torchfast's optimizers."""
 
-import copy
 import inspect
 import math
 from typing import Any
@@ -81,13 +80,9 @@ class _OptimizerSwap:
         trainer, self._takes_clipping = self._trainer, None
         if trainer.optimizer is not None:
             return self._originals["create_optimizer"](*args, **kwargs)
-        arguments, trainer.args = trainer.args, copy.copy(trainer.args)
-        try:
-            if arguments.optim != OptimizerNames.ADAMW_TORCH_FUSED:
-                trainer.args.optim = OptimizerNames.ADAMW_TORCH
-            self._originals["create_optimizer"](*args, **kwargs)
-        finally:
-            trainer.args = arguments
+        if trainer.args.optim != OptimizerNames.ADAMW_TORCH_FUSED:
+            trainer.args.optim = OptimizerNames.ADAMW_TORCH  # it also chooses the backward pass
+        self._originals["create_optimizer"](*args, **kwargs)
         stock: Any = trainer.optimizer
         accepted = self.kind([torch.zeros((), device="cpu")]).defaults
         keys = [key for key in _FROM_GROUPS if key in accepted and key not in self.options]
@@ -143,9 +138,16 @@ class _OptimizerSwap:
             return False
         own = {p for group in self._optimizer.param_groups for p in group["params"]}
         trained = {p for p in model.parameters() if p.requires_grad}
-        looks = TrainerCallback.on_pre_optimizer_step
         return (
             trained == {p for p in own if p.requires_grad}
             and len(set(map(_sharding.is_sharded, trained))) == 1
-            and all(getattr(type(each), looks.__name__, looks) is looks for each in callbacks)
+            and not any(map(_may_read_gradients, callbacks))
         )
+
+
+def _may_read_gradients(callback: object) -> bool:
+    """Whether a user's code runs between the Trainer's clipping and its `zero_grad`."""
+    events = "on_pre_optimizer_step", "on_optimizer_step"
+    methods = filter(None, (getattr(type(callback), name, None) for name in events))
+    harmless = TrainerCallback.__module__, "torchfast.integrations.transformers"
+    return any(method.__module__ not in harmless for method in methods)

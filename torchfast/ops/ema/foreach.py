@@ -1,6 +1,7 @@
 """The EMA of many tensors in pure torch, in one pass and few calls."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from itertools import compress
 from operator import ne
@@ -65,8 +66,18 @@ class ForeachEma:
         """
         self._versions = list(map(version_of, self._averages))
         averages, sources = self._unguarded
+        has_lost_history = False
         for i in _not_finite(averages):
-            torch.where(averages[i].isnan(), sources[i], averages[i], out=averages[i])
+            is_lost = averages[i].isnan()
+            has_lost_history |= bool((is_lost & sources[i].isfinite()).any())
+            torch.where(is_lost, sources[i], averages[i], out=averages[i])
+        if has_lost_history:
+            warnings.warn(
+                "some of the model's values were NaN or infinite at an earlier update, so their "
+                "averages begin again from their present values; skip_nonfinite=True prevents that",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _classify(self, positions: list[int]) -> None:
         if not positions:
