@@ -455,3 +455,23 @@ def test_a_callback_that_an_earlier_version_pickled_still_trains():
     callback = pickle.loads(saved.read_bytes())
     trainer_with(callback).fit(Task(), data(), data())
     assert callback.ema.updates == 24
+
+
+def test_a_schedule_free_run_resumes_through_a_sanity_check(tmp_path):
+    class Switching(Task):
+        def configure_optimizers(self):
+            return pytest.importorskip("schedulefree").AdamWScheduleFree(self.parameters(), 0.05)
+
+        def on_validation_model_eval(self):
+            self.eval().optimizers().eval()
+
+        def on_validation_model_train(self):
+            self.train().optimizers().train()
+
+    trainer_with(averaging()).fit(whole := Switching(), data(), data())
+    (first := trainer_with(averaging(), max_epochs=1)).fit(Switching(), data(), data())
+    first.save_checkpoint(tmp_path / "last.ckpt")
+    trainer_with(averaging()).fit(
+        resumed := Switching(), data(), data(), ckpt_path=tmp_path / "last.ckpt"
+    )
+    torch.testing.assert_close(dict(resumed.named_parameters()), dict(whole.named_parameters()))

@@ -172,6 +172,8 @@ def test_a_step_on_tensors_without_values_makes_the_state_of_a_real_one(name, pl
         assert optimizer.grad_norm.device == weight.device
         return {k: (v.shape, v.dtype) for k, v in optimizer.state[weight].items()}
 
+    if place == "cuda" and not torch.backends.cuda.is_built():
+        pytest.skip("torch without CUDA cannot index a fake CUDA tensor")
     with torch.device("cpu") if place == "meta" else FakeTensorMode():
         found = shapes_of_the_state(place)
     assert found == shapes_of_the_state("cpu")

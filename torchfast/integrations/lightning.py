@@ -106,6 +106,9 @@ class EMACallback(Callback):
     ) -> None:
         self._managed.stop()
 
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._adopt_checkpoint(trainer, pl_module)  # the module's hooks must find the live weights
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._adopt_checkpoint(trainer, pl_module)
         wrappers = pl_module.optimizers() if trainer.optimizers else []

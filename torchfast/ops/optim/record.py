@@ -54,7 +54,7 @@ def new_record(device: torch.device) -> Tensor:
 
 def skip_flag(record: Tensor) -> Tensor:
     """A view of the float32 that is 1 if the step is skipped."""
-    return record.view(torch.float32).select(0, 2 * _FLAGS)
+    return record.view(torch.float32)[2 * _FLAGS]
 
 
 def host_can_read(tensor: Tensor) -> bool:
