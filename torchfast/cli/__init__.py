@@ -4,9 +4,16 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torchfast.cli import data, flops, graph, info, train
+from torchfast.cli import data, flops, fold, graph, info, train
 
-_COMMANDS = {"info": info, "flops": flops, "graph": graph, "data": data, "train": train}
+_COMMANDS = {
+    "info": info,
+    "flops": flops,
+    "fold": fold,
+    "graph": graph,
+    "data": data,
+    "train": train,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import fx, nn
 
 from torchfast.common._running import Example
 from torchfast.common._wrappers import named_modules, unwrap
-from torchfast.fold import exported, libraries, probe
+from torchfast.fold import computed_weights, exported, libraries, probe
+from torchfast.fold.merge import layer_scales
 from torchfast.fold.merge.blocks import Merger
+from torchfast.fold.merge.rewrite import Options, watched_by_search
 from torchfast.fold.merge.search import Merge, Search
-from torchfast.fold.planner import Plan, is_norm
+from torchfast.fold.planner import Plan, is_norm, norms_to_read
 from torchfast.fold.record import Record
 from torchfast.fold.report import Folded, FoldReport, Merged, Skipped
 from torchfast.fold.rewrite import Unfit, rewrite_
@@ -24,7 +26,7 @@ class Request(NamedTuple):
 
     examples: list[Example]
     excluded: Mapping[str, str]
-    reparameterize: bool
+    reparameterize: bool | Literal["all"]
     legacy_keys: bool
 
 
@@ -33,7 +35,10 @@ class Folding:
 
     def __init__(self, model: Any, request: Request, original: Any = None) -> None:
         to_eval_mode(model)
-        self._examples, excluded, self._reparameterize, self._legacy_keys = request
+        self._examples, excluded, reparameterize, self._legacy_keys = request
+        self._reparameterize, self._finds_all = bool(reparameterize), reparameterize == "all"
+        self._dropped = libraries.children_dropped_by_own_fold(unwrap(model), self._examples[0])
+        self._stored: dict[nn.Module, Merged] = {}
         self.model, self._original = model, original
         self.unfit: dict[str, str] = {}  # by name, why a module cannot store its folded weights
         self._name_modules()
@@ -87,20 +92,44 @@ class Folding:
         libraries.disarm_folding_methods_(
             self.model,
             {*self._plan.into, *self._plan.after, *self._plan.before, *self._merged_into},
+            self._dropped,
         )
         return report
 
     def _merge(self) -> None:
-        norms = self._new_plan(extended=False).norms
-        model = unwrap(self.model)
-        self._merger = Merger(
-            model, self._examples, self._record, norms, self._names, self._banned, self._legacy_keys
+        norms, record = self._new_plan(extended=False).norms, self._record
+        if self._finds_all:
+            self._note_stored(layer_scales.fold_(record, self._names, self._banned))
+            norms = norms_to_read(self._record) | norms
+            record = self._record_for_all(norms)
+        options = Options(self._finds_all, self._legacy_keys)
+        merger = self._merger = Merger(
+            unwrap(self.model), self._examples, record, norms, self._names, self._banned, options
         )
-        self._merger.merge_()
-        if self._merger.merged:
+        merger.merge_()
+        if merger.merged:
             self._name_modules()
             self._run()
-            self._merged_into = self._merger.remove_unused_(self._record)
+            self._merged_into = merger.remove_unused_(self._record)
+        if not self._finds_all:
+            left = norms_to_read(self._record) | norms
+            merger.add_what_only_all_merges(self._record_for_all(left), left)
+        else:
+            self._note_stored(computed_weights.store_(self._record, self._names, self._banned))
+
+    def _note_stored(self, rows: dict[nn.Module, Merged]) -> None:
+        """Records the model again if layers have been given new weights."""
+        if rows:
+            self._stored |= rows
+            self._name_modules()
+            self._run()
+
+    def _record_for_all(self, norms: Mapping[nn.Module, probe.Norm]) -> Record:
+        model = unwrap(self.model)
+        record = Record(model, watched_by_search(model, norms, True), None, follow_modules=True)
+        for example in self._examples:
+            record.run(example)
+        return record
 
     def verify(self, original: nn.Module, is_only_rounding: Callable[[Example], bool]) -> float:
         unaltered = self._watched & self._record.calls.keys() - self._plan.altered
@@ -116,7 +145,7 @@ class Folding:
 
     def _merges(self) -> tuple[Merged, ...]:
         """The merged layers, in the order of the model's modules."""
-        merged = self._merger.merged if self._merger else {}
+        merged = self._stored | (self._merger.merged if self._merger else {})
         return tuple(merged[module] for module in self._names if module in merged)
 
     def _report(self) -> FoldReport:

@@ -6,26 +6,33 @@ from collections.abc import Collection
 
 from torch import fx, nn
 
+from torchfast.common._copying import copy_model
+from torchfast.common._running import Example, state_restored, tensors_in
+from torchfast.common._wrappers import unwrap
 from torchfast.fold.merge.tracing import bind
+from torchfast.fold.verify import run_in_eval_mode, same_results
 
 # The names under which timm, ultralytics and RepVGG's descendants offer folds of their own.
 _FOLDING_METHODS = ("fuse", "reparameterize", "switch_to_deploy")
 
 
-def disarm_folding_methods_(model: nn.Module, changed: Collection[nn.Module]) -> None:
+def disarm_folding_methods_(
+    model: nn.Module, changed: Collection[nn.Module], dropped: Collection[str]
+) -> None:
     """Turns a library's own folding methods into no-ops on modules that contain a `changed` one.
 
     Most of these methods assume that a conv before a BatchNorm has no bias, which no longer holds.
+    The model's own method still removes the `dropped` submodules.
     """
     kinds = {type(module) for module in model.modules()}
     methods = {kind: [name for name in _FOLDING_METHODS if hasattr(kind, name)] for kind in kinds}
     for module in model.modules() if any(methods.values()) else ():
         if methods[type(module)] and any(part in changed for part in module.modules()):
             for name in methods[type(module)]:
-                _disarm(module, name)
+                _disarm(module, name, dropped if module is unwrap(model) and name == "fuse" else ())
 
 
-def _disarm(module: nn.Module, name: str) -> None:
+def _disarm(module: nn.Module, name: str, dropped: Collection[str]) -> None:
     if not inspect.ismethod(method := getattr(module, name)):
         return
     parameters = inspect.signature(method).parameters.values()
@@ -34,8 +41,54 @@ def _disarm(module: nn.Module, name: str) -> None:
         owner = code.placeholder("module_")
         for each in parameters:
             code.placeholder(each.name, default_value=each.default)
+        for parent, _, key in (path.rpartition(".") for path in dropped):
+            holder = code.call_method("get_submodule", (owner, parent))
+            code.call_method("add_module", (holder, key, None))
         code.output(owner)
         setattr(module, name, bind(code, module))
+
+
+def children_dropped_by_own_fold(model: nn.Module, example: Example) -> list[str]:
+    """The submodules that the model's `fuse` sets to None, such as a head for training only.
+
+    The method is run on a copy. A child that it has folded into another is still needed here, so
+    the result is empty unless the unfolded model keeps its first output without these submodules.
+    """
+    if not inspect.isfunction(method := getattr(type(model), "fuse", None)):
+        return []
+    quiet = {"verbose": False} if "verbose" in inspect.signature(method).parameters else {}
+    copied = copy_model(model)
+    before = [path for path, _ in copied.named_modules()]
+    try:
+        method(copied, **quiet)
+    except Exception:  # it needs arguments, or is no fold
+        return []
+    parents = dict(copied.named_modules())
+    places = ((path, *path.rpartition(".")[::2]) for path in before[1:])
+    dropped = [
+        path
+        for path, parent, key in places
+        if parent in parents and getattr(parents[parent], key, False) is None
+    ]
+    return dropped if dropped and _runs_without(model, dropped, example) else []
+
+
+def _runs_without(model: nn.Module, dropped: list[str], example: Example) -> bool:
+    expected = next(tensors_in(run_in_eval_mode(model, example)), None)
+    with state_restored(model):
+        for parent, _, key in (path.rpartition(".") for path in dropped):
+            model.get_submodule(parent).add_module(key, None)
+        try:
+            found = next(tensors_in(run_in_eval_mode(model, example)), None)
+        except Exception:
+            return False
+    return same_results(model, expected, found)
+
+
+def advice_on_merging(block: nn.Module) -> str | None:
+    if type(block).__module__.startswith("peft."):
+        return "it is an adapter of peft; call the model's merge_and_unload() before folding"
+    return None
 
 
 def warn_of_save_pretrained(model: nn.Module) -> None:

@@ -4,7 +4,7 @@ import gc
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import fx, nn
@@ -30,7 +30,7 @@ def fuse_model(
     verify: bool = True,
     exclude: Iterable[str | nn.Module] = (),
     more_examples: Iterable[tuple[Any, Mapping[str, Any] | None]] = (),
-    reparameterize: bool = False,
+    reparameterize: bool | Literal["all"] = False,
     legacy_keys: bool = False,
 ) -> tuple[Model, FoldReport]:
     """Folds every BatchNorm that a run of `model(*args, **kwargs)` shows to be foldable.
@@ -50,6 +50,7 @@ def fuse_model(
         more_examples: Further `(args, kwargs)` pairs, which cover further code paths.
         reparameterize: Also merge linear branches into one layer, and fold BatchNorms across sums,
             averages and splits. This changes the keys of the folded model's `state_dict`.
+            "all" also merges through padding and products, and may merge more in any version.
         legacy_keys: Also make the folds that may be right for the example alone, as earlier
             versions did. Use it only to load a `state_dict` that has them.
 

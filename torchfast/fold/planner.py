@@ -37,6 +37,17 @@ def is_norm(module: nn.Module) -> bool:
     return all(isinstance(state.get(name), Tensor) for name in ("running_mean", "running_var"))
 
 
+def norms_to_read(record: Record) -> dict[nn.Module, probe.Norm]:
+    """The BatchNorms whose effect is known. A merge only reads them, so others may do so too."""
+    found = {}
+    for module, calls in record.calls.items():
+        is_simple = all(len(call.inputs) == len(call.outputs) == 1 for call in calls)
+        is_frozen = probe.is_exactly(module, probe.NORMS) and not module.training
+        if is_simple and is_frozen and stored(module, "running_mean")[0] is not None:
+            found[module] = probe.Norm(vars(module)["eps"])
+    return found
+
+
 class Plan:
     """Says which layers absorb each BatchNorm, and what scale and shift each layer takes on.
 

@@ -75,9 +75,13 @@ def _compare(expected: Any, found: Any, tolerance: float) -> tuple[float, bool]:
     return largest, fits
 
 
+def compare_results(model: nn.Module, expected: Any, found: Any) -> tuple[float, bool]:
+    """The largest absolute difference, and whether the model's dtypes allow that much."""
+    return _compare(expected, found, _tolerance_for(model))
+
+
 def same_results(model: nn.Module, expected: Any, found: Any) -> bool:
-    """Whether two results agree within the tolerance that the model's dtypes allow."""
-    return _compare(expected, found, _tolerance_for(model))[1]
+    return compare_results(model, expected, found)[1]
 
 
 class _Decisions(OperatorMode):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from torchfast.common._contents import public_attributes
 from torchfast.common._running import Example, leaves_in, state_restored
-from torchfast.fold import probe
+from torchfast.fold import libraries, probe
 from torchfast.fold.affine import Weights
 from torchfast.fold.calls import python_calls_watched
-from torchfast.fold.merge.rewrite import MergedLayer, rewrite_block_
+from torchfast.fold.merge.rewrite import MergedLayer, Options, rewrite_block_
 from torchfast.fold.merge.search import Merge, Search
 from torchfast.fold.merge.tracing import UntraceableError
 from torchfast.fold.plain import become, has_user_hooks
@@ -32,9 +32,9 @@ class Merger:
         norms: Mapping[nn.Module, probe.Norm],
         names: dict[nn.Module, str],
         banned: Mapping[nn.Module, str],
-        legacy_keys: bool,
+        options: Options,
     ) -> None:
-        self._legacy_keys = legacy_keys
+        self._options = options
         self._model, self._examples, self._record = model, examples, record
         self._norms, self._names, self._banned = norms, dict(names), banned
         self._untraceable: dict[nn.Module, str] = {}
@@ -48,7 +48,9 @@ class Merger:
         """Applies the merges. If a block cannot be rewritten, its submodules are searched again."""
         done: set[tuple[nn.Module, frozenset[nn.Module]]] = set()
         while True:
-            search = Search(self._record, self._norms, {}, self._veto_with_blocks)
+            search = Search(
+                self._record, self._norms, {}, self._veto_with_blocks, self._options.finds_all
+            )
             blocks = [each for each in _blocks_of(search.merges) if each not in done]
             if not blocks:
                 break
@@ -56,10 +58,26 @@ class Merger:
             for block, inlined in blocks:
                 done.add((block, inlined))
                 self._rewrite(block, inlined, calls[block])
-        refusals = (
-            (self._name_of(_scope_of(merge)[-1].module), why) for merge, why in search.refused
+        self.unmerged = self._as_rows(search.refused)
+
+    def add_what_only_all_merges(
+        self, record: Record, norms: Mapping[nn.Module, probe.Norm]
+    ) -> None:
+        """Adds to `unmerged` the further blocks that a record of the merged model shows."""
+        search = Search(record, norms, {}, self._veto, finds_all=True)
+        only_all = [
+            (m, 'only reparameterize="all" merges them') for m in search.merges if len(m.layers) > 1
+        ]
+        named = {name for name, _ in self.unmerged}
+        rows = self._as_rows([*only_all, *search.refused])
+        self.unmerged += [row for row in rows if row.name not in named]
+
+    def _as_rows(self, refusals: list[tuple[Merge, str]]) -> list[Skipped]:
+        blocks = ((_scope_of(merge)[-1].module, reason) for merge, reason in refusals)
+        rows = (
+            Skipped(self._name_of(b), libraries.advice_on_merging(b) or why) for b, why in blocks
         )
-        self.unmerged = [Skipped(*each) for each in dict.fromkeys(refusals)]
+        return list(dict.fromkeys(rows))
 
     def _rewrite(
         self, block: nn.Module, inlined: frozenset[nn.Module], calls: list[Example]
@@ -72,7 +90,7 @@ class Merger:
                         "which is assigned while the model runs"
                     )
             layers = rewrite_block_(
-                block, inlined, calls, self._norms, self.exact, self._veto, self._legacy_keys
+                block, inlined, calls, self._norms, self.exact, self._veto, self._options
             )
         except UntraceableError as error:
             self._untraceable[block] = f"its forward {error}"
@@ -186,14 +204,14 @@ def _empty(module: nn.Module, keep: Collection[nn.Module]) -> None:
 
 def _scope_of(merge: Merge) -> tuple[ModuleCall, ...]:
     """The calls that all steps of the merge lie in, the outermost first."""
-    levels = zip(*(step.scope for step in merge.steps), strict=False)
+    levels = zip(*(step.scope for step in merge.all_steps), strict=False)
     return tuple(level[0] for level in levels if len(set(level)) == 1)
 
 
 def _block_of(merge: Merge) -> tuple[nn.Module, set[nn.Module]]:
     """The merge's block, and the submodules whose forwards compute its steps or its constants."""
     scope = _scope_of(merge)
-    steps = [*merge.steps]
+    steps = [*merge.all_steps]
     for step in steps:  # the loop appends to this list
         steps += [value.source for value in step.inputs if value.is_constant and value.source]
     inside = [step.scope[len(scope) :] for step in steps if step.scope[: len(scope)] == scope]

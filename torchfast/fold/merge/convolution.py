@@ -20,6 +20,16 @@ class Axis(NamedTuple):
     stride: int = 1
     padding: int = 0
     dilation: int = 1
+    overhang: int = 0  # how much more is padded at the end than `padding`, which is at the start
+
+    @property
+    def end_padding(self) -> int:
+        return self.padding + self.overhang
+
+    @property
+    def growth(self) -> int:
+        """How much longer the output is than the input, at a stride of 1."""
+        return self.padding + self.end_padding - self.reach
 
     @property
     def reach(self) -> int:
@@ -32,8 +42,8 @@ class Axis(NamedTuple):
         return self.dilation if self.size > 1 else 0
 
     @classmethod
-    def spanning(cls, reach: int, spacing: int, stride: int, padding: int) -> "Axis":
-        return cls(reach // (spacing or 1) + 1, stride, padding, spacing or 1)
+    def spanning(cls, reach: int, spacing: int, stride: int, padding: int, overhang: int) -> "Axis":
+        return cls(reach // (spacing or 1) + 1, stride, padding, spacing or 1, overhang)
 
 
 class Geometry(NamedTuple):
@@ -52,11 +62,11 @@ class Geometry(NamedTuple):
 
     @property
     def is_padded(self) -> bool:
-        return any(axis.padding for axis in self.axes)
+        return any(axis.padding or axis.overhang for axis in self.axes)
 
     @property
     def is_pointwise(self) -> bool:
-        return all(axis[:3] == (1, 1, 0) for axis in self.axes)
+        return all(axis[:3] == (1, 1, 0) and not axis.overhang for axis in self.axes)
 
     @property
     def is_per_channel(self) -> bool:
@@ -81,6 +91,7 @@ class Geometry(NamedTuple):
                 math.gcd(a.spacing, b.spacing * a.stride),
                 a.stride * b.stride,
                 a.padding + b.padding * a.stride,
+                a.overhang + b.overhang * a.stride,
             )
             for a, b in zip(self.axes, second.axes, strict=True)
         )
@@ -94,6 +105,10 @@ class Geometry(NamedTuple):
             (second if second.is_padded else self).padding_mode,
         )
 
+    def behind(self, padding: "Geometry") -> "Geometry":
+        """This pointwise geometry, applied to an input with that padding."""
+        return self._replace(axes=padding.axes, padding_mode=padding.padding_mode)
+
     def _commutes_with_padding_of(self, second: "Geometry") -> bool:
         """Whether padding the input gives the same as padding the output."""
         if second.padding_mode != "zeros":
@@ -101,7 +116,7 @@ class Geometry(NamedTuple):
         if self.has_bias or (self.is_padded and self.padding_mode != "zeros"):
             return False
         pairs = zip(self.axes, second.axes, strict=True)
-        return all(a.size == a.stride == 1 for a, b in pairs if b.padding)
+        return all(a.size == a.stride == 1 for a, b in pairs if b.padding or b.overhang)
 
     def plus(self, other: "Geometry") -> "Geometry | str":
         """The geometry of `self(x) + other(x)`."""
@@ -111,11 +126,13 @@ class Geometry(NamedTuple):
             return f"one branch pads with {self.padding_mode}, another with {other.padding_mode}"
         axes = []
         for a, b in zip(self.axes, other.axes, strict=True):
-            if a.stride != b.stride or a.reach - 2 * a.padding != b.reach - 2 * b.padding:
+            if a.stride != b.stride or a.growth != b.growth:
                 return "the kernels of the branches have different centres or strides"
             spacing = math.gcd(a.spacing, b.spacing, a.padding - b.padding)
-            padding = max(a.padding, b.padding)
-            axes.append(Axis.spanning(max(a.reach, b.reach), spacing, a.stride, padding))
+            start, end = max(a.padding, b.padding), max(a.end_padding, b.end_padding)
+            axes.append(
+                Axis.spanning(start + end - a.growth, spacing, a.stride, start, end - start)
+            )
         return self._replace(
             axes=tuple(axes),
             groups=math.gcd(self.groups, other.groups),

@@ -13,7 +13,7 @@ from torchfast.common._running import Example
 from torchfast.fold import probe
 from torchfast.fold.affine import Weights
 from torchfast.fold.merge import tracing
-from torchfast.fold.merge.convolution import Convolution
+from torchfast.fold.merge.convolution import Convolution, Geometry
 from torchfast.fold.merge.search import Merge, Search
 from torchfast.fold.merge.tracing import UntraceableError
 from torchfast.fold.plain import plain
@@ -21,6 +21,20 @@ from torchfast.fold.record import Record, RecordedStep, Value
 from torchfast.fold.report import LEGACY_HINT
 from torchfast.fold.verify import same_results
 from torchfast.ops.fold import round_folded
+
+
+class Options(NamedTuple):
+    finds_all: bool  # for `reparameterize="all"`
+    legacy_keys: bool  # accepts a graph that may have lost a branch
+
+
+def watched_by_search(
+    model: nn.Module, norms: Collection[nn.Module], finds_all: bool
+) -> set[nn.Module]:
+    """The modules whose calls are single steps. `finds_all` looks into a layer's own forward."""
+    layers = (module for module in model.modules() if isinstance(module, probe.LAYERS))
+    whole = {layer for layer in layers if not finds_all or probe.has_torchs_forward(layer)}
+    return whole | {module for module in model.modules() if module in norms}
 
 
 class MergedLayer(NamedTuple):
@@ -39,12 +53,12 @@ def rewrite_block_(
     norms: Mapping[nn.Module, probe.Norm],
     exact: Mapping[nn.Module, Weights],
     veto: Callable[[Merge], str | None],
-    legacy_keys: bool,
+    options: Options,
 ) -> list[MergedLayer]:
     """Traces the forward of `block`, searches that graph for merges, and applies them.
 
     No existing tensor is written, so other users of the old layers are unaffected. After an
-    `UntraceableError` nothing has changed. `legacy_keys` accepts a graph that has lost a branch.
+    `UntraceableError` nothing has changed.
     """
     arguments = [tracing.arguments_of(block, call) for call in calls]
     paths = {repr((list(each), tracing.fixed_arguments(each))) for each in arguments}
@@ -53,18 +67,24 @@ def rewrite_block_(
     elif len(paths) > 1:
         raise UntraceableError("is called with different options")
     else:
-        with nullcontext() if legacy_keys else tracing.export_branches_refused():
-            graph = tracing.trace(block, inlined, arguments[0])
+        with nullcontext() if options.legacy_keys else tracing.export_branches_refused():
+            graph = tracing.trace(block, inlined, arguments[0], options.finds_all)
 
-    run = _GraphRun(block, graph, norms)
+    run = _GraphRun(block, graph, watched_by_search(block, norms, options.finds_all) - {block})
     for call, its_arguments in reversed(list(zip(calls, arguments, strict=True))):
         run.record_call(call, Example(tuple(its_arguments.values()), {}))
-        if not (run.has_the_same_operators or legacy_keys):
+        if not (run.has_the_same_operators or options.legacy_keys):
             raise UntraceableError(
                 "runs other operators as a graph, as when it tests the type of an argument "
                 f"({LEGACY_HINT})"
             )
-    search = Search(run.record, norms, exact, lambda merge: veto(merge) or run.objection(merge))
+    search = Search(
+        run.record,
+        norms,
+        exact,
+        lambda merge: veto(merge) or run.objection(merge),
+        options.finds_all,
+    )
     if not search.merges:
         by_chance = "they are linear only for the size, dtype or arguments of the example"
         reason = search.refused[0][1] if search.refused else by_chance
@@ -109,8 +129,8 @@ def _free_path(block: nn.Module, merge: Merge, taken: Collection[str]) -> str:
 def _merged_layer(merge: Merge, constants: list[tuple[nn.Module, str]]) -> MergedLayer:
     modules = list(dict.fromkeys(step.module for step in merge.steps if step.module))
     examples = [
-        plain(step.module).weight if step.module else _stored_tensor(step.inputs[1])
-        for step in merge.layers
+        plain(step.module).weight if step.module else _stored_tensor(linear.weight)
+        for step, linear in merge.layers.items()
     ]
     with torch.no_grad():
         convolution = merge.convolution()
@@ -119,9 +139,23 @@ def _merged_layer(merge: Merge, constants: list[tuple[nn.Module, str]]) -> Merge
     return MergedLayer(layer, weights, modules, constants, merge.macs_before, merge.macs_after)
 
 
-def _stored_tensor(constant: Value) -> Any:
+def _stored_tensor(constant: Any) -> Any:
     """The first weight that a constant is computed from."""
     return _stored_tensor(constant.source.inputs[0]) if constant.source else constant.tensor
+
+
+def _own_padding(geometry: Geometry) -> tuple[int, ...]:
+    """What the layer pads by itself, equally on both sides. `F.pad` adds the rest before it."""
+    is_even = not any(axis.overhang for axis in geometry.axes)
+    can_be_split = is_even or geometry.padding_mode == "zeros"
+    return tuple(min(axis.padding, axis.end_padding) * can_be_split for axis in geometry.axes)
+
+
+def _padded(graph: fx.Graph, node: fx.Node, geometry: Geometry) -> fx.Node:
+    pairs = list(zip(geometry.axes, _own_padding(geometry), strict=True))[::-1]
+    amounts = tuple(side - own for a, own in pairs for side in (a.padding, a.end_padding))
+    mode = "constant" if geometry.padding_mode == "zeros" else geometry.padding_mode
+    return graph.call_function(nn.functional.pad, (node, amounts, mode)) if any(amounts) else node
 
 
 def _layer(convolution: Convolution, old_weights: list[Tensor]) -> nn.Module:
@@ -130,8 +164,9 @@ def _layer(convolution: Convolution, old_weights: list[Tensor]) -> nn.Module:
     sizes, options = geometry[1:3], {"bias": geometry.has_bias, "device": "meta"}
     if geometry.axes:
         kind: Any = probe.CONVS[len(geometry.axes) - 1]
-        size, stride, padding, dilation = zip(*geometry.axes, strict=True)
-        mode = geometry.padding_mode if geometry.is_padded else "zeros"
+        size, stride, _, dilation, _ = zip(*geometry.axes, strict=True)
+        padding = _own_padding(geometry)
+        mode = geometry.padding_mode if any(padding) else "zeros"
         layer = kind(
             *sizes, size, stride, padding, dilation, geometry.groups, padding_mode=mode, **options
         )
@@ -170,11 +205,10 @@ def _outline(steps: list[RecordedStep], barriers: Collection[RecordedStep]) -> l
 class _GraphRun(fx.Interpreter):
     """Runs a graph under a record, to learn which node made each step and each value."""
 
-    def __init__(self, block: nn.Module, graph: fx.Graph, norms: Collection[nn.Module]) -> None:
+    def __init__(self, block: nn.Module, graph: fx.Graph, watched: set[nn.Module]) -> None:
         super().__init__(block, garbage_collect_values=False, graph=graph)
         self.extra_traceback = False
-        inner = [module for module in block.modules() if module is not block]
-        self._watched = {m for m in inner if isinstance(m, probe.LAYERS) or m in norms}
+        self._watched = watched
 
     def record_call(self, call: Example, inputs: Example) -> None:
         """Also checks that the graph computes what the forward does, and writes what it writes."""
@@ -262,7 +296,8 @@ class _GraphRun(fx.Interpreter):
         kept = {self._node_of[value] for value in (merge.base, *(v for _, v in merge.other_terms))}
         nodes = {self._node_of[merge.output]: None}
         for node in reversed(self.graph.nodes):
-            is_unused = bool(node.users) and nodes.keys() >= node.users.keys()
+            is_fill = any(s.in_place and s in merge.all_steps for s in self._steps.get(node, ()))
+            is_unused = (bool(node.users) or is_fill) and nodes.keys() >= node.users.keys()
             if is_unused and node not in kept and self._is_part_of(merge, node):
                 nodes[node] = None
         return list(nodes)
@@ -271,7 +306,7 @@ class _GraphRun(fx.Interpreter):
         if node.op == "placeholder" or node not in self._steps:  # or another merge has added it
             return False
         return all(
-            step in merge.steps or all(value.is_constant for value in step.inputs)
+            step in merge.all_steps or all(value.is_constant for value in step.inputs)
             for step in self._steps[node]
         ) or any(step.module and step in merge.steps for step in self._steps[node])
 
@@ -280,7 +315,9 @@ class _GraphRun(fx.Interpreter):
         if not all(value in self._node_of for value in ends):
             return "they begin or end inside another function"
         removed = {step for node in self._nodes_of(merge) for step in self._steps[node]}
-        return None if removed.issuperset(merge.steps) else "the size of a branch's result is read"
+        return (
+            None if removed.issuperset(merge.all_steps) else "the size of a branch's result is read"
+        )
 
     def constants_of(self, merge: Merge) -> list[tuple[nn.Module, str]]:
         paths = [str(n.target).rpartition(".") for n in self._nodes_of(merge) if n.op == "get_attr"]
@@ -289,10 +326,10 @@ class _GraphRun(fx.Interpreter):
     def replace(self, merge: Merge, name: str) -> None:
         nodes, graph = self._nodes_of(merge), self.graph
         # The new layer runs where the first branch did, since the input may be overwritten later.
-        first = min(node for node in nodes if any(s in merge.steps for s in self._steps[node]))
+        first = min(node for node in nodes if any(s in merge.all_steps for s in self._steps[node]))
         base = self._node_of[merge.base]
         with graph.inserting_before(first if first > base else base.next):
-            result = graph.create_node("call_module", name, (base,))
+            result = graph.create_node("call_module", name, (_padded(graph, base, merge.geometry),))
         with graph.inserting_before(nodes[0]):
             for factor, value in merge.other_terms:
                 term = self._node_of[value]

@@ -12,13 +12,16 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from torchfast.fold import probe
 from torchfast.fold.affine import Weights
+from torchfast.fold.merge import further_steps
 from torchfast.fold.merge.convolution import Convolution, Geometry
 from torchfast.fold.merge.steps import (
     LAYER,
+    PADDING,
     SCALE,
     Context,
     LinearStep,
@@ -45,7 +48,7 @@ class Branch(NamedTuple):
     has_kernel: bool = False
 
     def then(self, step: RecordedStep, linear: LinearStep) -> "Branch":
-        has_kernel = linear.kind != SCALE
+        has_kernel = linear.kind not in (SCALE, PADDING)
         return Branch(
             _joined(Geometry.then, self.geometry, linear.geometry),
             self.steps | {step},
@@ -90,6 +93,11 @@ class Merge:
         return {s: each for s, each in steps if isinstance(each, LinearStep) and each.kind == LAYER}
 
     @property
+    def all_steps(self) -> set[RecordedStep]:
+        """The steps and their helpers."""
+        return set(self.steps).union(*(linear.helpers for linear in self.steps.values()))
+
+    @property
     def macs_before(self) -> int:
         geometries = {step: linear.geometry for step, linear in self.layers.items()}
         return sum(
@@ -113,12 +121,17 @@ class Merge:
             return functools.reduce(Convolution.plus, (known[v].scaled(f) for f, v in terms))
 
         for step, linear in self.steps.items():
-            if step in self.branch.steps:
-                known[step.outputs[0]] = (
-                    total(linear.terms)
-                    if isinstance(linear, Sum)
-                    else known[linear.input].then(linear.convolution())
-                )
+            if step not in self.branch.steps:
+                continue
+            if isinstance(linear, Sum):
+                result = total(linear.terms)
+            elif linear.border is None:
+                result = known[linear.input].then(linear.convolution())
+            else:
+                assert isinstance(linear.geometry, Geometry)
+                result = known[linear.input]
+                result = result._replace(geometry=result.geometry.behind(linear.geometry))
+            known[step.outputs[0]] = result
         return total(self.terms)
 
 
@@ -126,7 +139,8 @@ class Search:
     """Searches a record. `merges` holds the merges found, of which no two share a step.
 
     `refused` holds the sums of linear branches that cannot be merged, each with the reason. `veto`
-    returns the caller's own reason against a merge, or None.
+    returns the caller's own reason against a merge, or None. `finds_all` is for
+    `reparameterize="all"`; without it, the merges must stay those of earlier versions.
     """
 
     def __init__(
@@ -135,17 +149,22 @@ class Search:
         norms: Mapping[nn.Module, probe.Norm],
         exact: Mapping[nn.Module, Weights],
         veto: Callable[[Merge], str | None],
+        finds_all: bool = False,
     ) -> None:
-        self._veto = veto
+        self._veto, self._finds_all = veto, finds_all
+        further = further_steps.RULES if finds_all else {}
+        ranks = set(map(spatial_axes_of, record.steps)) | ({0} if finds_all else set())
         self._merge_of: dict[RecordedStep, Merge] = {}
         self._refusals: list[tuple[Merge, str]] = []
-        for spatial in sorted(set(map(spatial_axes_of, record.steps)) - {None}):  # type: ignore[type-var]
+        for spatial in sorted(ranks - {None}):  # type: ignore[type-var]
             assert spatial is not None
             self._context = Context(spatial, norms, exact)
             self._linear: dict[RecordedStep, LinearStep | Sum] = {}
             self._branches: dict[Value, dict[Value, Branch]] = {}
-            for step in record.steps:
-                if linear := classify(step, self._context):
+            found = {step: classify(step, self._context, further) for step in record.steps}
+            helpers = {step for linear in found.values() if linear for step in linear.helpers}
+            for step, linear in found.items():
+                if linear and step not in helpers:
                     self._visit(step, linear)
         self.merges = sorted(set(self._merge_of.values()), key=lambda m: next(iter(m.steps)).time)
 
@@ -170,22 +189,41 @@ class Search:
         self._linear[step] = linear
         output = step.outputs[0]
         if isinstance(linear, Sum):
-            left, right = (self._branches_to(value) for _, value in linear.terms)
-            sums = {base: left[base].plus(right[base]) for base in left if base in right}
+            terms = [self._branches_to(value) for _, value in linear.terms]
+            sums = {
+                base: functools.reduce(Branch.plus, (term[base] for term in terms))
+                for base in terms[0]
+                if all(base in term for term in terms)
+            }
             self._branches[output] = {
                 k: b._replace(steps=b.steps | {step}) for k, b in sums.items()
             }
             candidates = list(self._merges_of_sum(output))
         else:
             bases = islice(self._branches_to(linear.input).items(), _MAX_BASES)
-            self._branches[output] = {base: branch.then(step, linear) for base, branch in bases}
+            self._branches[output] = {
+                b: self._continued(b, branch, step, linear) for b, branch in bases
+            }
             candidates = list(self._merges_of_chain(step, output))
         if candidates:
             best = max(candidates, key=self._worth)
             for superseded in self._overlapped_by(best):
-                for its_step in superseded.steps:
+                for its_step in superseded.all_steps:
                     del self._merge_of[its_step]
-            self._merge_of.update(dict.fromkeys(best.steps, best))
+            self._merge_of.update(dict.fromkeys(best.all_steps, best))
+
+    def _continued(
+        self, base: Value, branch: Branch, step: RecordedStep, linear: LinearStep
+    ) -> Branch:
+        """Padding a pointwise branch with its own bias equals padding its base with zeros."""
+        longer = branch.then(step, linear)
+        if linear.border is None or isinstance(branch.geometry, str):
+            return longer
+        if branch.geometry.is_pointwise and isinstance(linear.geometry, Geometry):
+            bias = self._merge(base, linear.input, [(1, linear.input)], [], []).convolution().bias
+            if torch.allclose(bias, linear.border, rtol=1e-12, atol=1e-14):
+                return longer._replace(geometry=branch.geometry.behind(linear.geometry))
+        return longer._replace(geometry="a branch is padded with other values than its own bias")
 
     def _merges_of_chain(self, last: RecordedStep, output: Value) -> Iterator[Merge]:
         """The merges of layers in series, or of a scale after a convolution or another merge."""
@@ -194,17 +232,20 @@ class Search:
         if last.name == "clone" or (last.module in self._context.norms and not follows_function):
             return  # a BatchNorm after a layer is folded without rewriting any forward
         for base, branch in self._branches[output].items():
-            if len(branch.steps) > 1 and isinstance(branch.geometry, Geometry):
+            saves_a_weight = self._finds_all and _computes_its_weight(last, self._linear[last])
+            if (len(branch.steps) > 1 or saves_a_weight) and isinstance(branch.geometry, Geometry):
                 merge = self._merge(base, output, [(1, output)], [], [])
-                if not (
-                    branch.in_series or self._overlapped_by(merge) or self._saves_a_scale(merge)
-                ):
+                saves_work = branch.in_series or saves_a_weight or self._saves_a_scale(merge)
+                if not (saves_work or self._overlapped_by(merge)):
                     continue
                 if self._is_new(merge) and not self._objection(merge):
                     yield merge
 
     def _saves_a_scale(self, merge: Merge) -> bool:
         """Whether the merge absorbs a scale into a convolution. A Linear would gain too little."""
+        if self._finds_all:
+            kinds = ((step, getattr(each, "kind", None)) for step, each in merge.steps.items())
+            return any(kind == SCALE and not s.module and s.name != "clone" for s, kind in kinds)
         scales = (step for step in merge.steps if step not in merge.layers)
         is_scaled = any(
             step.module or not step.name.startswith(("add", "clone")) for step in scales
@@ -273,12 +314,15 @@ class Search:
         return Merge(base, output, terms, others, branch, {s: self._linear[s] for s in steps})
 
     def _overlapped_by(self, merge: Merge) -> set[Merge]:
-        return {self._merge_of[step] for step in merge.steps if step in self._merge_of}
+        return {self._merge_of[step] for step in merge.all_steps if step in self._merge_of}
 
     def _is_new(self, merge: Merge) -> bool:
         """Whether it has a layer, and does more than the merges inside it, or than a plain fold."""
         first = [linear for step, linear in merge.steps.items() if merge.base in step.inputs]
         begins_with_scale = len(first) == 1 and getattr(first[0], "kind", None) == SCALE
+        if self._finds_all and begins_with_scale:  # only a BatchNorm is left to the plain fold
+            step = next(iter(merge.steps))
+            begins_with_scale = step.module is not None or step.name == "clone"
         inner = self._overlapped_by(merge)
         is_larger = merge.steps_replaced > sum(each.steps_replaced for each in inner)
         return bool(merge.layers) and is_larger and not begins_with_scale
@@ -306,6 +350,16 @@ class Search:
         return _dataflow_objection(merge) or self._veto(merge)
 
 
+def _computes_its_weight(step: RecordedStep, linear: LinearStep | Sum) -> bool:
+    """Whether each call does arithmetic for the weight, as in `F.linear(x, W + B @ A)`."""
+    if isinstance(linear, Sum) or {step, *linear.helpers}.isdisjoint(linear.input.readers):
+        return False  # a step inside a layer's call is not among the readers of its input
+    value = linear.weight
+    while value and value.source and (value.source.is_move or len(value.source.inputs) == 1):
+        value = value.source.inputs[0]
+    return value is not None and value.source is not None
+
+
 def _diverge_at_base(branches: dict[int, Branch]) -> bool:
     """Whether no step is common to all branches. Otherwise they diverge at a later base."""
     return not frozenset.intersection(*(branch.steps for branch in branches.values()))
@@ -313,8 +367,10 @@ def _diverge_at_base(branches: dict[int, Branch]) -> bool:
 
 def _dataflow_objection(merge: Merge) -> str | None:
     """Why something outside the merge would miss a value, or a write, that the merge leaves out."""
-    times = [step.time for step in merge.steps]
-    vanishing = [step.outputs[0] for step in merge.steps if step.outputs[0] is not merge.output]
+    steps = merge.all_steps
+    times = sorted(step.time for step in steps)
+    outputs = (step.outputs[0] for step in sorted(steps, key=lambda step: step.time))
+    vanishing = [value for value in outputs if value is not merge.output]
     for step in merge.steps:
         if step.in_place:
             aliases = step.outputs[0].memory.values
@@ -322,11 +378,12 @@ def _dataflow_objection(merge: Merge) -> str | None:
                 return "a branch is added in place to a tensor from outside"
             vanishing += [v for v in aliases if v.source is None or v.source.time < times[-1]]
     for value in vanishing:
-        if other := next((step for step in value.readers if step not in merge.steps), None):
+        if other := next((step for step in value.readers if step not in steps), None):
             return f"the result of a branch has another reader: {other.name}"
-        if value.memory.escaped and value.memory is not merge.output.memory:
+        is_view = value.source in steps - merge.steps.keys() and value.memory is merge.base.memory
+        if value.memory.escaped and value.memory is not merge.output.memory and not is_view:
             return "the result of a branch is returned or kept"
-    for value in (value for step in merge.steps for value in step.inputs):
+    for value in (value for step in steps for value in step.inputs):
         if any(times[0] < time < times[-1] and time not in times for time in value.memory.writes):
             return "an input is changed in place between the branches"
     return None

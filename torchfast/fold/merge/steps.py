@@ -16,7 +16,7 @@ from torchfast.fold.plain import plain, stored
 from torchfast.fold.record import RecordedStep, Value
 from torchfast.ops.memory import is_plain
 
-LAYER, POOLING, SCALE = "layer", "pooling", "scale"
+LAYER, POOLING, SCALE, PADDING = "layer", "pooling", "scale", "padding"
 _LINEAR_SETTINGS = {"stride": (), "padding": (), "dilation": (), "groups": 1}
 
 
@@ -27,6 +27,9 @@ class LinearStep(NamedTuple):
     input: Value
     geometry: Geometry | str  # or why no convolution equals it exactly
     values: Callable[[], tuple[Any, Any]]  # the weight and the bias; computed only for a merge
+    helpers: frozenset[RecordedStep] = frozenset()  # further steps that belong to this one
+    weight: Value | None = None  # of a layer that is an operator, and no module
+    border: Tensor | None = None  # of a padding, each channel's value if that is not simply zero
 
     def convolution(self) -> Convolution:
         geometry = self.geometry
@@ -41,12 +44,16 @@ class LinearStep(NamedTuple):
 
 class Sum(NamedTuple):
     terms: tuple[tuple[float, Value], ...]  # each with its factor
+    helpers: frozenset[RecordedStep] = frozenset()
 
 
 class Context(NamedTuple):
     spatial: int  # the number of axes after the channel axis
     norms: Mapping[nn.Module, probe.Norm]
     exact: Mapping[nn.Module, Weights]  # the unrounded weights of earlier merged layers
+
+
+Rule = Callable[[RecordedStep, Context], LinearStep | Sum | None]
 
 
 def spatial_axes_of(step: RecordedStep) -> int | None:
@@ -56,9 +63,13 @@ def spatial_axes_of(step: RecordedStep) -> int | None:
     return len(step.inputs[1].shape) - 2 if step.name == "convolution" else None
 
 
-def classify(step: RecordedStep, context: Context) -> LinearStep | Sum | None:
+def classify(
+    step: RecordedStep, context: Context, further: Mapping[str, Rule]
+) -> LinearStep | Sum | None:
     """Describes a step as a convolution or a sum. Returns None if the step is not linear."""
-    rule = _module if step.module else _RULES.get(step.name.removesuffix("_"))
+    rule = (
+        _module if step.module else _RULES.get(step.name.removesuffix("_"), further.get(step.name))
+    )
     if rule is None or not step.outputs or not (step.module or step.call):
         return None
     output = step.outputs[0]
@@ -118,11 +129,17 @@ def _convolution(step: RecordedStep, context: Context) -> LinearStep | None:
     if (
         given["transposed"]
         or spatial_axes_of(step) != context.spatial
-        or not _constant(weight, bias)
+        or not is_constant(weight, bias)
     ):
         return None
     geometry = _layer_geometry(weight.shape, bias is not None, given)
-    return LinearStep(LAYER, given["input"], geometry, lambda: (_wide(weight), _wide(bias or 0)))
+    return LinearStep(
+        LAYER,
+        given["input"],
+        geometry,
+        lambda: (in_float64(weight), in_float64(bias or 0)),
+        weight=weight,
+    )
 
 
 def _batch_norm(step: RecordedStep, context: Context) -> LinearStep | None:
@@ -132,13 +149,15 @@ def _batch_norm(step: RecordedStep, context: Context) -> LinearStep | None:
     if (
         given.get("training")
         or tensors[0] is None
-        or not _constant(*tensors)
+        or not is_constant(*tensors)
         or not is_channel_axis
     ):
         return None
     eps = given.get("eps", given.get("epsilon"))
     return _scale(
-        given["input"], context, lambda: Affine._make([*map(_wide, tensors), eps]).scale_and_shift()
+        given["input"],
+        context,
+        lambda: Affine._make([*map(in_float64, tensors), eps]).scale_and_shift(),
     )
 
 
@@ -167,9 +186,9 @@ def _add(step: RecordedStep, context: Context, sign: int) -> LinearStep | Sum | 
         first, second = second, first
     factor, shape = sign * given["alpha"], step.outputs[0].shape
     if _is_per_channel(second, first, context):
-        return _scale(first, context, lambda: (1, factor * _wide(second)))
+        return _scale(first, context, lambda: (1, factor * in_float64(second)))
     if _is_per_channel(first, second, context):
-        return _scale(second, context, lambda: (factor, _wide(first)))
+        return _scale(second, context, lambda: (factor, in_float64(first)))
     if all(isinstance(term, Value) and term.shape == shape for term in (first, second)):
         return Sum(((1, first), (factor, second)))
     return None
@@ -180,7 +199,7 @@ def _multiply(step: RecordedStep, context: Context, power: int) -> LinearStep | 
     orders = [(given["self"], given["other"]), (given["other"], given["self"])]
     for value, factor in orders if power == 1 else orders[:1]:
         if _is_per_channel(factor, value, context) and not given.get("rounding_mode"):
-            return _scale(value, context, lambda: (_wide(factor) ** power, 0), has_bias=False)  # noqa: B023
+            return _scale(value, context, lambda: (in_float64(factor) ** power, 0), has_bias=False)  # noqa: B023
     return None
 
 
@@ -197,13 +216,13 @@ def _scale(
     )
 
 
-def _constant(*operands: Any) -> bool:
+def is_constant(*operands: Any) -> bool:
     """Whether each operand is a number, None, or computed only from weights that stay unchanged."""
     values = [each for each in operands if isinstance(each, Value)]
     return all(
         value.is_constant
         and not value.memory.writes
-        and (value.source is None or _constant(*value.source.inputs))
+        and (value.source is None or is_constant(*value.source.inputs))
         for value in values
     )
 
@@ -213,7 +232,7 @@ def _is_per_channel(operand: Any, value: Any, context: Context) -> bool:
     if (
         not isinstance(value, Value)
         or len(value.shape) <= context.spatial
-        or not _constant(operand)
+        or not is_constant(operand)
     ):
         return False
     if not isinstance(operand, Value):
@@ -223,14 +242,14 @@ def _is_per_channel(operand: Any, value: Any, context: Context) -> bool:
     return len(operand.shape) <= len(value.shape) and sizes in ({}, {axis: value.shape[axis]})
 
 
-def _wide(constant: Any) -> Any:
+def in_float64(constant: Any) -> Any:
     """A constant in float64. One that the model computes is computed again, without rounding."""
     if not isinstance(constant, Value):
         return constant
     if constant.source is None:
         tensor: Any = constant.tensor
         return wide(tensor) if tensor.is_floating_point() else tensor.cpu()
-    op, args, kwargs = tree_map_only(Value, _wide, constant.source.call)
+    op, args, kwargs = tree_map_only(Value, in_float64, constant.source.call)
     kwargs.pop("device", None)
     if kwargs.get("dtype") is not None and kwargs["dtype"].is_floating_point:
         kwargs["dtype"] = torch.float64
@@ -238,7 +257,7 @@ def _wide(constant: Any) -> Any:
     return result if isinstance(result, Tensor) else result[constant.source.outputs.index(constant)]
 
 
-_RULES: dict[str, Callable[[RecordedStep, Context], LinearStep | Sum | None]] = {
+_RULES: dict[str, Rule] = {
     "convolution": _convolution,
     "native_batch_norm": _batch_norm,
     "cudnn_batch_norm": _batch_norm,

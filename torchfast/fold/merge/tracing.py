@@ -71,15 +71,22 @@ def fixed_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if isinstance(value, _FIXED_TYPES)}
 
 
-def trace(module: nn.Module, inlined: Collection[nn.Module], arguments: dict[str, Any]) -> fx.Graph:
+def trace(
+    module: nn.Module,
+    inlined: Collection[nn.Module],
+    arguments: dict[str, Any],
+    allows_assignment: bool = False,
+) -> fx.Graph:
     """The graph of `module.forward`. Submodules stay calls, unless they are `inlined`.
 
     A condition on a tensor or a size is tried both ways. It is harmless if both give the same
-    graph, or if one of them only raises an error, as an `assert` does.
+    graph, or if one of them only raises an error, as an `assert` does. Without `allows_assignment`,
+    a statement such as `y[0] = 1` makes the forward untraceable.
     """
     graphs, pending = {}, [list[bool]()]
     for _ in range(_MAX_PATHS):
         tracer = _Tracer(inlined, arguments, answers := pending.pop())
+        tracer.proxy_class = _AssignableProxy if allows_assignment else _Proxy
         if graph := tracer.trace_path(module):
             graphs[_outline(graph)] = graph
         taken = tracer.answers
@@ -146,10 +153,16 @@ for _function in IN_PLACE_METHODS:
     setattr(_Proxy, f"__{_function.__name__}__", _method)
 
 
+class _AssignableProxy(_Proxy):
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.tracer.create_proxy("call_method", "__setitem__", (self, index, value), {})
+
+
 class _Tracer(fx.Tracer):
     """Traces one path. The first conditions get `answers`, and all later ones True."""
 
     proxy_buffer_attributes = True
+    proxy_class = _Proxy
 
     def __init__(
         self, inlined: Collection[nn.Module], arguments: dict[str, Any], answers: list[bool]
@@ -214,7 +227,7 @@ class _Tracer(fx.Tracer):
         return call, [self.root]
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        proxy = _Proxy(node, self)
+        proxy = self.proxy_class(node, self)
         if node.op != "get_attr":  # torch's tracer keeps those
             self._proxies.append(weakref.ref(proxy))
         return proxy
@@ -294,6 +307,17 @@ def bind(code: fx.Graph, module: nn.Module) -> Callable[..., Any]:
     return functools.partial(fx.GraphModule({}, code).forward, module)
 
 
+def _ignores_keywords(forward: Callable[..., Any]) -> bool:
+    """Whether it takes `**kwargs` and never reads them. Otherwise a keyword may change its path."""
+    while isinstance(forward, functools.partial):
+        forward = forward.func
+    code = getattr(forward, "__code__", None)
+    if code is None or not (name := inspect.getargs(code).varkw) or "locals" in code.co_names:
+        return False
+    used = (each.argval for each in dis.get_instructions(code))
+    return not any(name in (each if isinstance(each, tuple) else (each,)) for each in used)
+
+
 def _declare_inputs(
     code: fx.Graph, module: nn.Module, arguments: dict[str, Any]
 ) -> dict[str, fx.Node]:
@@ -312,6 +336,8 @@ def _declare_inputs(
         inputs[name] = code.placeholder(
             name, default_value=defaults.get(name, inspect.Parameter.empty)
         )
+    if _ignores_keywords(module.forward):
+        code.placeholder("**ignored_")
     fixed = fixed_arguments(arguments)
     for name, node in inputs.items():
         if name in fixed:

@@ -1,0 +1,28 @@
+"""Stores the weights that `weight_norm` and other parametrizations compute before each call."""
+
+import math
+from collections.abc import Collection, Mapping
+
+from torch import nn
+
+from torchfast.fold import probe
+from torchfast.fold.plain import become, is_computed, plain, transposed_groups
+from torchfast.fold.record import Record
+from torchfast.fold.report import Merged
+
+
+def store_(
+    record: Record, names: Mapping[nn.Module, str], banned: Collection[nn.Module]
+) -> dict[nn.Module, Merged]:
+    """Changes each such layer that `record` has seen called, and returns the report's rows."""
+    rows: dict[nn.Module, Merged] = {}
+    for layer, (call, *_) in record.calls.items():
+        if not (isinstance(layer, probe.LAYERS) and is_computed(layer)) or layer in banned:
+            continue
+        old = dict(layer.named_parameters(names[layer]))
+        become(layer, twin := plain(layer))
+        positions = call.inputs if transposed_groups(layer) else call.outputs
+        macs = sum(math.prod(each.shape) for each in positions[:1]) * twin.weight[0].numel()
+        before, after = (sum(p.numel() for p in ps) for ps in (old.values(), twin.parameters()))
+        rows[layer] = Merged(names[layer], (names[layer],), macs, macs, before, after)
+    return rows
