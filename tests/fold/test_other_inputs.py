@@ -201,3 +201,16 @@ def test_merging_patches_nothing_and_collects_no_old_objects():
     finally:
         gc.callbacks.pop()
     assert setters == {nn.Module.__setattr__} and collections.count(2) <= 2
+
+
+@pytest.mark.parametrize("matters", [False, True])
+@pytest.mark.parametrize(
+    "asks", [torch.jit.is_tracing, torch._C._get_tracing_state, torch.compiler.is_compiling]
+)
+def test_a_question_about_export_is_harmless_if_both_answers_give_the_same(asks, matters):
+    def forward(m, x):
+        y = m.conv(x) + m.conv2(x)
+        return y.clamp(min=int(matters)) if asks() else y.relu()
+
+    _, report = fuse_model(Net(forward), torch.randn(IMAGE), reparameterize=True)
+    assert bool(report.merged) != matters

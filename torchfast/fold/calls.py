@@ -8,12 +8,19 @@ from typing import Any
 
 
 @contextmanager
-def python_calls_watched(on_call: Callable[[FrameType], None]) -> Iterator[None]:
-    """Calls `on_call` with the frame of each Python function that this thread enters."""
+def python_calls_watched(
+    on_call: Callable[[FrameType], None], on_builtin: Callable[[str, FrameType], None] | None = None
+) -> Iterator[None]:
+    """Calls `on_call` with the frame of each Python function that this thread enters.
+
+    `on_builtin` gets the name of each compiled function, and the frame that calls it.
+    """
 
     def on_event(frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
             on_call(frame)
+        elif event == "c_call" and on_builtin:
+            on_builtin(argument.__name__, frame)
 
     previous: Any = sys.getprofile()
     sys.setprofile(on_event)

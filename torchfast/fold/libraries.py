@@ -85,12 +85,6 @@ def _runs_without(model: nn.Module, dropped: list[str], example: Example) -> boo
     return same_results(model, expected, found)
 
 
-def advice_on_merging(block: nn.Module) -> str | None:
-    if type(block).__module__.startswith("peft."):
-        return "it is an adapter of peft; call the model's merge_and_unload() before folding"
-    return None
-
-
 def warn_of_save_pretrained(model: nn.Module) -> None:
     if hasattr(type(model), "save_pretrained"):
         warnings.warn(

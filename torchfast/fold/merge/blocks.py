@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchfast.common._contents import public_attributes
 from torchfast.common._running import Example, leaves_in, state_restored
-from torchfast.fold import libraries, probe
+from torchfast.fold import probe
 from torchfast.fold.affine import Weights
 from torchfast.fold.calls import python_calls_watched
 from torchfast.fold.merge.rewrite import MergedLayer, Options, rewrite_block_
@@ -74,9 +74,7 @@ class Merger:
 
     def _as_rows(self, refusals: list[tuple[Merge, str]]) -> list[Skipped]:
         blocks = ((_scope_of(merge)[-1].module, reason) for merge, reason in refusals)
-        rows = (
-            Skipped(self._name_of(b), libraries.advice_on_merging(b) or why) for b, why in blocks
-        )
+        rows = (Skipped(self._name_of(b), _advice_for(b) or why) for b, why in blocks)
         return list(dict.fromkeys(rows))
 
     def _rewrite(
@@ -188,6 +186,13 @@ class Merger:
             return last(gone[layer]) if layer in gone else layer
 
         return {module: self._names[last(layer)] for module, layer in gone.items()}
+
+
+def _advice_for(block: nn.Module) -> str | None:
+    """A reason that helps more than the search's own."""
+    if type(block).__module__.startswith("peft."):
+        return "it is an adapter of peft; call the model's merge_and_unload() before folding"
+    return None
 
 
 def _empty(module: nn.Module, keep: Collection[nn.Module]) -> None:

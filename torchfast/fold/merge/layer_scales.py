@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from torchfast.common._running import Example
-from torchfast.fold.merge import tracing
+from torchfast.fold.merge import export_branches, tracing
 from torchfast.fold.merge.search import Merge, Search
 from torchfast.fold.plain import become, has_user_hooks, is_computed
 from torchfast.fold.record import Record
@@ -58,11 +58,11 @@ def _only_scales(module: nn.Module) -> bool:
         return False
     try:
         arguments = tracing.arguments_of(module, Example((torch.empty(0),), {}))
-        with tracing.export_branches_refused():
+        with export_branches.questions_noted() as asked:
             nodes = list(tracing.trace(module, (), arguments).nodes)
     except (tracing.UntraceableError, TypeError):
         return False
-    if [node.op for node in nodes[:2]] != ["placeholder", "get_attr"] or len(nodes) != 4:
+    if asked or [node.op for node in nodes[:2]] != ["placeholder", "get_attr"] or len(nodes) != 4:
         return False
     return nodes[2].target in _PRODUCTS and nodes[3].args == (nodes[2],)
 

@@ -3,7 +3,6 @@
 import copy
 import operator
 from collections.abc import Callable, Collection, Mapping
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, fx, nn
 from torchfast.common._running import Example
 from torchfast.fold import probe
 from torchfast.fold.affine import Weights
-from torchfast.fold.merge import tracing
+from torchfast.fold.merge import export_branches, tracing
 from torchfast.fold.merge.convolution import Convolution, Geometry
 from torchfast.fold.merge.search import Merge, Search
 from torchfast.fold.merge.tracing import UntraceableError
@@ -67,8 +66,13 @@ def rewrite_block_(
     elif len(paths) > 1:
         raise UntraceableError("is called with different options")
     else:
-        with nullcontext() if options.legacy_keys else tracing.export_branches_refused():
+        with export_branches.questions_noted() as asked:
             graph = tracing.trace(block, inlined, arguments[0], options.finds_all)
+        asked = [] if options.legacy_keys else asked
+        if question := export_branches.question_that_matters(block, asked, calls):
+            raise UntraceableError(
+                f"calls {question}(), whose answer a graph would freeze ({LEGACY_HINT})"
+            )
 
     run = _GraphRun(block, graph, watched_by_search(block, norms, options.finds_all) - {block})
     for call, its_arguments in reversed(list(zip(calls, arguments, strict=True))):

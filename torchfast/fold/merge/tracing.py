@@ -11,9 +11,8 @@ import inspect
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from types import CodeType, FrameType
+from collections.abc import Callable, Collection
+from types import CodeType
 from typing import Any
 
 import torch
@@ -21,8 +20,6 @@ from torch import Tensor, fx, nn
 
 from torchfast.common import _text
 from torchfast.common._running import Example, state_restored
-from torchfast.fold.calls import python_calls_watched
-from torchfast.fold.report import LEGACY_HINT
 
 _MAX_PATHS = 32
 _FIXED_TYPES = (type(None), bool, str)  # arguments that choose a path, and so cannot stay symbolic
@@ -41,10 +38,6 @@ IN_PLACE_METHODS: dict[Any, str] = {
     operator.ixor: "bitwise_xor_",
 }
 _PROXY_ATTRIBUTES = {"root", "attr", "node", "tracer", "keys"}
-# torch's functions that tell a forward whether it is being exported or compiled.
-_EXPORT_QUESTIONS = {
-    *("is_exporting", "is_in_onnx_export", "is_tracing", "is_compiling", "is_dynamo_compiling")
-}
 
 
 class UntraceableError(Exception):
@@ -96,25 +89,6 @@ def trace(
     if pending or len(graphs) != 1:
         raise UntraceableError("takes a path that depends on the values or sizes of its input")
     return graphs.popitem()[1]
-
-
-@contextmanager
-def export_branches_refused() -> Iterator[None]:
-    """Raises if the model asks whether it is being exported, since a trace keeps one answer."""
-    asked: list[str] = []
-
-    def is_torchs(frame: FrameType) -> bool:
-        return str(frame.f_globals.get("__name__")).startswith("torch.")
-
-    def note(frame: FrameType) -> None:
-        name, caller = frame.f_code.co_name, frame.f_back
-        if name in _EXPORT_QUESTIONS and is_torchs(frame) and caller and not is_torchs(caller):
-            asked.append(name)
-
-    with python_calls_watched(note):
-        yield
-    if asked:
-        raise UntraceableError(f"calls {asked[0]}(), whose answer a graph freezes ({LEGACY_HINT})")
 
 
 def is_identity(node: fx.Node, owner: nn.Module, example: Tensor) -> bool:

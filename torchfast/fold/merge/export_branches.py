@@ -1,0 +1,86 @@
+"""Finds forwards that compute something else while they are exported. A graph would lose that."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchfast.common._running import Example, state_restored, tensors_in
+from torchfast.fold.calls import python_calls_watched
+from torchfast.fold.verify import same_results
+
+
+def _traced(module: nn.Module, args: tuple[Tensor, ...]) -> Any:
+    trace: Any = torch.jit.trace
+    return trace(module, args, check_trace=False)(*args)
+
+
+def _exported(module: nn.Module, args: tuple[Tensor, ...]) -> Any:
+    return torch.export.export(module, args).module()(*args)
+
+
+# torch's functions that tell a forward how it is run, and a way to run it so that they say yes.
+_QUESTIONS: dict[str, Callable[[nn.Module, tuple[Tensor, ...]], Any] | None] = {
+    "is_tracing": _traced,
+    "_get_tracing_state": _traced,
+    "is_exporting": _exported,
+    "is_compiling": _exported,
+    "is_dynamo_compiling": None,
+    "is_in_onnx_export": None,
+}
+
+
+@contextmanager
+def questions_noted() -> Iterator[list[str]]:
+    """Lists those of the functions that code outside of torch calls in the block."""
+    asked: list[str] = []
+
+    def note(name: str, caller: FrameType | None) -> None:
+        module = (
+            str(caller.f_globals.get("__name__")) if caller and name in _QUESTIONS else "torch."
+        )
+        if not module.startswith("torch."):
+            asked.append(name)
+
+    with python_calls_watched(lambda frame: note(frame.f_code.co_name, frame.f_back), note):
+        yield asked
+
+
+def question_that_matters(
+    block: nn.Module, asked: Collection[str], calls: list[Example]
+) -> str | None:
+    """The first question whose other answer is not shown to give the same result."""
+    for name in dict.fromkeys(asked):
+        run = _QUESTIONS[name]
+        if run is None or not all(_is_unaffected(block, call, run) for call in calls):
+            return name
+    return None
+
+
+class _FixedCall(nn.Module):
+    """One call of a block, as a module that takes and returns only tensors."""
+
+    def __init__(self, block: nn.Module, call: Example) -> None:
+        super().__init__()
+        self.block, self._call = block, call
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        remaining = iter(tensors)
+        call = self._call.map(lambda _: next(remaining).clone())
+        return tuple(tensors_in(call.run(self.block.forward)))
+
+
+def _is_unaffected(block: nn.Module, call: Example, run: Callable[..., Any]) -> bool:
+    module, args = _FixedCall(block, call), tuple(tensors_in(call))
+    try:
+        with state_restored(block), torch.no_grad():
+            expected = module(*args)
+        with state_restored(block, eager=False), torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return same_results(block, expected, run(module, args))
+    except Exception:  # it cannot be exported by itself
+        return False
