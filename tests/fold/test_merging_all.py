@@ -240,3 +240,45 @@ def test_the_layer_scales_of_dinov2(library):
     )
     assert not any(map(is_scale, fused.state_dict())), report
     assert report.max_error < 1e-12
+
+
+def test_a_product_between_the_users_own_views_keeps_them():
+    def forward(m, x):
+        return (x.view(-1, 4) @ (m.a + m.b)).view(2, -1, 4).softmax(1)
+
+    model = Net(forward, a=parameter(4, 4), b=parameter(4, 4))
+    fold(model, (2, 5, 4), other_shape=(4, 5, 4), reparameterize="all")
+
+
+def test_a_border_that_is_filled_up_to_a_fixed_index_stays():
+    def forward(m, x):
+        y, bias = F.pad(m.first(x), [1] * 4), m.first.bias.view(1, -1, 1, 1)
+        y[:, :, :1, :14] = y[:, :, -1:] = y[..., :1] = y[..., -1:] = bias
+        return m.conv(x) + m.second(y)
+
+    model = Net(forward, first=conv(4, 8, 1, 0), second=conv(8, 4, 3, 0))
+    assert not fold(model, other_shape=(1, 4, 20, 20), reparameterize="all")[1].merged
+
+
+class HalvedConv(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(F.pad(x, (2, 0, 2, 0))) * 0.5
+
+
+def test_weight_norm_on_a_layer_with_its_own_forward():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(HalvedConv(4, 4, 3)))
+    assert fold(model, reparameterize="all")[1].merged
+
+
+class Scale(Parts):
+    def forward(self, x):
+        return x * self.gamma
+
+
+def test_a_layer_scale_that_is_called_by_keyword_and_read_by_its_parent():
+    def forward(m, x):
+        return m.scale(x=m.linear(x)).relu() + m.scale.gamma
+
+    model = Net(forward, scale=Scale(gamma=parameter(6)), linear=nn.Linear(6, 6))
+    fused, _ = fold(model, reparameterize="all")
+    assert sorted(fused.state_dict()) == ["linear.bias", "linear.weight"]

@@ -214,3 +214,22 @@ def test_a_question_about_export_is_harmless_if_both_answers_give_the_same(asks,
 
     _, report = fuse_model(Net(forward), torch.randn(IMAGE), reparameterize=True)
     assert bool(report.merged) != matters
+
+
+def test_a_size_test_behind_a_type_test_is_not_lost():
+    def forward(m, x):
+        y = m.conv(x) + m.conv2(x)
+        return y.relu() if isinstance(x, torch.Tensor) and x.size(-1) > 10 else y
+
+    _, report = fuse_model(Net(forward), torch.randn(IMAGE), reparameterize=True)
+    assert not report.merged and "tests the type" in report.unmerged[0].reason
+
+
+@pytest.mark.parametrize("is_sliced", [False, True])
+def test_a_squeeze_is_crossed_only_if_its_axis_cannot_grow(is_sliced):
+    def forward(m, x):
+        return m.bn(m.linear(x[:, :1] if is_sliced else x).squeeze(1))
+
+    model = Net(forward, bn=nn.BatchNorm1d(4), linear=nn.Linear(4, 4))
+    x = torch.randn(2, 3 if is_sliced else 1, 4)
+    assert bool(fuse_model(model, x, verify=False)[1].folded) == is_sliced

@@ -1,6 +1,7 @@
 """Finds moves whose effect on the channels is hidden by an axis of length 0 or 1."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -19,7 +20,20 @@ def doubt_about(region: Region, labels: Callable[[Value], Tensor]) -> str | None
             return "a concat has an input that is empty in the example"
         if step.name in _RESHAPES and _passes_for_a_transposition(step, labels):
             return "a reshape keeps the channels apart only while an axis has length 1"
+        if step.name == "squeeze" and _drops_an_axis_before_the_channels(step, labels):
+            return "squeeze moves the channels only while an axis has length 1"
     return None
+
+
+def _drops_an_axis_before_the_channels(
+    step: RecordedStep, labels: Callable[[Value], Tensor]
+) -> bool:
+    source, given = step.inputs[0], named_arguments(*step.call).get("dim")
+    rank = len(source.shape)
+    axes = range(rank) if given is None else [given] if isinstance(given, int) else given
+    first = min(_channel_axes(labels(source)), default=0)
+    dropped = (axis % rank for axis in axes if source.shape[axis] == 1)
+    return any(0 < axis < first and _can_grow(source, axis) for axis in dropped)
 
 
 def _channel_axes(labels: Tensor) -> list[int]:
@@ -62,7 +76,7 @@ def _passes_for_a_transposition(step: RecordedStep, labels: Callable[[Value], Te
 
 
 def _can_grow(value: Value, axis: int) -> bool:
-    """False if a reduction or `unsqueeze` made the axis, so that no input can lengthen it."""
+    """False if a reduction, a slice or `unsqueeze` has fixed the length of the axis."""
     pending, seen = [(value, axis)], set()
     while pending:
         value, axis = place = pending.pop()
@@ -76,11 +90,18 @@ def _can_grow(value: Value, axis: int) -> bool:
         if step.name == "unsqueeze":
             if (added := given["dim"] % rank) != axis:
                 pending.append((step.inputs[0], axis - (added < axis)))
+        elif step.name == "slice" and given["dim"] % rank == axis and _is_one_index(given):
+            continue
         elif step.is_move or any(len(each.shape) != rank for each in step.inputs[:1]):
             return True
         elif axis not in _reduced_axes(step, given, rank):
             pending += [(each, axis) for each in step.inputs if len(each.shape) == rank]
     return False
+
+
+def _is_one_index(bounds: dict[str, Any]) -> bool:
+    start, end = bounds["start"] or 0, bounds["end"]
+    return start == -1 or end == start + 1
 
 
 def _reduced_axes(step: RecordedStep, given: dict[str, object], rank: int) -> list[int]:

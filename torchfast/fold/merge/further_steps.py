@@ -1,5 +1,6 @@
 """The linear steps that only `reparameterize="all"` knows: padding, stacked sums and products."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from torchfast.fold.merge.steps import (
 from torchfast.fold.record import RecordedStep, Value
 
 _VIEWS = {"slice", "select", "alias"}
+_LONGEST_REPLAY = 32
 _FILLS = {"copy_", "fill_"}
 
 
@@ -64,13 +66,16 @@ def _steps_that_fill(padded: Value) -> list[RecordedStep]:
 def _border(step: RecordedStep, helpers: list[RecordedStep], geometry: Geometry) -> Tensor | None:
     """Each channel's padding value, if the assignments cover the border and nothing else.
 
-    They are replayed at the recorded size and at a larger one, on an input of NaN.
+    They are replayed on an input of NaN: at the recorded size, and at one beyond all their indices.
     """
     spatial, borders = len(geometry.axes), []
     shape = step.inputs[0].shape
-    for growth in (0, 3):
-        sizes = (shape[0] + growth, *shape[1:-spatial]) if len(shape) > spatial + 1 else shape[:1]
-        sizes = (*sizes, *(length + growth for length in shape[-spatial:]))
+    indices = [i for each in helpers if each.name in _VIEWS for i in each.call[1][2:]]
+    length = 2 * max((abs(i) for i in indices if i and i != sys.maxsize), default=0) + 3
+    if length > _LONGEST_REPLAY:
+        return None
+    beyond = [n if axis == len(shape) - 1 - spatial else length for axis, n in enumerate(shape)]
+    for sizes in (shape, beyond):
         source = torch.full(sizes, torch.nan, dtype=torch.float64, device="cpu")
         known = {step.inputs[0]: source}
         try:

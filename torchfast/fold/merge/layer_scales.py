@@ -3,17 +3,18 @@
 No forward is rewritten for that, so it also works in blocks that cannot be traced.
 """
 
+import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from torchfast.common._running import Example
 from torchfast.fold.merge import export_branches, tracing
 from torchfast.fold.merge.search import Merge, Search
-from torchfast.fold.plain import become, has_user_hooks, is_computed
+from torchfast.fold.plain import has_user_hooks, is_computed
 from torchfast.fold.record import Record
 from torchfast.fold.report import Merged
 from torchfast.ops.fold import round_folded
@@ -39,7 +40,7 @@ def fold_(
         if are_always_paired and is_free and not is_computed(layer) and _only_scales(scale):
             before = sum(p.numel() for module in (layer, scale) for p in module.parameters())
             if _take_weights_(layer, merges[0]):
-                become(scale, nn.Identity().eval())
+                _pass_input_through_(scale)
                 macs, after = merges[0].macs_after, sum(p.numel() for p in layer.parameters())
                 parts = names[layer], names[scale]
                 rows[layer] = Merged(names[layer], parts, macs, macs, before, after)
@@ -59,12 +60,26 @@ def _only_scales(module: nn.Module) -> bool:
     try:
         arguments = tracing.arguments_of(module, Example((torch.empty(0),), {}))
         with export_branches.questions_noted() as asked:
-            nodes = list(tracing.trace(module, (), arguments).nodes)
+            graph = tracing.trace(module, (), arguments)
     except (tracing.UntraceableError, TypeError):
         return False
-    if asked or [node.op for node in nodes[:2]] != ["placeholder", "get_attr"] or len(nodes) != 4:
+    if asked or len(arguments) != 1 or tracing.depends_on_types(graph, module, (), arguments):
+        return False
+    nodes = list(graph.nodes)
+    if [node.op for node in nodes[:2]] != ["placeholder", "get_attr"] or len(nodes) != 4:
         return False
     return nodes[2].target in _PRODUCTS and nodes[3].args == (nodes[2],)
+
+
+def _pass_input_through_(module: nn.Module) -> None:
+    """Its parameters leave the `state_dict`, but other code can still read them."""
+    code = fx.Graph()
+    code.placeholder("module_")
+    code.output(code.placeholder(next(iter(inspect.signature(module.forward).parameters))))
+    module.forward = tracing.bind(code, module)
+    for name, parameter in list(module.named_parameters()):
+        delattr(module, name)
+        module.register_buffer(name, parameter.detach(), persistent=False)
 
 
 def _take_weights_(layer: nn.Module, merge: Merge) -> bool:

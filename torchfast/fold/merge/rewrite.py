@@ -66,13 +66,16 @@ def rewrite_block_(
     elif len(paths) > 1:
         raise UntraceableError("is called with different options")
     else:
+        proxy_class = tracing.AssignableProxy if options.finds_all else None
         with export_branches.questions_noted() as asked:
-            graph = tracing.trace(block, inlined, arguments[0], options.finds_all)
-        asked = [] if options.legacy_keys else asked
-        if question := export_branches.question_that_matters(block, asked, calls):
-            raise UntraceableError(
-                f"calls {question}(), whose answer a graph would freeze ({LEGACY_HINT})"
-            )
+            graph = tracing.trace(block, inlined, arguments[0], proxy_class)
+        if not options.legacy_keys:
+            if question := export_branches.question_that_matters(block, asked, calls):
+                raise UntraceableError(
+                    f"calls {question}(), whose answer a graph would freeze ({LEGACY_HINT})"
+                )
+            if tracing.depends_on_types(graph, block, inlined, arguments[0]):
+                raise UntraceableError(f"tests the type of a tensor ({LEGACY_HINT})")
 
     run = _GraphRun(block, graph, watched_by_search(block, norms, options.finds_all) - {block})
     for call, its_arguments in reversed(list(zip(calls, arguments, strict=True))):
@@ -318,10 +321,23 @@ class _GraphRun(fx.Interpreter):
         ends = merge.base, merge.output, *(value for _, value in merge.other_terms)
         if not all(value in self._node_of for value in ends):
             return "they begin or end inside another function"
+        for step, linear in merge.layers.items():
+            if not any(linear.helpers | {step} <= set(steps) for steps in self._steps.values()):
+                return "a product is reshaped by hand, in a way that may depend on its size"
+        if any(self._hides_a_slice(node) for node in self._nodes_of(merge)):
+            return "a border is filled only up to a fixed index"
         removed = {step for node in self._nodes_of(merge) for step in self._steps[node]}
         return (
             None if removed.issuperset(merge.all_steps) else "the size of a branch's result is read"
         )
+
+    def _hides_a_slice(self, node: fx.Node) -> bool:
+        """torch runs no operator for a slice that happens to cover its whole axis."""
+        if node.target not in ("__setitem__", operator.getitem) or node in self._static:
+            return False
+        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        asked = sum(each not in (slice(None), ..., None) for each in index)
+        return asked > sum(step.name in ("slice", "select") for step in self._steps[node])
 
     def constants_of(self, merge: Merge) -> list[tuple[nn.Module, str]]:
         paths = [str(n.target).rpartition(".") for n in self._nodes_of(merge) if n.op == "get_attr"]

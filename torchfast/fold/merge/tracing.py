@@ -12,7 +12,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Collection
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from torch import Tensor, fx, nn
 
 from torchfast.common import _text
 from torchfast.common._running import Example, state_restored
+from torchfast.fold.calls import python_calls_watched
 
 _MAX_PATHS = 32
 _FIXED_TYPES = (type(None), bool, str)  # arguments that choose a path, and so cannot stay symbolic
@@ -68,18 +69,18 @@ def trace(
     module: nn.Module,
     inlined: Collection[nn.Module],
     arguments: dict[str, Any],
-    allows_assignment: bool = False,
+    proxy_class: type[fx.Proxy] | None = None,
 ) -> fx.Graph:
     """The graph of `module.forward`. Submodules stay calls, unless they are `inlined`.
 
     A condition on a tensor or a size is tried both ways. It is harmless if both give the same
-    graph, or if one of them only raises an error, as an `assert` does. Without `allows_assignment`,
-    a statement such as `y[0] = 1` makes the forward untraceable.
+    graph, or if one of them only raises an error, as an `assert` does. With the default
+    `proxy_class`, a statement such as `y[0] = 1` makes the forward untraceable.
     """
     graphs, pending = {}, [list[bool]()]
     for _ in range(_MAX_PATHS):
         tracer = _Tracer(inlined, arguments, answers := pending.pop())
-        tracer.proxy_class = _AssignableProxy if allows_assignment else _Proxy
+        tracer.proxy_class = proxy_class or _Proxy
         if graph := tracer.trace_path(module):
             graphs[_outline(graph)] = graph
         taken = tracer.answers
@@ -89,6 +90,31 @@ def trace(
     if pending or len(graphs) != 1:
         raise UntraceableError("takes a path that depends on the values or sizes of its input")
     return graphs.popitem()[1]
+
+
+def depends_on_types(
+    graph: fx.Graph, module: nn.Module, inlined: Collection[nn.Module], arguments: dict[str, Any]
+) -> bool:
+    """Whether the graph is another one when the model's `isinstance` takes proxies for tensors."""
+    asking: list[tuple[int, CodeType, int]] = []  # a frame itself would keep its proxies alive
+
+    def note(name: str, frame: FrameType) -> None:
+        is_torchs = str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "torchfast")
+        if name == "isinstance" and (not is_torchs or frame.f_code is torch.is_tensor.__code__):
+            asking[:] = [(id(frame), frame.f_code, frame.f_lasti)]
+
+    def class_of(proxy: fx.Proxy) -> type:
+        """Only that very call is told Tensor: torch's compiled code would crash on the claim."""
+        caller = sys._getframe(1)
+        is_asked = asking == [(id(caller), caller.f_code, caller.f_lasti)]
+        return Tensor if is_asked else type(proxy)
+
+    disguised = type("TensorProxy", (AssignableProxy,), {"__class__": property(class_of)})
+    try:
+        with python_calls_watched(lambda frame: None, note):
+            return _outline(trace(module, inlined, arguments, disguised)) != _outline(graph)
+    except UntraceableError:
+        return True
 
 
 def is_identity(node: fx.Node, owner: nn.Module, example: Tensor) -> bool:
@@ -127,7 +153,7 @@ for _function in IN_PLACE_METHODS:
     setattr(_Proxy, f"__{_function.__name__}__", _method)
 
 
-class _AssignableProxy(_Proxy):
+class AssignableProxy(_Proxy):
     def __setitem__(self, index: Any, value: Any) -> None:
         self.tracer.create_proxy("call_method", "__setitem__", (self, index, value), {})
 
@@ -136,7 +162,7 @@ class _Tracer(fx.Tracer):
     """Traces one path. The first conditions get `answers`, and all later ones True."""
 
     proxy_buffer_attributes = True
-    proxy_class = _Proxy
+    proxy_class: type[fx.Proxy] = _Proxy
 
     def __init__(
         self, inlined: Collection[nn.Module], arguments: dict[str, Any], answers: list[bool]
