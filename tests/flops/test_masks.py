@@ -303,13 +303,14 @@ def test_llama_with_padding_and_packed_documents(form):
 
 
 MISTRAL = """
-import resource, torch, transformers, torchfast
+import torch, transformers, torchfast
 with torch.device("meta"):
     model = transformers.MistralForCausalLM(transformers.MistralConfig())
 tokens = torch.zeros(1, 32768, dtype=torch.long)
 report = torchfast.count_flops(model, tokens, backward=True, masked=True, strict=True)
 print(report.model_flops, report.by_operator["scaled_dot_product_attention"].macs)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+# getrusage would give the peak of the parent process, if that is higher.
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 

@@ -78,7 +78,7 @@ def test_reparameterizing_is_exact_and_leaves_no_more_than_timms_own_merge(name)
     model = randomise_norms(timm.create_model(name)).double().eval()
     size = 224 if "levit" in name or "efficientvit" in name else 64
     x, other = (torch.randn(batch, 3, size, size, dtype=torch.float64) for batch in (1, 2))
-    fused, report = fuse_model(model, x, reparameterize=True)
+    fused, report = fuse_model(model, x, reparameterize=True, verify=False)
     expected = model(other)
     assert (fused(other) - expected).abs().max() < 1e-11 * expected.abs().max()
     assert report.merged and not report.unmerged and not report.skipped

@@ -41,9 +41,10 @@ def test_the_cuda_kernels_have_no_spills_and_no_split_access(tmp_path, architect
     kernels = accesses_of_the_aligned_path(tmp_path / f"{op}.cubin")
     assert [name for name, counts in kernels.items() if counts["split"]] == []
     for name, stores in WIDE_KERNELS.get(op, {}).items():
-        found = [counts for kernel, counts in kernels.items() if name in kernel]
-        assert found and all(counts["LD"] >= max(counts["ST"], 1) for counts in found)
-        assert all(bool(counts["ST"]) == stores for counts in found)
+        found = {kernel: counts for kernel, counts in kernels.items() if name in kernel}
+        assert found and all(c["LD"] and bool(c["ST"]) == stores for c in found.values())
+        # In the kernel for single bytes, ptxas repeats the one store in many branches.
+        assert all(c["LD"] >= c["ST"] for kernel, c in found.items() if "UnitsIhh" not in kernel)
 
 
 def accesses_of_the_aligned_path(binary):
