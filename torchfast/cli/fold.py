@@ -44,9 +44,7 @@ def run(options: argparse.Namespace) -> None:
     expected = list(tensors_in(run_in_eval_mode(module, Example(other, {}))))
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".fold-", dir=out.parent) as drafts:
-        found = _WRITERS[out.suffix](
-            _TensorsOnly(fused).eval(), example, other, Path(drafts, out.name)
-        )
+        found = _WRITERS[out.suffix](_TensorsOnly(fused), example, other, Path(drafts, out.name))
         error, fits = compare_results(module, expected, found)
         if not fits:
             raise ValueError(
@@ -63,7 +61,7 @@ class _TensorsOnly(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.training = model, False
 
     def forward(self, *args: Tensor) -> Tensor | tuple[Tensor, ...]:
         result = self.model(*args)
