@@ -1,7 +1,6 @@
 """The linear steps that only `reparameterize="all"` knows: padding, stacked sums and products."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -149,14 +148,10 @@ def _product_with_more_axes(step: RecordedStep, context: Context) -> LinearStep 
     return linear._replace(input=source, helpers=frozenset({flattening, product}))
 
 
-def _padding_rule(mode: str) -> Callable[..., Any]:
-    return partial(_padding, mode=mode)
-
-
 RULES: dict[str, Rule] = {
-    "constant_pad_nd": _padding_rule("zeros"),
-    **{f"reflection_pad{n}d": _padding_rule("reflect") for n in (1, 2, 3)},
-    **{f"replication_pad{n}d": _padding_rule("replicate") for n in (1, 2, 3)},
+    "constant_pad_nd": partial(_padding, mode="zeros"),
+    **{f"reflection_pad{n}d": partial(_padding, mode="reflect") for n in (1, 2, 3)},
+    **{f"replication_pad{n}d": partial(_padding, mode="replicate") for n in (1, 2, 3)},
     "sum": partial(_stacked_sum, is_mean=False),
     "mean": partial(_stacked_sum, is_mean=True),
     "mm": _product,
