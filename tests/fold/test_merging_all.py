@@ -282,3 +282,8 @@ def test_a_layer_scale_that_is_called_by_keyword_and_read_by_its_parent():
     model = Net(forward, scale=Scale(gamma=parameter(6)), linear=nn.Linear(6, 6))
     fused, _ = fold(model, reparameterize="all")
     assert sorted(fused.state_dict()) == ["linear.bias", "linear.weight"]
+
+
+def test_a_misspelt_all_is_not_taken_for_true():
+    with pytest.raises(ValueError, match="must be False, True or"):
+        fuse_model(nn.Linear(2, 2), torch.ones(1, 2), reparameterize="ALL")

@@ -89,7 +89,8 @@ def warn_of_save_pretrained(model: nn.Module) -> None:
     if hasattr(type(model), "save_pretrained"):
         warnings.warn(
             "do not call save_pretrained on the folded model: from_pretrained would build the "
-            "BatchNorms again, without their weights. Save the original model, and fold it after "
-            "loading; or ship the folded one with torch.save, torch.export or ONNX",
+            "BatchNorms and the branches again, without their weights. Save the original model, "
+            "and fold it after loading; or ship the folded one with torch.save, torch.export or "
+            "ONNX",
             stacklevel=3,
         )

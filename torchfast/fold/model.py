@@ -60,6 +60,8 @@ def fuse_model(
     """
     examples = [Example.of(args, kwargs), *map(_further_example, more_examples)]
     require_module(model)
+    if isinstance(reparameterize, str) and reparameterize != "all":
+        raise ValueError(f'reparameterize must be False, True or "all", not {reparameterize!r}')
     excluded = dict.fromkeys(_excluded(model, exclude), "was excluded")
     refuse_tensors(model, lambda t: t.is_meta, "is on the meta device; folding needs the values")
     request = Request(examples, excluded, reparameterize, legacy_keys)
