@@ -20,8 +20,9 @@ def with_gradients(model):
     return model
 
 
-def our_step(model, kind="AdamW"):
-    optimizer = getattr(torchfast.optim, kind)(model.parameters(), **OPTIONS[kind], max_grad_norm=1)
+def our_step(model, kind="AdamW", **options):
+    options |= OPTIONS[kind]
+    optimizer = getattr(torchfast.optim, kind)(model.parameters(), **options, max_grad_norm=1)
     torchfast.ModelEMA(model, DECAY, tau=0).attach(optimizer)
     return optimizer.step
 
@@ -51,3 +52,36 @@ def race_step(race, work, make_model, kind="AdamW", **options):
     """Each side has a model of its own, since torch's clipping writes to the gradients."""
     ours, theirs = (with_gradients(make_model()) for _ in range(2))
     race(work, our_step(ours, kind), {FASTEST: torch_step(theirs, kind)}, **options)
+
+
+def race_narrow_step(race, name, make_model, moments, **options):
+    """Ours has bfloat16 weights, and the peer the float32 ones that torch needs to be as exact."""
+    ours = our_step(with_gradients(make_model().bfloat16()), moments=moments)
+    work = f'AdamW step, {name}, bfloat16 weights, `"{moments}"` moments'
+    race(work, ours, {f"{FASTEST}, float32": torch_step(with_gradients(make_model()))}, **options)
+
+
+def eight_bit_steps(make_model):
+    """The two 8-bit AdamWs on bfloat16 weights, with torch's clipping and a float32 average."""
+    import bitsandbytes
+    import torchao.optim
+
+    def step_of(kind, **options):
+        parameters = list(with_gradients(make_model().bfloat16()).parameters())
+        optimizer, weights = kind(parameters, 1e-5, **options), [p.detach() for p in parameters]
+        averages = [each.float() for each in weights]
+
+        def step():
+            clip_grad_norm_(parameters, 1, foreach=True)
+            optimizer.step()
+            torch._foreach_mul_(averages, DECAY)
+            torch._foreach_add_(averages, weights, alpha=1 - DECAY)
+
+        return step
+
+    return {
+        "the same with bitsandbytes' `AdamW8bit`": lambda: step_of(bitsandbytes.optim.AdamW8bit),
+        "the same with torchao's `AdamW8bit`": lambda: step_of(
+            torchao.optim.AdamW8bit, bf16_stochastic_round=True
+        ),
+    }

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from steps import race_step
+from steps import race_narrow_step, race_step
 from torch import nn
 from workloads import DECAY, build, conv_bn_pairs, floats, foreach_peer, race_pairs, race_update
 
@@ -60,3 +60,7 @@ def test_offload(race):
 def test_step(race, name, must, aim):
     make = billion if name == "1B parameters" else lambda: build(name).cuda()
     race_step(race, f"AdamW step, {name}", make, must=must, aim=aim, rounds=50)
+
+
+def test_packed_step(race):
+    race_narrow_step(race, "1B parameters", billion, "packed", must=2.2, aim=2.8, rounds=50)

@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from steps import FASTEST, our_step, race_step, torch_step, users_step, with_gradients
+from steps import (
+    FASTEST,
+    eight_bit_steps,
+    our_step,
+    race_narrow_step,
+    race_step,
+    torch_step,
+    users_step,
+    with_gradients,
+)
 from workloads import build, foreach_peer, with_one_element_tensors
 
 import torchfast
@@ -20,6 +29,22 @@ def test_step(race, name, kind, must, aim, rounds):
     race_step(
         race, f"{kind} step, {name}", lambda: build(name), kind, must=must, aim=aim, rounds=rounds
     )
+
+
+@pytest.mark.parametrize(("moments", "must", "aim"), [("bfloat16", 1.9, 2.4), ("packed", 1.5, 2)])
+def test_narrow_step(race, moments, must, aim):
+    race_narrow_step(race, "ResNet-50", lambda: build("ResNet-50"), moments, must=must, aim=aim)
+
+
+def test_packed_step_beside_8_bit_optimizers(race):
+    """The layers have one shape, since torchao compiles its step for each."""
+
+    def model():
+        return torch.nn.ModuleList(torch.nn.Linear(1024, 1024, bias=False) for _ in range(24))
+
+    ours = our_step(with_gradients(model().bfloat16()), moments="packed")
+    peers = {name: make() for name, make in eight_bit_steps(model).items()}
+    race('AdamW step, 25M bfloat16 weights, `"packed"` moments', ours, peers, rounds=5)
 
 
 @pytest.mark.parametrize(("steps", "rounds"), [(1, 500), (20, 50)])

@@ -7,6 +7,8 @@ import torchfast
 
 SHAPES = [(), (0,), (7,), (33, 5), (4, 3, 3, 3), (4099,)]
 
+NARROW = "bfloat16", "packed"
+
 CONFIGURATIONS = {
     "AdamW": ("AdamW", {"lr": 0.01, "weight_decay": 0.1}),
     "AdamW, maximize": ("AdamW", {"lr": 0.01, "maximize": True, "betas": (0.0, 0.5)}),
@@ -38,11 +40,12 @@ class Pair:
         skip_nonfinite=False,
         group=list,
         fused=None,
+        moments="float32",
         **options,
     ):
         kind, defaults = CONFIGURATIONS[name]
         self.ours, self.theirs = ours, [nn.Parameter(widened(p)) for p in ours]
-        own = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite}
+        own = {"max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, "moments": moments}
         own |= {"fused": fused} if fused else {}
         self.optimizer = getattr(torchfast.optim, kind)(group(ours), **defaults | options | own)
         self.reference = getattr(torch.optim, kind)(group(self.theirs), **defaults | options)

@@ -47,6 +47,13 @@ int32_t position_of_rule(const std::string& name) {
   return -1;
 }
 
+MomentFormat format_named(py::handle name) {
+  if (name.equal(TF_NAME("float32"))) return MomentFormat::kWide;
+  if (name.equal(TF_NAME("bfloat16"))) return MomentFormat::kBFloat16;
+  if (name.equal(TF_NAME("packed"))) return MomentFormat::kPacked;
+  throw py::value_error("the kernels know no format of moments of this name");
+}
+
 }  // namespace
 
 OptimWork::OptimWork(const Gate& gate, Place place, const py::list& parameters,
@@ -77,14 +84,20 @@ std::optional<OptimSegment> OptimWork::segment_of(py::handle parameter) {
   segment.size = weights->numel();
   segment.dtype = weights->dtype;
 
+  const KnownRule& rule = known_rules()[segment.rule];
   const py::tuple moments = parameter.attr(TF_NAME("moments"));
-  if (moments.size() != known_rules()[segment.rule].moments) {
-    throw py::value_error("the rule " + known_rules()[segment.rule].name + " has other moments");
+  segment.format = format_named(parameter.attr(TF_NAME("format")).attr(TF_NAME("name")));
+  const bool is_packed = segment.format == MomentFormat::kPacked;
+  if (is_packed ? rule.moments != 2 || moments.size() != 1 : moments.size() != rule.moments) {
+    throw py::value_error("the rule " + rule.name + " has other moments");
   }
+  const bool is_wide = segment.format == MomentFormat::kWide;
+  if (weights->dtype == DType::kFloat64 && !is_wide) return {};
   const DType wide = weights->dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+  const DType stored = is_wide ? wide : DType::kBFloat16;
   for (size_t k = 0; k < moments.size(); ++k) {
     const auto moment = gate_.admit(moments[k], place_);
-    if (!moment || moment->dtype != wide || !moment->has_layout_of(*weights)) return {};
+    if (!moment || moment->dtype != stored || !moment->has_layout_of(*weights)) return {};
     segment.moments[k] = segment.size > 0 ? moment->data : &no_elements;
   }
   for (const auto& [name, counter] : {std::pair(TF_NAME("steps"), &segment.steps),

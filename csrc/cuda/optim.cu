@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "cuda/optim.h"
 #include "cuda/pack.h"
@@ -239,9 +240,10 @@ OptimAverages::OptimAverages(std::shared_ptr<Workspace> workspace,
 
 Optim::Optim(std::shared_ptr<Workspace> workspace, const std::vector<OptimSegment>& segments)
     : workspace_(std::move(workspace)), item_offsets_(segments.size()) {
-  std::map<std::pair<DType, int32_t>, std::vector<Item>> by_kernel;
+  std::map<std::tuple<DType, int32_t, MomentFormat>, std::vector<Item>> by_kernel;
   for (const OptimSegment& s : segments) {
-    if (s.size > 0) by_kernel[{s.dtype, s.rule}].push_back({s, int32_t(group_of_.size())});
+    if (s.size > 0)
+      by_kernel[{s.dtype, s.rule, s.format}].push_back({s, int32_t(group_of_.size())});
     group_of_.push_back(s.group);
   }
   TableBuilder table(0);

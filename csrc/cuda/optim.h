@@ -27,7 +27,8 @@ class OptimAverages {
 // waits for the device.
 //
 // Gradients are reallocated at nearly every step, so their addresses are not in the table. They are
-// arguments of each launch, which covers a batch of up to 448 parameters of one dtype and rule.
+// arguments of each launch, which covers a batch of up to 448 parameters of one dtype, rule and
+// format.
 class Optim {
  public:
   using Gradients = std::vector<const void*>;
@@ -44,7 +45,7 @@ class Optim {
 
  private:
   struct Batch {
-    OptimSegment sample;  // for its dtype and rule
+    OptimSegment sample;  // for its dtype, rule and format
     std::vector<int32_t> segments;
     TableBuilder::Offsets offsets;
     int64_t first_block;  // among those of all batches

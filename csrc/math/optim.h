@@ -24,7 +24,8 @@ struct OptimSegment {
   DType dtype;
   int32_t rule;  // a position in `Rules`
   int32_t group;
-  uint32_t salt;  // gives each parameter its own rounding noise
+  uint32_t salt;        // gives each parameter its own rounding noise
+  MomentFormat format;  // only kWide for float64 weights; kPacked only for a rule of two moments
 };
 
 // The averages that the same pass updates. `count` is 0 for a parameter that has none.
@@ -92,7 +93,8 @@ template <class Rule, class Wide>
 struct PreparedRule {
   Rule rule;
   Wide gradient_factor;
-  uint32_t key;  // selects the rounding noise
+  uint32_t key;    // selects the rounding noise
+  uint32_t phase;  // the first element's `MomentNoise::even`
 };
 
 // Room for the PreparedRule of any rule.
@@ -121,10 +123,13 @@ TF_INLINE void prepare(const OptimSegment& segment, const GroupOptions& group,
   History history{0, segment.started};
   uint32_t seed = 0;
   if (segment.steps != nullptr) {
-    seed = count_step(*segment.steps, segment.dtype == DType::kBFloat16);
+    const bool is_rounded =
+        segment.dtype == DType::kBFloat16 || segment.format != MomentFormat::kWide;
+    seed = count_step(*segment.steps, is_rounded);
     history.steps = int64_t(lesser(*segment.steps, 0x1p62f));
   }
   const uint32_t key = noise_key(seed, segment.salt, kMaxAverages);  // no average has this key
+  const uint32_t phase = seed * MomentNoise::kPerStep + mix(segment.salt);
   const double factor = (group.maximize ? -1 : 1) * (record != nullptr ? record->factor : 1);
   const auto prepare_in = [&](auto wide) {
     using Wide = decltype(wide);
@@ -132,7 +137,7 @@ TF_INLINE void prepare(const OptimSegment& segment, const GroupOptions& group,
       using Rule = typename decltype(tag)::Type;
       static_assert(sizeof(PreparedRule<Rule, Wide>) <= sizeof out.bytes);
       const Rule rule(group.read<typename Rule::Hyper>(), history);
-      new (out.bytes) PreparedRule<Rule, Wide>{rule, Wide(factor), key};
+      new (out.bytes) PreparedRule<Rule, Wide>{rule, Wide(factor), key, phase};
     });
   };
   segment.dtype == DType::kFloat64 ? prepare_in(double{}) : prepare_in(float{});
@@ -158,14 +163,16 @@ struct ElementStep {
                             Stored* __restrict first, Stored* __restrict second, int64_t index,
                             int64_t count) const {
     uint32_t counter = prepared.key + uint32_t(index);
-    for (int64_t i = 0; i < count; ++i, ++counter) {
+    uint32_t even = prepared.phase + uint32_t(index) * MomentNoise::kPerElement;
+    for (int64_t i = 0; i < count; ++i, ++counter, even += MomentNoise::kPerElement) {
       Wide moments[kMaxMoments];
       Format::load(first, second, i, moments);
       const Wide gradient = widen(gradients[i]) * prepared.gradient_factor;
       const Wide weight = prepared.rule(widen(weights[i]), gradient, moments);
-      Format::store(first, second, i, moments);
+      const uint32_t noise = mix(counter);  // one half for the weight, and one for a moment
+      Format::store(first, second, i, moments, {noise & 0xffff, even});
       if constexpr (std::is_same_v<P, BFloat16>) {
-        weights[i] = truncate_with(weight, mix(counter) >> 16);
+        weights[i] = truncate_with(weight, noise >> 16);
       } else {
         weights[i] = narrow<P>(weight);
       }
@@ -177,10 +184,23 @@ struct ElementStep {
 template <class F>
 void with_element_step(const OptimSegment& segment, F&& f) {
   with_float_type(segment.dtype, [&](auto p) {
+    using P = decltype(p);
     using Wide = decltype(widen(p));
     Rules::with<Wide>(segment.rule, [&](auto tag) {
       using Rule = typename decltype(tag)::Type;
-      f(TypeTag<ElementStep<decltype(p), Rule, WideMoments<Wide, Rule::kMoments>>>{});
+      const auto with_format = [&](auto format) {
+        f(TypeTag<ElementStep<P, Rule, decltype(format)>>{});
+      };
+      constexpr int kNarrowMoments = std::is_same_v<Wide, float> ? Rule::kMoments : 0;
+      if constexpr (kNarrowMoments == 2) {
+        if (segment.format == MomentFormat::kPacked) return with_format(PackedMoments{});
+      }
+      if constexpr (kNarrowMoments > 0) {
+        if (segment.format == MomentFormat::kBFloat16) {
+          return with_format(BFloat16Moments<kNarrowMoments>{});
+        }
+      }
+      with_format(WideMoments<Wide, Rule::kMoments>{});
     });
   });
 }

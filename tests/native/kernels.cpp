@@ -211,17 +211,33 @@ GroupOptions options_of(const Hyper& hyper) {
   return options;
 }
 
+// The moments that a packed word stands for, by the formulas of docs/moments.md.
+std::pair<double, double> unpacked(Tensor& words, int64_t i) {
+  const int word = reinterpret_cast<uint16_t*>(words.data())[i], r = word >> 6 & 511, s = word & 63;
+  const double unit = std::ldexp(1, r < 456 ? r / 8 - 44 : r - 443);
+  const double root = unit * (r < 456 ? 1 + r % 8 / 8.0 : 1);
+  const double size = std::ldexp(1 + s % 8 / 8.0, s / 8 - 4) - 1 / 16.0;
+  return {(word >> 15 ? -unit : unit) * size, root * root};
+}
+
 // The second step of parameters in many groups. Some have no gradient, and some no average.
 template <class Backend>
-void test_optim(DType dtype, DType average_type, bool is_adam) {
+void test_optim(DType dtype, DType average_type, bool is_adam, MomentFormat format) {
   enum { kWeights, kGradient, kFirst, kSecond, kAverage, kEach };
   const DType wide = dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+  const DType stored = format == MomentFormat::kWide ? wide : DType::kBFloat16;
+  const bool is_packed = format == MomentFormat::kPacked;
   std::vector<int64_t> sizes = awkward_sizes();
   sizes.resize(500);  // more than one launch takes
   std::vector<Tensor> tensors;
   for (const int64_t size : sizes) {
-    for (const DType type : {dtype, dtype, wide, wide, average_type}) {
+    for (const DType type : {dtype, dtype, stored, stored, average_type}) {
       tensors.emplace_back(type, size, 1, generator() % 12 == 0 ? generator() % 9 : 0);
+    }
+    Tensor& words = tensors[tensors.size() - kEach + kFirst];
+    for (int64_t i = 0; is_packed && i < size; ++i) {  // roots from 1 to 2, and sizes up to 1
+      reinterpret_cast<uint16_t*>(words.data())[i] =
+          (352 + generator() % 8) << 6 | generator() % 32;
     }
   }
   std::vector<Tensor> before = tensors;
@@ -239,14 +255,15 @@ void test_optim(DType dtype, DType average_type, bool is_adam) {
                                : options_of(MomentumSgd<float>::Hyper{lr, 0.1, 0.9, 0, 0}));
     }
     segments.push_back({t[kWeights].data(),
-                        {t[kFirst].data(), is_adam ? t[kSecond].data() : nullptr},
+                        {t[kFirst].data(), is_adam && !is_packed ? t[kSecond].data() : nullptr},
                         &steps[n],
                         nullptr,
                         sizes[n],
                         dtype,
                         is_adam ? 0 : 2,
                         int32_t(n / 10),
-                        uint32_t(n)});
+                        uint32_t(n),
+                        format});
     entries.push_back(
         {{t[kWeights].data(), {t[kAverage].data()}, sizes[n], dtype, average_type, 0, false},
          n % 5 != 3});
@@ -274,6 +291,7 @@ void test_optim(DType dtype, DType average_type, bool is_adam) {
     for (int k = 0; k < kEach; ++k) REQUIRE(now[k].head_is_untouched());
     for (int64_t i = 0; i < sizes[n]; ++i) {
       double p = old[kWeights][i], m = old[kFirst][i], v = old[kSecond][i];
+      if (is_packed) std::tie(m, v) = unpacked(old[kFirst], i);
       const double g = old[kGradient][i] / scale * 100 / (record.norm + 1e-6), a = old[kAverage][i];
       if (gradients[n] && is_adam) {
         m = 0.9 * m + 0.1 * g, v = 0.99 * v + 0.01 * g * g;
@@ -282,7 +300,15 @@ void test_optim(DType dtype, DType average_type, bool is_adam) {
         m = 0.9 * m + g + 0.1 * p, p -= lr * m;
       }
       REQUIRE(now[kWeights].is_near(i, p, slack + dither * std::abs(p)));
-      REQUIRE(now[kFirst].is_near(i, m, slack) && now[kSecond].is_near(i, v, slack));
+      if (is_packed) {  // each is off by one code at most
+        const auto [first, second] = unpacked(now[kFirst], i);
+        REQUIRE(std::abs(std::sqrt(second / v) - 1) <= 0.126);
+        REQUIRE(std::abs(first - m) <= (std::abs(m) + std::sqrt(second) / 16) / 8 + slack);
+      } else {
+        const double noise = stored == DType::kBFloat16 ? 0x1p-8 : 0;
+        REQUIRE(now[kFirst].is_near(i, m, slack + noise * std::abs(m)));
+        REQUIRE(now[kSecond].is_near(i, v, slack + noise * v));
+      }
       REQUIRE(
           now[kAverage].is_near(i, a + entries[n].count * 0.25 * (now[kWeights][i] - a), slack));
     }
@@ -406,7 +432,12 @@ void test_all(const std::string& name) {
       test_ema<Backend>(average, DType::kFloat32, 1, Route::kBackground);
     }
     const DType fused_average = is_average_type(average) ? average : DType::kFloat32;
-    for (const bool is_adam : {true, false}) test_optim<Backend>(average, fused_average, is_adam);
+    for (const bool is_adam : {true, false}) {
+      test_optim<Backend>(average, fused_average, is_adam, MomentFormat::kWide);
+      if (average == DType::kFloat64) continue;
+      test_optim<Backend>(average, fused_average, is_adam, MomentFormat::kBFloat16);
+      if (is_adam) test_optim<Backend>(average, fused_average, true, MomentFormat::kPacked);
+    }
     test_fold<Backend>(average);
   }
   test_a_source_moves_to_any_alignment<Backend>();

@@ -40,6 +40,8 @@ def test_the_cuda_kernels_have_no_spills_and_no_split_access(tmp_path, architect
     assert set(counts) == {"0"}
     kernels = accesses_of_the_aligned_path(tmp_path / f"{op}.cubin")
     assert [name for name, counts in kernels.items() if counts["split"]] == []
+    steps = {name: counts for name, counts in kernels.items() if "4PassI" in name}
+    assert [name for name, c in steps.items() if c["float64"] and "ElementStepId" not in name] == []
     for name, stores in WIDE_KERNELS.get(op, {}).items():
         found = {kernel: counts for kernel, counts in kernels.items() if name in kernel}
         assert found and all(c["LD"] and bool(c["ST"]) == stores for c in found.values())
@@ -49,7 +51,8 @@ def test_the_cuda_kernels_have_no_spills_and_no_split_access(tmp_path, architect
 
 def accesses_of_the_aligned_path(binary):
     """For each kernel, the numbers of 16-byte loads and stores, and of narrower instructions that
-    came from those of Pack. The PTX does not tell, as ptxas may split them too."""
+    came from those of Pack. The PTX does not tell, as ptxas may split them too. It also counts the
+    float64 instructions, but for those that blend a float64 average."""
     lines = (ROOT / "csrc/cuda/pack.h").read_text().splitlines()
     origins = [f'pack.h", line {n}' for n, line in enumerate(lines, 1) if "_16_bytes(" in line]
     assert len(origins) == 2
@@ -63,6 +66,8 @@ def accesses_of_the_aligned_path(binary):
             origin, is_in_notes = origin * is_in_notes + line + " ", True
         else:
             is_in_notes = False
+            if re.search(r"\bD(ADD|MUL|FMA|SETP)|\.F64", line) and "math/ema.h" not in origin:
+                counts["float64"] += 1
             access = re.search(r"\b(LD|ST)G?\.E(\S*)", line)
             if access and ".128" in access[2]:
                 counts[access[1]] += 1

@@ -27,7 +27,7 @@ def test_the_arguments_and_defaults_are_torchs(kind):
         [(p.name, p.kind, p.default) for p in inspect.signature(c).parameters.values()]
         for c in (ours, theirs)
     )
-    assert issubclass(ours, theirs) and found[:-2] == expected
+    assert issubclass(ours, theirs) and found[: len(expected)] == expected
     assert ours(parameters("cpu")).defaults == theirs(parameters("cpu")).defaults
 
 

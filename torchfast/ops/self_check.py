@@ -15,6 +15,7 @@ from torchfast.ops.ema.blend import EmaStep, Track, blend_track_
 from torchfast.ops.ema.plan import EmaPlan
 from torchfast.ops.fold import Fold, fold_
 from torchfast.ops.fusion import FusedAverages
+from torchfast.ops.optim.moments import FORMATS
 from torchfast.ops.optim.plan import OptimPlan
 from torchfast.ops.optim.record import NORM, StepOptions, new_record
 from torchfast.ops.optim.rules import EXAMPLES
@@ -45,9 +46,15 @@ def check_kernels(kernels: "Device", device: torch.device) -> None:
         found = [tensor.cpu() for tensor in _optim_problem(device)]
     with backends.forced(None):
         expected = _optim_problem(backends.CPU)
-    for a, b in zip(found, expected, strict=True):  # the norm's sum has another order on a GPU
-        if not torch.allclose(a, b, rtol=max(torch.finfo(a.dtype).eps, 1e-5), atol=1e-6):
-            raise RuntimeError("the optimizer's kernel differs from its torch twin")
+    if not all(map(_agree_to_rounding, found, expected)):
+        raise RuntimeError("the optimizer's kernel differs from its torch twin")
+
+
+def _agree_to_rounding(found: Tensor, expected: Tensor) -> bool:
+    """The norm's sum has another order on a GPU, which can tip a rare stochastic rounding."""
+    if found.dtype == torch.bfloat16:
+        return int((found != expected).sum()) <= found.numel() // 500
+    return torch.allclose(found, expected, rtol=1e-5, atol=1e-6)
 
 
 @_ordinary_torch()
@@ -107,15 +114,19 @@ def _ema_problem(device: torch.device) -> list[Tensor]:
 
 
 def _optim_problem(device: torch.device) -> list[Tensor]:
-    """A clipped step and a skipped one of each rule, with an average in the same pass."""
+    """A clipped step and a skipped one of each rule and format, with a fused average."""
     parameters, tracks = list[Parameter](), list[Track]()
-    for (group, rule), size, dtype in product(
-        enumerate(EXAMPLES), (5, 9001), (torch.float32, torch.bfloat16)
+    for (group, rule), format, size, dtype in product(
+        enumerate(EXAMPLES), FORMATS.values(), (5, 9001), (torch.float32, torch.bfloat16)
     ):
+        if not format.can_hold(rule.moments):
+            continue
         weights = _values(size, dtype, device)
-        moments = tuple(_values(size, torch.float32, device) for _ in rule.moments)
+        moments = tuple(
+            _values(size, format.dtype(weights), device) for _ in format.keys(rule.moments)
+        )
         steps = weights.new_ones((), dtype=torch.float32)
-        parameters.append(Parameter(weights, moments, steps, None, group, len(parameters)))
+        parameters.append(Parameter(weights, moments, steps, None, group, len(parameters), format))
         tracks.append(Track(weights, (torch.zeros_like(weights, dtype=torch.float32),)))
     record, ema_step = new_record(device), EmaStep([0.5])
     plan = OptimPlan(parameters, EXAMPLES, [()] * len(parameters), [()], record, exact=True)

@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from torchfast.ops.optim import rules
 from torchfast.optim.base import FusedOptimizer
+from torchfast.optim.formats import FormatName
 
 
 class _FusedAdam(FusedOptimizer):
@@ -34,12 +35,14 @@ class Adam(_FusedAdam, torch.optim.Adam):
         model(images).sum().backward()
         optimizer.step()
 
-    It takes torch's arguments and the two below. With `fused` or `capturable`, the step also takes
-    over a GradScaler's unscaling and skipping. `foreach` changes nothing.
+    It takes torch's arguments and the three below. With `fused` or `capturable`, the step also
+    takes over a GradScaler's unscaling and skipping. `foreach` changes nothing.
 
     Args:
         max_grad_norm: Clips the gradients to this global 2-norm, and leaves `.grad` as it is.
         skip_nonfinite: Skips a step in which any gradient is not finite.
+        moments: How the moments are stored: "float32" takes 8 bytes a parameter, "bfloat16" 4, and
+            "packed" 2. A parameter group may have its own.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class Adam(_FusedAdam, torch.optim.Adam):
         decoupled_weight_decay: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moments: FormatName = "float32",
     ) -> None:
         torch.optim.Adam.__init__(
             self,
@@ -70,7 +74,7 @@ class Adam(_FusedAdam, torch.optim.Adam):
             fused=fused,
             decoupled_weight_decay=decoupled_weight_decay,
         )
-        self._configure(max_grad_norm, skip_nonfinite)
+        self._configure(max_grad_norm, skip_nonfinite, moments)
 
 
 class AdamW(_FusedAdam, torch.optim.AdamW):
@@ -81,12 +85,14 @@ class AdamW(_FusedAdam, torch.optim.AdamW):
         model(images).sum().backward()
         optimizer.step()
 
-    It takes torch's arguments and the two below. With `fused` or `capturable`, the step also takes
-    over a GradScaler's unscaling and skipping. `foreach` changes nothing.
+    It takes torch's arguments and the three below. With `fused` or `capturable`, the step also
+    takes over a GradScaler's unscaling and skipping. `foreach` changes nothing.
 
     Args:
         max_grad_norm: Clips the gradients to this global 2-norm, and leaves `.grad` as it is.
         skip_nonfinite: Skips a step in which any gradient is not finite.
+        moments: How the moments are stored: "float32" takes 8 bytes a parameter, "bfloat16" 4, and
+            "packed" 2. A parameter group may have its own.
     """
 
     def __init__(
@@ -105,6 +111,7 @@ class AdamW(_FusedAdam, torch.optim.AdamW):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moments: FormatName = "float32",
     ) -> None:
         torch.optim.AdamW.__init__(
             self,
@@ -115,4 +122,4 @@ class AdamW(_FusedAdam, torch.optim.AdamW):
             differentiable=differentiable,
             fused=fused,
         )
-        self._configure(max_grad_norm, skip_nonfinite)
+        self._configure(max_grad_norm, skip_nonfinite, moments)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchfast.ops.fusion import FusingOptimizer
 from torchfast.ops.optim.rules import Rule
-from torchfast.optim import internals, saving
+from torchfast.optim import formats, internals, saving
 from torchfast.optim import options as shared
 from torchfast.optim.stepper import Stepper
 from torchfast.optim.wrapping import whole_step
@@ -49,7 +49,15 @@ class FusedOptimizer(FusingOptimizer):
         """The update rule of a parameter group, with its present hyperparameters."""
         raise NotImplementedError
 
-    def _configure(self, max_grad_norm: float | None, skip_nonfinite: bool) -> None:
+    def _configure(
+        self, max_grad_norm: float | None, skip_nonfinite: bool, moments: str = "float32"
+    ) -> None:
+        if formats.named(moments).is_rounded:
+            self.defaults[formats.OPTION] = moments
+        for group, name in zip(self.param_groups, formats.chosen_names(self), strict=True):
+            if name != "float32":
+                formats.check_group(name, group, self._rule(group), stacklevel=3)
+                group[formats.OPTION] = name
         given = shared.checked_limit(max_grad_norm), bool(skip_nonfinite)
         for name, value in zip(shared.NAMES, given, strict=True):
             # Groups bring the option along from an earlier optimizer, and the argument replaces it.
@@ -81,6 +89,8 @@ class FusedOptimizer(FusingOptimizer):
                 )
                 if value or name in self.defaults:
                     param_group[name] = value
+            if formats.OPTION in (whole := self.defaults | param_group):
+                formats.check_group(whole[formats.OPTION], whole, self._rule(whole), stacklevel=2)
         super().add_param_group(param_group)
 
     @property
@@ -164,7 +174,7 @@ class FusedOptimizer(FusingOptimizer):
         super()._patch_step_function()
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns a state that torch's optimizer can load too, with moments of float32 or more."""
+        """Returns the state. torch's optimizer can load it too, unless its moments are packed."""
 
         def export(_: Any, saved: dict[str, Any]) -> None:
             saving.export_(saved, self._MOMENTS)
@@ -172,11 +182,22 @@ class FusedOptimizer(FusingOptimizer):
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
 
+    def state_dict_for_torch(self, device: torch.device | str = "cpu") -> dict[str, Any]:
+        """Returns a state that torch's optimizer can load, whatever the format of the moments.
+
+        Args:
+            device: Where to put the two bfloat16 tensors that packed moments become, without loss.
+        """
+        saved = self.state_dict()
+        saving.unpack_(saved, device)
+        return saved
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the optimizer state. One that does not match raises, and changes nothing.
 
         Args:
-            state_dict: A state of this optimizer, or of the torch optimizer of the same name.
+            state_dict: A state of this optimizer, or of the torch optimizer of the same name. Its
+                moments are converted to the format that this optimizer has.
         """
         with saving.loading(self, self._rule, self._MOMENTS):
             super().load_state_dict(state_dict)

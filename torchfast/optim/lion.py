@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 from torchfast.common import _checks
 from torchfast.ops.optim import rules
 from torchfast.optim.base import FusedOptimizer
+from torchfast.optim.formats import FormatName
 
 
 class Lion(FusedOptimizer):
@@ -29,6 +30,8 @@ class Lion(FusedOptimizer):
         fused: Takes over a GradScaler's unscaling and skipping.
         max_grad_norm: Clips the gradients to this global 2-norm, and leaves `.grad` as it is.
         skip_nonfinite: Skips a step in which any gradient is not finite.
+        moments: How the momentum is stored: "float32" takes 4 bytes a parameter; "bfloat16" and
+            "packed" are the same here, and take 2. A parameter group may have its own.
     """
 
     _MOMENTS = rules.Lion.moments
@@ -45,13 +48,14 @@ class Lion(FusedOptimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moments: FormatName = "float32",
     ) -> None:
         options = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
         rule = self._rule(options)
         for name, most in {"lr": inf, "weight_decay": inf, "beta1": 1, "beta2": 1}.items():
             _checks.real(name, float(getattr(rule, name)), 0, most)
         super().__init__(params, options | {"foreach": foreach, "fused": fused})
-        self._configure(max_grad_norm, skip_nonfinite)
+        self._configure(max_grad_norm, skip_nonfinite, moments)
 
     def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
         if group.get("caution") or group.get("corrected_weight_decay"):  # from a state of timm's

@@ -12,11 +12,13 @@ from torch.optim import Optimizer
 
 from torchfast.common import _sharding
 from torchfast.ops import backends, memory
+from torchfast.ops.optim.moments import MomentFormat
 from torchfast.ops.optim.plan import OptimPlan, Shards
 from torchfast.ops.optim.record import host_can_read
 from torchfast.ops.optim.rules import Rule
 from torchfast.ops.optim.walk import Parameter
 from torchfast.ops.watch import ModelSnapshot, Watch
+from torchfast.optim import formats
 from torchfast.optim import state as states
 
 _gradient_of, _parameters_of = attrgetter("grad"), itemgetter("params")
@@ -63,6 +65,8 @@ class StepPlan:
         self._state, self._record = optimizer.state, record
         self._sizes = list(map(len, map(_parameters_of, optimizer.param_groups)))
         self._kinds = list(map(type, rules))
+        self._format_names = formats.chosen_names(optimizer)
+        self._formats = list(map(formats.format_of, self._format_names, rules))
         self._waiting = list(entries_of(optimizer))
         self._all = self._waiting_parameters = [entry.parameter for entry in self._waiting]
         self._all_shards = list(dict.fromkeys(map(_sharding.shard_groups, self._all))) or [()]
@@ -79,6 +83,7 @@ class StepPlan:
         if not (
             optimizer.state is self._state
             and list(map(type, rules)) == self._kinds
+            and formats.chosen_names(optimizer) == self._format_names
             and list(map(len, groups)) == self._sizes
             and all(map(is_, chain.from_iterable(groups), self._all))
         ):
@@ -86,8 +91,8 @@ class StepPlan:
         keep_alive = self._watch.pin(allow_moves)
         if keep_alive is None:
             return None
-        for _, _, parameter, group in self._with_sparse_moments:
-            if states.keys_to_make(self._state[parameter], rules[group], parameter):
+        for entry in self._with_sparse_moments:
+            if self._keys_to_make(entry, rules[entry.group]):
                 return None
         if self._moves:
             self.kernels.move_weights(self._moves)
@@ -109,11 +114,9 @@ class StepPlan:
         for _, name, parameter, group in joining:
             states.require_steppable(self._state.get(parameter, {}), rules[group], parameter, name)
         with torch.inference_mode(False), memory.writing(inference=False):
-            for _, _, parameter, group in joining:
-                if made := states.made_entries(
-                    self._state.get(parameter, {}), rules[group], parameter
-                ):
-                    self._state[parameter].update(made)
+            for entry in joining:
+                format = self._format_of(entry)
+                states.complete_(self._state, rules[entry.group], format, entry.parameter)
         idle = [entry for entry, has in zip(self._waiting, has_gradient, strict=True) if not has]
         if not self._covered:
             joining += [entry for entry in idle if self._is_ready(entry, rules[entry.group])]
@@ -132,6 +135,13 @@ class StepPlan:
         self.norm_dtype = torch.float64 if is_wide else torch.float32
         return snapshot
 
+    def _format_of(self, entry: Entry) -> MomentFormat:
+        return formats.format_for(entry.parameter, self._formats[entry.group])
+
+    def _keys_to_make(self, entry: Entry, rule: Rule) -> list[str]:
+        state = self._state.get(entry.parameter, {})
+        return states.keys_to_make(state, rule, self._format_of(entry), entry.parameter)
+
     def _is_ready(self, entry: Entry, rule: Rule) -> bool:
         """Whether a parameter without a gradient could be stepped as it is."""
         parameter, state = entry.parameter, self._state.get(entry.parameter, {})
@@ -139,7 +149,7 @@ class StepPlan:
             return False
         try:
             states.require_steppable(state, rule, parameter, entry.name)
-            return not states.keys_to_make(state, rule, parameter)
+            return not self._keys_to_make(entry, rule)
         except (TypeError, ValueError, RuntimeError):
             return False
 
@@ -148,7 +158,8 @@ class StepPlan:
         for entry in joining:
             position, _, parameter, group = entry
             state = snapshot.item(self._state, parameter) if parameter in self._state else {}
-            moments = [snapshot.item(state, key) for key in rules[group].moments]
+            format = self._format_of(entry)
+            moments = [snapshot.item(state, key) for key in format.keys(rules[group].moments)]
             steps = snapshot.item(state, states.STEP) if states.STEP in state else None
             started = state.get(states.STARTED)
             setters[id(snapshot.tensor(parameter))] = partial(self._moves.__setitem__, position)
@@ -156,7 +167,7 @@ class StepPlan:
                 if tensor is not None:
                     snapshot.tensor(tensor)
             local = _sharding.local(parameter), tuple(map(_sharding.local, moments))
-            described = Parameter(*local, steps, started, group, position)
+            described = Parameter(*local, steps, started, group, position, format)
             self._covered.append(_Covered(described, parameter, _sharding.shard_groups(parameter)))
             if any(moment.is_sparse for moment in moments):
                 self._with_sparse_moments.append(entry)

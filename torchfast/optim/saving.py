@@ -1,14 +1,16 @@
-"""An optimizer's saved state, which is that of the torch optimizer of the same name."""
+"""An optimizer's saved state, which is that of torch's class unless its moments are packed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchfast.ops.optim.moments import wide_dtype
+from torchfast.ops.optim.moments import PACKED_KEY
 from torchfast.ops.optim.rules import Rule
+from torchfast.optim import conversion, formats
 from torchfast.optim import options as shared
 from torchfast.optim import state as states
 from torchfast.optim.internals import is_saved_by_distributed_checkpoint
@@ -21,9 +23,9 @@ _LATER_OPTIONS = dict.fromkeys(("maximize", "nesterov", "amsgrad", "decoupled_we
 
 
 def export_(saved: dict[str, Any], moment_keys: Sequence[str]) -> None:
-    """Turns a state_dict into what torch's class would have saved, but for the moments' dtype."""
+    """Turns a state_dict into what torch's class would have saved, but for the moments' format."""
     for group in saved["param_groups"]:
-        for name in filter(group.__contains__, shared.NAMES):
+        for name in filter(group.__contains__, (*shared.NAMES, formats.OPTION)):
             del group[name]
             # torch.distributed.checkpoint's flat form looks up each key of the live groups when it
             # loads. An empty dict is found there, and yet is neither written to a file nor read.
@@ -49,50 +51,69 @@ def _exported(
     return state
 
 
+def unpack_(saved: dict[str, Any], device: torch.device | str) -> None:
+    """Replaces the packed moments of an exported state_dict, one parameter at a time."""
+    for state in saved["state"].values():
+        if isinstance(state, dict) and PACKED_KEY in state:
+            moments = conversion.unpacked(state.pop(PACKED_KEY).bfloat16(), torch.bfloat16)
+            state.update((key, moment.to(device)) for key, moment in moments.items())
+
+
 @contextmanager
 def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -> Iterator[None]:
     """Makes torch's `load_state_dict` check the state first, and keep what it would lose.
 
-    That is the precision of the moments, which it casts to the parameters' dtypes, and the options
-    that are not saved. The user's own hooks see what torch's class would show them.
+    That is the options that are not saved, and the format of the moments. It would cast those to
+    the parameters' dtypes, all at once, so they bypass it. The user's own hooks see all of them.
     """
     options = {name: shared.read(optimizer, name) for name in shared.NAMES}
-    moments: list[tuple[Tensor, str, Tensor]] = []
+    own_formats = [group.get(formats.OPTION) for group in optimizer.param_groups]
+    moments: dict[Tensor, dict[str, Tensor]] = {}
 
-    def check(_: Any, saved: dict[str, Any]) -> None:
-        moments.extend(_checked_moments(optimizer, saved, rule_of, moment_keys))
+    def take_moments(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        rules = _rules_of(optimizer, saved["param_groups"], rule_of)
+        names = formats.chosen_names(optimizer)
+        for name, group, rule in zip(names, saved["param_groups"], rules, strict=True):
+            formats.check_group(name, group, rule, stacklevel=5)
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        rest = dict(saved["state"])
+        for key, (_, name, parameter, index) in zip(keys, entries_of(optimizer), strict=True):
+            if not (state := saved["state"].get(key)):
+                continue
+            states.require_fit(state, moment_keys, rules[index], parameter, name)
+            format = formats.format_for(parameter, formats.format_of(names[index], rules[index]))
+            moments[parameter] = conversion.converted(state, moment_keys, format, parameter)
+            taken = [k for k in (*moment_keys, PACKED_KEY) if state.get(k) is not None]
+            rest[key] = {k: value for k, value in state.items() if k not in taken}
+        return {**saved, "state": rest}
 
     def restore(_: Any) -> None:
         for name, value in options.items():
             shared.write(optimizer, name, value)
-        for parameter, key, moment in moments:
-            optimizer.state[parameter][key] = moment.to(parameter.device, wide_dtype(parameter))
+        for group, own in zip(optimizer.param_groups, own_formats, strict=True):
+            group.pop(formats.OPTION, None)
+            group.update({formats.OPTION: own} if own else {})
+        for parameter, entries in moments.items():
+            optimizer.state[parameter].update(entries)
 
     with (
-        optimizer.register_load_state_dict_pre_hook(check),
+        optimizer.register_load_state_dict_pre_hook(take_moments),
         optimizer.register_load_state_dict_post_hook(restore, prepend=True),
     ):
         yield
 
 
-def _checked_moments(
-    optimizer: Optimizer, saved: dict[str, Any], rule_of: RuleOf, moment_keys: Sequence[str]
-) -> Iterator[tuple[Tensor, str, Tensor]]:
-    groups = saved["param_groups"]
+def _rules_of(optimizer: Optimizer, groups: list[dict[str, Any]], rule_of: RuleOf) -> list[Rule]:
+    """The rules of the saved groups. It raises unless those can be the optimizer's."""
     sizes = [[len(group["params"]) for group in each] for each in (groups, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(f"the state's groups have {sizes[0]} parameters, not {sizes[1]}")
     try:
-        rules = [rule_of({**_LATER_OPTIONS, **group}) for group in groups]
+        return [rule_of({**_LATER_OPTIONS, **group}) for group in groups]
     except KeyError as error:
         raise ValueError(
             f"the state is not one of {type(optimizer).__name__}: its groups lack {error}"
         ) from None
-    keys = [key for group in groups for key in group["params"]]
-    for key, (_, name, parameter, group) in zip(keys, entries_of(optimizer), strict=True):
-        state = saved["state"].get(key, {})
-        states.require_fit(state, moment_keys, rules[group], parameter, name)
-        yield from ((parameter, k, state[k]) for k in moment_keys if state.get(k) is not None)
 
 
 def upgrade_pickle_(optimizer: Optimizer) -> None:

@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 from torchfast.ops.optim import rules
 from torchfast.ops.optim.rules.rule import is_zero
 from torchfast.optim.base import FusedOptimizer
+from torchfast.optim.formats import FormatName
 
 
 class SGD(FusedOptimizer, torch.optim.SGD):
@@ -19,12 +20,14 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         model(images).sum().backward()
         optimizer.step()
 
-    It takes torch's arguments and the two below. With `fused`, the step also takes over a
+    It takes torch's arguments and the three below. With `fused`, the step also takes over a
     GradScaler's unscaling and skipping. `foreach` changes nothing.
 
     Args:
         max_grad_norm: Clips the gradients to this global 2-norm, and leaves `.grad` as it is.
         skip_nonfinite: Skips a step in which any gradient is not finite.
+        moments: How the momentum is stored: "float32" takes 4 bytes a parameter; "bfloat16" and
+            "packed" are the same here, and take 2. A parameter group may have its own.
     """
 
     _MOMENTS = rules.MomentumSgd.moments
@@ -44,6 +47,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        moments: FormatName = "float32",
     ) -> None:
         torch.optim.SGD.__init__(
             self,
@@ -53,7 +57,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
             differentiable=differentiable,
             fused=fused,
         )
-        self._configure(max_grad_norm, skip_nonfinite)
+        self._configure(max_grad_norm, skip_nonfinite, moments)
 
     def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
         common = group["lr"], group["weight_decay"], bool(group["maximize"])

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from torchfast.common import _sharding, _text
 from torchfast.ops import memory
-from torchfast.ops.optim.moments import is_stored_for, new_moment, new_sparse_moment, wide_dtype
+from torchfast.ops.optim.moments import PACKED_KEY, PACKED_PREFIX, MomentFormat
 from torchfast.ops.optim.record import counting_device
-from torchfast.ops.optim.rules import Rule
-from torchfast.ops.optim.walk import can_step_rows
+from torchfast.ops.optim.rules import Adam, Rule
+from torchfast.ops.optim.walk import can_step_rows, is_rounded_stochastically
+from torchfast.optim.conversion import converted
 
 STEP = "step"
 # A flag that is 0 until new moments have seen a gradient: see `History.started`. It is in the state
@@ -30,7 +31,11 @@ def require_fit(
     state: Mapping[str, Any], keys: Sequence[str], rule: Rule, parameter: Tensor, name: str
 ) -> None:
     """Raises unless the step count and the moments under `keys` match the parameter."""
-    missing = [key for key in (STEP, *rule.moments) if state.get(key) is None]
+    present = {key for key, value in state.items() if value is not None}
+    if any(str(key).startswith(PACKED_PREFIX) for key in present):
+        _require_packed_words(state, present, rule, name)
+        present, keys = present.union(Adam.moments), (*keys, PACKED_KEY)
+    missing = [key for key in (STEP, *rule.moments) if key not in present]
     if state and missing and rule.needs_step_count:  # fresh moments would not suit an old count
         raise ValueError(f"the state of {name} lacks {_text.some(missing)}")
     for key in keys:
@@ -50,6 +55,20 @@ def require_fit(
         raise ValueError(f"the step count of {name} must be one number, not {count!r}")
 
 
+def _require_packed_words(
+    state: Mapping[str, Any], present: set[str], rule: Rule, name: str
+) -> None:
+    if PACKED_KEY not in present:
+        raise ValueError(f"the moments of {name} were packed by a newer version of torchfast")
+    if not isinstance(rule, Adam):
+        raise ValueError(f"the state of {name} is one of Adam, and not of {type(rule).__name__}")
+    if twice := present.intersection(Adam.moments):
+        raise ValueError(f"the state of {name} has both {PACKED_KEY} and {min(twice)}")
+    dtype = getattr(state[PACKED_KEY], "dtype", torch.bfloat16)
+    if dtype not in (torch.bfloat16, torch.float32, torch.float64):  # these hold each word exactly
+        raise ValueError(f"{PACKED_KEY} of {name} was cast to {dtype}, which has destroyed it")
+
+
 def require_steppable(state: Mapping[str, Any], rule: Rule, parameter: Tensor, name: str) -> None:
     memory.require_readable(weights := _sharding.local(parameter), name)
     if memory.overlaps_itself(weights):
@@ -57,26 +76,35 @@ def require_steppable(state: Mapping[str, Any], rule: Rule, parameter: Tensor, n
     require_fit(state, rule.moments, rule, parameter, name)
 
 
-def keys_to_make(state: Mapping[str, Any], rule: Rule, parameter: Tensor) -> list[str]:
+def keys_to_make(
+    state: Mapping[str, Any], rule: Rule, format: MomentFormat, parameter: Tensor
+) -> list[str]:
     """The entries that are missing, or that have another dtype, device or layout than they need."""
-    # The count also seeds the stochastic rounding of bfloat16 weights.
-    counts = rule.needs_step_count or parameter.dtype == torch.bfloat16 or STEP in state
+    counts = rule.needs_step_count or is_rounded_stochastically(parameter, format) or STEP in state
     counters = [STEP] * counts + [STARTED] * (STARTED in state)
     keys = [key for key in counters if not _is_count_for(state.get(key), parameter)]
-    return keys + [k for k in rule.moments if not is_moment_for(state.get(k), rule, parameter)]
+    stored = format.keys(rule.moments)
+    return keys + [k for k in stored if not _is_moment_for(state.get(k), rule, format, parameter)]
 
 
-def made_entries(state: Mapping[str, Any], rule: Rule, parameter: Tensor) -> dict[str, Tensor]:
-    """New entries for `keys_to_make`. If an allocation fails, the state is as it was."""
-    entries = {}
-    for key in keys_to_make(state, rule, parameter):
+def complete_(
+    states: dict[Tensor, Any], rule: Rule, format: MomentFormat, parameter: Tensor
+) -> None:
+    """Makes the parameter's `keys_to_make`. If an allocation fails, its state is as it was."""
+    state, entries = states.get(parameter, {}), {}
+    if not (keys := keys_to_make(state, rule, format, parameter)):
+        return
+    old = converted(state, rule.moments, format, parameter)
+    for key in keys:
         if key in (STEP, STARTED):
             entries[key] = new_count(parameter, state.get(key, 0))
             continue
-        entries[key] = _made_moment(state.get(key), rule, parameter)
-        if state.get(key) is None and rule.needs_started_flag:
+        entries[key] = _made_moment(old.get(key), rule, format, parameter)
+        if key not in old and rule.needs_started_flag:
             entries[STARTED] = new_count(parameter)
-    return entries
+    states[parameter].update(entries)
+    for key in {*rule.moments, PACKED_KEY}.difference(format.keys(rule.moments)):
+        states[parameter].pop(key, None)
 
 
 def _is_count_for(count: Any, parameter: Tensor) -> bool:
@@ -91,7 +119,9 @@ def _is_count_for(count: Any, parameter: Tensor) -> bool:
     )
 
 
-def is_moment_for(moment: Tensor | None, rule: Rule, parameter: Tensor) -> bool:
+def _is_moment_for(
+    moment: Tensor | None, rule: Rule, format: MomentFormat, parameter: Tensor
+) -> bool:
     """Whether a moment suits the parameter, and its gradient if it has one."""
     if moment is None or _sharding.placement(moment) != _sharding.placement(parameter):
         return False
@@ -101,21 +131,22 @@ def is_moment_for(moment: Tensor | None, rule: Rule, parameter: Tensor) -> bool:
         return False
     if gradient is not None and by_rows and moment.sparse_dim() != gradient.sparse_dim():
         return False
-    return is_stored_for(_sharding.local(moment), _sharding.local(parameter))
+    return format.is_stored_for(_sharding.local(moment), _sharding.local(parameter))
 
 
-def _made_moment(old: Tensor | None, rule: Rule, parameter: Tensor) -> Tensor:
-    gradient = parameter.grad
+def _made_moment(old: Tensor | None, rule: Rule, format: MomentFormat, parameter: Tensor) -> Tensor:
+    """`old` is in the format already, but may have another layout or sharding."""
+    gradient, dtype = parameter.grad, format.dtype(parameter)
     old = old.to_dense() if old is not None and old.is_sparse else old
     if gradient is not None and can_step_rows(parameter, gradient, rule):
         if old is None:
-            return new_sparse_moment(parameter, gradient)
-        return old.to(parameter.device, wide_dtype(parameter)).to_sparse(gradient.sparse_dim())
+            return torch.zeros_like(gradient, dtype=dtype)
+        return old.to_sparse(gradient.sparse_dim())
     if old is None:
-        return new_moment(parameter)
+        return torch.zeros_like(parameter, dtype=dtype)
     old = _sharding.placed_like(parameter, old)
-    if is_stored_for(_sharding.local(old), _sharding.local(parameter)):
+    if format.is_stored_for(_sharding.local(old), _sharding.local(parameter)):
         return old
-    moment = new_moment(parameter)
+    moment = torch.zeros_like(parameter, dtype=dtype)
     _sharding.local(moment).copy_(_sharding.local(old))
     return moment

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchfast.ops import backends
 from torchfast.ops.ema.progress import ACTIVE, NOISE, WEIGHTS
 from torchfast.ops.memory import overlapping
-from torchfast.ops.rounding import dither, narrow, noise_key, places_in
+from torchfast.ops.rounding import dither, narrow, noise_at, noise_key, places_in
 
 
 class Track(NamedTuple):
@@ -60,7 +60,9 @@ def blend_(
     if isinstance(weight, Tensor):  # its value stays on the device
         moved = torch.where(weight == 1, s, torch.where(weight == 0, a, moved))
     rounded = (
-        narrow(moved, average.dtype) if key is None else dither(moved, key, places_in(average))
+        narrow(moved, average.dtype)
+        if key is None
+        else dither(moved, noise_at(places_in(average), key))
     )
     if key is not None and isinstance(weight, Tensor):
         rounded = torch.where(weight == 1, narrow(s, average.dtype), rounded)

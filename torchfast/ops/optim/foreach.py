@@ -22,6 +22,7 @@ def suits_fused_operators(parameter: Parameter) -> bool:
     weights = parameter.weights
     return (
         weights.device.type in _BATCH_ELEMENTS
+        and not parameter.format.is_rounded
         and weights.dtype in (torch.float32, torch.float64)
         and all(
             is_plain(t) and t.stride() == weights.stride() for t in (weights, *parameter.moments)

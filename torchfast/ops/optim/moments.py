@@ -1,13 +1,45 @@
 """How a rule's moments are stored between steps. The twin of csrc/math/moments.h.
 
-Each is a tensor with its parameter's layout, in the dtype of the arithmetic. While a parameter's
-gradients are sparse, its moments are too, and hold the rows that have ever had a gradient.
+Each stored tensor has its parameter's layout. While a parameter's gradients are sparse, its moments
+are too, and hold the rows that have ever had a gradient.
 """
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchfast.ops import memory
+from torchfast.ops.optim import packing
+from torchfast.ops.optim.rules import Adam
+from torchfast.ops.rounding import mix, signed, truncate_with
+
+PACKED_PREFIX = "packed_moments_v"
+PACKED_KEY = f"{PACKED_PREFIX}1"  # the format's version is part of the key, which every tool keeps
+_PER_STEP, _PER_ELEMENT = signed(0x9E3779B9), 0x6A09E667
+
+
+class MomentNoise(NamedTuple):
+    """The random bits that round each element's moments in one step, as int32.
+
+    The first moment jumps about, and gets independent noise. The second creeps, and gets noise that
+    covers its range evenly over the steps, so that roundings up and down alternate.
+    """
+
+    independent: Tensor  # 16 bits
+    even: Tensor  # 32 bits, of which the highest count most
+
+    @classmethod
+    def drawn(cls, hashes: Tensor, seed: Tensor, salt: int, places: Tensor) -> "MomentNoise":
+        """`hashes` is the noise of the weights, whose rounding takes only the upper half."""
+        phase = seed * _PER_STEP + mix(torch.full_like(seed, salt))
+        return cls(hashes & 0xFFFF, phase.to(places.device) + places * _PER_ELEMENT)
+
+    @classmethod
+    def to_nearest(cls, device: torch.device) -> "MomentNoise":
+        halves = 1 << 15, signed(1 << 31)
+        return cls(*(torch.full((), half, dtype=torch.int32, device=device) for half in halves))
 
 
 def wide_dtype(parameter: Tensor) -> torch.dtype:
@@ -15,18 +47,79 @@ def wide_dtype(parameter: Tensor) -> torch.dtype:
     return torch.promote_types(parameter.dtype, torch.float32)
 
 
-def new_moment(parameter: Tensor) -> Tensor:
-    return torch.zeros_like(parameter, dtype=wide_dtype(parameter))
+class MomentFormat:
+    """One tensor for each moment, in the dtype of the arithmetic, so that nothing is rounded."""
+
+    name = "float32"
+    is_rounded = False
+
+    def can_hold(self, moments: Sequence[str]) -> bool:
+        """Whether it suits a rule that has the moments of these names."""
+        return bool(moments) or not self.is_rounded
+
+    def keys(self, moments: Sequence[str]) -> Sequence[str]:
+        """Under which keys a parameter's optimizer state holds the moments of these names."""
+        return moments
+
+    def dtype(self, parameter: Tensor) -> torch.dtype:
+        return torch.bfloat16 if self.is_rounded else wide_dtype(parameter)
+
+    def load(self, stored: Sequence[Tensor], wide: torch.dtype) -> Sequence[Tensor]:
+        return [each.to(wide) for each in stored]
+
+    def store(
+        self, moments: Sequence[Tensor], old: Sequence[Tensor], noise: MomentNoise
+    ) -> Sequence[Tensor]:
+        """What replaces the `old` stored tensors. Only a format that `is_rounded` needs this."""
+        raise NotImplementedError
+
+    def is_stored_for(self, stored: Tensor, weights: Tensor) -> bool:
+        """Whether a tensor has the dtype, the device and the layout that these weights call for."""
+        if stored.dtype != self.dtype(weights) or stored.device != weights.device:
+            return False
+        if not (memory.is_plain(stored) and memory.is_plain(weights)):
+            return True
+        return stored.stride() == memory.dense_strides(weights) and not stored.is_conj()
 
 
-def new_sparse_moment(parameter: Tensor, gradient: Tensor) -> Tensor:
-    return torch.zeros_like(gradient, dtype=wide_dtype(parameter))
+class _BFloat16(MomentFormat):
+    """One bfloat16 tensor for each moment, rounded stochastically."""
+
+    name = "bfloat16"
+    is_rounded = True
+
+    def store(
+        self, moments: Sequence[Tensor], old: Sequence[Tensor], noise: MomentNoise
+    ) -> Sequence[Tensor]:
+        stored = [truncate_with(moments[0], noise.independent)]
+        for second in moments[1:]:  # it is a divisor, so below bfloat16's range it rounds up
+            is_tiny = second.float().view(torch.int32) >> 16 == 0
+            stored.append(
+                truncate_with(second, torch.where(is_tiny, -1, noise.even >> 16) & 0xFFFF)
+            )
+        return stored
 
 
-def is_stored_for(moment: Tensor, weights: Tensor) -> bool:
-    """Whether a moment has the dtype, the device and the layout that these weights call for."""
-    if moment.dtype != wide_dtype(weights) or moment.device != weights.device:
-        return False
-    if not (memory.is_plain(moment) and memory.is_plain(weights)):
-        return True
-    return moment.stride() == memory.dense_strides(weights) and not moment.is_conj()
+class _Packed(MomentFormat):
+    """One tensor of 16-bit words for both of Adam's moments."""
+
+    name = "packed"
+    is_rounded = True
+
+    def can_hold(self, moments: Sequence[str]) -> bool:
+        return moments == Adam.moments
+
+    def keys(self, moments: Sequence[str]) -> Sequence[str]:
+        return (PACKED_KEY,)
+
+    def load(self, stored: Sequence[Tensor], wide: torch.dtype) -> Sequence[Tensor]:
+        return [each.to(wide) for each in packing.unpack(stored[0])]
+
+    def store(
+        self, moments: Sequence[Tensor], old: Sequence[Tensor], noise: MomentNoise
+    ) -> Sequence[Tensor]:
+        return [packing.pack(moments[0].float(), moments[1].float(), old[0], *noise)]
+
+
+WIDE, BFLOAT16, PACKED = MomentFormat(), _BFloat16(), _Packed()
+FORMATS = {each.name: each for each in (WIDE, BFLOAT16, PACKED)}

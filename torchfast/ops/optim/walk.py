@@ -12,11 +12,11 @@ from torch import Tensor
 
 from torchfast.ops import memory
 from torchfast.ops.ema.progress import MAX_AVERAGES
-from torchfast.ops.optim.moments import wide_dtype
+from torchfast.ops.optim.moments import WIDE, MomentFormat, MomentNoise, wide_dtype
 from torchfast.ops.optim.record import FACTOR, host_can_read, skip_flag
 from torchfast.ops.optim.rules import History, Rule
 from torchfast.ops.optim.rules.rule import times
-from torchfast.ops.rounding import dither, noise_key, places_in
+from torchfast.ops.rounding import dither, noise_at, noise_key, places_in
 
 _EXACT_STEPS = 2**24  # from here on, adding 1 no longer changes a float32
 _LARGEST = torch.finfo(torch.float32).max
@@ -26,11 +26,17 @@ class Parameter(NamedTuple):
     """A parameter, or this rank's shard of it, and its optimizer state."""
 
     weights: Tensor
-    moments: tuple[Tensor, ...]
+    moments: tuple[Tensor, ...]  # as they are stored
     steps: Tensor | None  # these two are those of `History`
     started: Tensor | None
     group: int
     position: int  # among the optimizer's parameters; it gives each its own rounding noise
+    format: MomentFormat = WIDE
+
+
+def is_rounded_stochastically(weights: Tensor, format: MomentFormat) -> bool:
+    """If so, the parameter needs a step count, which seeds the noise."""
+    return weights.dtype == torch.bfloat16 or format.is_rounded
 
 
 def can_step_rows(weights: Tensor, gradient: Tensor, rule: Rule) -> bool:
@@ -49,11 +55,25 @@ def step_(parameter: Parameter, gradient: Tensor, rule: Rule, record: Tensor) ->
         return new if is_known else torch.where(taken, new, old)
 
     weights, moments, steps, started = parameter[:4]
+    needs_noise = is_rounded_stochastically(weights, parameter.format)
     history = History(
-        None if steps is None else _counted(steps, weights.dtype == torch.bfloat16),
+        None if steps is None else _counted(steps, needs_noise),
         None if started is None else started.clone(),
     )
     factor = -record[FACTOR] if rule.maximize else record[FACTOR]
+
+    def stepped(
+        weights: Tensor, gradient: Tensor, stored: Sequence[Tensor], rows: _Rows | None = None
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """The new values of all weights or of some rows, and of their stored moments."""
+        wide = wide_dtype(weights)
+        loaded = parameter.format.load(stored, wide)
+        new = rule.apply(weights.to(wide), times(factor, gradient.to(wide)), loaded, history)
+        if not needs_noise:
+            return new[0].to(weights.dtype), new[1]
+        places = places_in(weights) if rows is None else rows.places
+        return _rounded(parameter, *new, stored, history, places)
+
     by_rows = can_step_rows(weights, gradient, rule) and all(m.is_sparse for m in moments)
     if by_rows and not moments and weights.itemsize >= 4:
         # Adding in place loses the fewest updates of Hogwild's other workers.
@@ -63,8 +83,7 @@ def step_(parameter: Parameter, gradient: Tensor, rule: Rule, record: Tensor) ->
     elif by_rows:
         rows = _Rows(weights, [gradient, *moments])
         old = weights[rows.index]
-        new, new_moments = _stepped(old, rows.values[0], rows.values[1:], rule, history, factor)
-        new = _narrowed(new, weights, parameter.position, history, rows)
+        new, new_moments = stepped(old, rows.values[0], rows.values[1:], rows)
         weights[rows.index] = chosen(new, old)
         for moment, values, before in zip(moments, new_moments, rows.values[1:], strict=True):
             moment.copy_(rows.sparse(chosen(values, before)))
@@ -73,25 +92,12 @@ def step_(parameter: Parameter, gradient: Tensor, rule: Rule, record: Tensor) ->
         if weights.is_complex():
             weights, gradient, *real = (_as_real(t) for t in (weights, gradient, *moments))
             moments = tuple(real)
-        new, new_moments = _stepped(weights, gradient, moments, rule, history, factor)
-        new = _narrowed(new, weights, parameter.position, history)
+        new, new_moments = stepped(weights, gradient, moments)
         for target, values in zip((weights, *moments), (new, *new_moments), strict=True):
             target.copy_(chosen(values, target))
     for counter, value in zip((steps, started), history, strict=True):
         if counter is not None and value is not None:
             counter.copy_(chosen(value, counter))
-
-
-def _stepped(
-    weights: Tensor,
-    gradient: Tensor,
-    moments: Sequence[Tensor],
-    rule: Rule,
-    history: History,
-    factor: Tensor,
-) -> tuple[Tensor, Sequence[Tensor]]:
-    wide = wide_dtype(weights)
-    return rule.apply(weights.to(wide), times(factor, gradient.to(wide)), moments, history)
 
 
 def _counted(steps: Tensor, needs_noise: bool) -> Tensor:
@@ -100,17 +106,24 @@ def _counted(steps: Tensor, needs_noise: bool) -> Tensor:
     return torch.where(steps < _EXACT_STEPS, steps + 1, following)
 
 
-def _narrowed(
-    new: Tensor, weights: Tensor, position: int, history: History, rows: "_Rows | None" = None
-) -> Tensor:
-    """Rounds the new values of all weights, or of some rows, to the dtype of the weights."""
-    if weights.dtype != torch.bfloat16:
-        return new.to(weights.dtype)
+def _rounded(
+    parameter: Parameter,
+    weights: Tensor,
+    moments: Sequence[Tensor],
+    old_moments: Sequence[Tensor],
+    history: History,
+    places: Tensor,
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Rounds the new values of the elements at `places` to what the parameter stores."""
     assert history.steps is not None
     is_exact = history.steps <= _EXACT_STEPS
     seed = torch.where(is_exact, history.steps.int(), history.steps.view(torch.int32))
-    key = noise_key(seed, position, MAX_AVERAGES)
-    return dither(new, key, places_in(weights) if rows is None else rows.places)
+    hashes = noise_at(places, noise_key(seed, parameter.position, MAX_AVERAGES))
+    if parameter.format.is_rounded:
+        noise = MomentNoise.drawn(hashes, seed, parameter.position, places)
+        moments = parameter.format.store(moments, old_moments, noise)
+    dtype = parameter.weights.dtype
+    return dither(weights, hashes) if dtype == torch.bfloat16 else weights.to(dtype), moments
 
 
 class _Rows:
