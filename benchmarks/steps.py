@@ -1,5 +1,7 @@
 """Clipping, an optimizer's step and an EMA, in each of the forms that the benchmarks compare."""
 
+from functools import partial
+
 import torch
 from torch.nn.utils import clip_grad_norm_
 from workloads import DECAY, foreach_peer
@@ -61,13 +63,13 @@ def race_narrow_step(race, name, make_model, moments, **options):
     race(work, ours, {f"{FASTEST}, float32": torch_step(with_gradients(make_model()))}, **options)
 
 
-def eight_bit_steps(make_model):
-    """The two 8-bit AdamWs on bfloat16 weights, with torch's clipping and a float32 average."""
+def eight_bit_steps():
+    """What makes the step of each 8-bit AdamW for a model, with clipping and a float32 average."""
     import bitsandbytes
     import torchao.optim
 
-    def step_of(kind, **options):
-        parameters = list(with_gradients(make_model().bfloat16()).parameters())
+    def step_of(kind, model, **options):
+        parameters = list(model.parameters())
         optimizer, weights = kind(parameters, 1e-5, **options), [p.detach() for p in parameters]
         averages = [each.float() for each in weights]
 
@@ -80,8 +82,8 @@ def eight_bit_steps(make_model):
         return step
 
     return {
-        "the same with bitsandbytes' `AdamW8bit`": lambda: step_of(bitsandbytes.optim.AdamW8bit),
-        "the same with torchao's `AdamW8bit`": lambda: step_of(
-            torchao.optim.AdamW8bit, bf16_stochastic_round=True
+        "bitsandbytes' `AdamW8bit`": partial(step_of, bitsandbytes.optim.AdamW8bit),
+        "torchao's `AdamW8bit`": partial(
+            step_of, torchao.optim.AdamW8bit, bf16_stochastic_round=True
         ),
     }

@@ -40,10 +40,11 @@ def test_packed_step_beside_8_bit_optimizers(race):
     """The layers have one shape, since torchao compiles its step for each."""
 
     def model():
-        return torch.nn.ModuleList(torch.nn.Linear(1024, 1024, bias=False) for _ in range(24))
+        layers = (torch.nn.Linear(1024, 1024, bias=False) for _ in range(24))
+        return with_gradients(torch.nn.ModuleList(layers).bfloat16())
 
-    ours = our_step(with_gradients(model().bfloat16()), moments="packed")
-    peers = {name: make() for name, make in eight_bit_steps(model).items()}
+    ours = our_step(model(), moments="packed")
+    peers = {f"clip, {name}, EMA": make(model()) for name, make in eight_bit_steps().items()}
     race('AdamW step, 25M bfloat16 weights, `"packed"` moments', ours, peers, rounds=5)
 
 

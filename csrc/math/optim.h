@@ -161,16 +161,18 @@ struct ElementStep {
   // format does not have are not touched.
   TF_INLINE void operator()(P* __restrict weights, const P* __restrict gradients,
                             Stored* __restrict first, Stored* __restrict second, int64_t index,
-                            int64_t count) const {
-    uint32_t counter = prepared.key + uint32_t(index);
-    uint32_t even = prepared.phase + uint32_t(index) * MomentNoise::kPerElement;
-    for (int64_t i = 0; i < count; ++i, ++counter, even += MomentNoise::kPerElement) {
+                            int32_t count) const {
+    const uint32_t counter = prepared.key + uint32_t(index);
+    const uint32_t phase = prepared.phase + uint32_t(index) * MomentNoise::kPerElement;
+    // With counters that the loop advances, gcc would fill their first vectors lane by lane.
+    for (int32_t i = 0; i < count; ++i) {
       Wide moments[kMaxMoments];
       Format::load(first, second, i, moments);
       const Wide gradient = widen(gradients[i]) * prepared.gradient_factor;
       const Wide weight = prepared.rule(widen(weights[i]), gradient, moments);
-      const uint32_t noise = mix(counter);  // one half for the weight, and one for a moment
-      Format::store(first, second, i, moments, {noise & 0xffff, even});
+      const uint32_t noise = mix(counter + i);  // one half for the weight, and one for a moment
+      Format::store(first, second, i, moments,
+                    {noise & 0xffff, phase + i * MomentNoise::kPerElement});
       if constexpr (std::is_same_v<P, BFloat16>) {
         weights[i] = truncate_with(weight, noise >> 16);
       } else {

@@ -227,6 +227,18 @@ def test_use_optimizer_gives_the_stock_weights_and_norms_and_takes_the_norm_once
     assert logged_norms(ours) == pytest.approx(logged_norms(stock), rel=1e-4)
 
 
+@pytest.mark.parametrize("options", [{"moments": "packed"}])
+def test_a_trainer_resumes_bit_for_bit_with_our_optimizer(tmp_path, options):
+    def trained(checkpoint=None):
+        trainer = plain_trainer(tmp_path, save_strategy="steps", save_steps=2)
+        use_optimizer(trainer, **options)
+        trainer.train(checkpoint)
+        assert any("packed_moments_v1" in state for state in trainer.optimizer.state.values())
+        return trainer.model.state_dict()
+
+    torch.testing.assert_close(trained(), trained(f"{tmp_path}/checkpoint-2"), rtol=0, atol=0)
+
+
 class SeesGradients(transformers.TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
         self.norm = nn.utils.get_total_norm([p.grad for p in model.parameters()])

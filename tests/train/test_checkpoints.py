@@ -7,8 +7,10 @@ from functools import partial
 import jobs
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from support import in_ranks
 
+import torchfast
 from torchfast.common import _ranks
 from torchfast.train import Hook, TrainerDesc, fit, folders
 
@@ -42,11 +44,11 @@ class Crash(Hook):
 OPTIMIZERS = [partial(torch.optim.AdamW, fused=True), torch.optim.Adafactor, torch.optim.NAdam]
 
 
-def assert_resumes_within_an_epoch(optimizer, folder, device):
+def assert_resumes_within_an_epoch(optimizer, folder, device, trainer="single"):
     job = jobs.sequential(optimizer=optimizer)
     job["model"].float()
     job["data"] = [(x, y.float()) for x, y in job["data"]]
-    desc = TrainerDesc(epochs=2, device=device)
+    desc = TrainerDesc(trainer=trainer, epochs=2, device=device)
     expected = fit(desc, **job)
     desc = dataclasses.replace(desc, checkpoint_dir=folder, checkpoint_period=2, resume=True)
     with pytest.raises(ZeroDivisionError):
@@ -85,3 +87,15 @@ def with_a_disk_each(folder):
 @pytest.mark.slow
 def test_workers_without_a_shared_disk_are_refused_at_the_start(tmp_path):
     in_ranks(2, with_a_disk_each, tmp_path)
+
+
+def packed_runs_resume(folder):
+    optimizer = partial(torchfast.optim.AdamW, moments="packed", max_grad_norm=1)
+    for trainer in ("data_parallel", "fully_sharded", "pipeline"):
+        assert_resumes_within_an_epoch(optimizer, folder / trainer, "cpu", trainer)
+        index = dcp.FileSystemReader(next(folder.glob(f"{trainer}/check*"))).read_metadata()
+        assert "optimizer/2.weight/packed_moments_v1" in index.state_dict_metadata
+
+
+def test_runs_with_packed_moments_resume_on_two_ranks(tmp_path):
+    in_ranks(2, packed_runs_resume, tmp_path)
