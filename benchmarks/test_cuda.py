@@ -1,3 +1,4 @@
+import muon_steps
 import pytest
 import torch
 from steps import race_narrow_step, race_step
@@ -64,3 +65,10 @@ def test_step(race, name, must, aim):
 
 def test_packed_step(race):
     race_narrow_step(race, "1B parameters", billion, "packed", must=2.2, aim=2.8, rounds=50)
+
+
+@pytest.mark.parametrize("name", ["GPT-2 small", "ResNet-50"])
+def test_muon_step(race, name):
+    ours, theirs = (muon_steps.weights_of(name, "cuda") for _ in range(2))
+    peers = {muon_steps.TORCHS: muon_steps.torch_step(theirs)}
+    race(f"Muon step, {name}", muon_steps.our_step(ours), peers, must=1.5, aim=2.5)

@@ -84,3 +84,19 @@ def everything_in(optimizer, ema=None):
     tensors += [t for state in optimizer.state.values() for t in state.values()]
     tensors += ema.ema.state_dict().values() if ema else []
     return [tensor.detach().clone() for tensor in tensors]
+
+
+def orthogonalised(matrix, steps=5):
+    """Muon's update of one matrix. Its iteration is a polynomial of the singular values."""
+    left, values, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
+    for _ in range(steps):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return left * values @ right * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
+
+
+@torch.no_grad()
+def muon_in_float64(weights, buffers, lr, nesterov=True):
+    for weight in (each for each in weights if each.grad is not None and each.numel()):
+        buffer = buffers[weight] = 0.95 * buffers.get(weight, 0) + 0.05 * weight.grad
+        direction = 0.05 * weight.grad + 0.95 * buffer if nesterov else buffer
+        weight -= lr * (0.1 * weight + orthogonalised(direction.flatten(1)).view_as(weight))

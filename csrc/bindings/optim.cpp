@@ -18,6 +18,7 @@ alignas(16) char no_elements;
 struct KnownRule {
   std::string name;
   size_t moments;
+  Scratch scratch;
   std::vector<py::handle> hyperparameters;  // their names, which are never freed
 };
 
@@ -27,7 +28,7 @@ const std::vector<KnownRule>& known_rules() {
     for (int position = 0; position < Rules::kCount; ++position) {
       Rules::with<float>(position, [&](auto tag) {
         using Rule = typename decltype(tag)::Type;
-        found.push_back({Rule::kName, Rule::kMoments, {}});
+        found.push_back({Rule::kName, Rule::kMoments, kScratchOf<Rule>, {}});
         for (const char* rest = Rule::kHyperNames; *rest != 0; rest += strspn(rest, ", ")) {
           const std::string name(rest, strcspn(rest, ", "));
           found.back().hyperparameters.push_back(PyUnicode_InternFromString(name.c_str()));
@@ -45,6 +46,13 @@ int32_t position_of_rule(const std::string& name) {
     if (known_rules()[position].name == name) return position;
   }
   return -1;
+}
+
+DType dtype_named(const std::string& name) {
+  if (name == "torch.float64") return DType::kFloat64;
+  if (name == "torch.float32") return DType::kFloat32;
+  if (name == "torch.bfloat16") return DType::kBFloat16;
+  return name == "torch.float16" ? DType::kFloat16 : DType::kOther;
 }
 
 MomentFormat format_named(py::handle name) {
@@ -94,6 +102,13 @@ std::optional<OptimSegment> OptimWork::segment_of(py::handle parameter) {
   const bool is_wide = segment.format == MomentFormat::kWide;
   if (weights->dtype == DType::kFloat64 && !is_wide) return {};
   const DType wide = weights->dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+  segment.gradient_dtype = rule.scratch == Scratch::kGradients ? wide : weights->dtype;
+  if (rule.scratch == Scratch::kWeights) {
+    segment.gradient_dtype = dtype_named(py::str(parameter.attr(TF_NAME("gradient_dtype"))));
+    const bool is_double = segment.gradient_dtype == DType::kFloat64;
+    const DType scratch = is_double ? DType::kFloat64 : DType::kFloat32;
+    if (!is_float(segment.gradient_dtype) || weights->dtype != scratch) return {};
+  }
   const DType stored = is_wide ? wide : DType::kBFloat16;
   for (size_t k = 0; k < moments.size(); ++k) {
     const auto moment = gate_.admit(moments[k], place_);
@@ -151,7 +166,8 @@ std::vector<size_t> OptimWork::read(const py::list& rules, const py::list& all) 
     if (tensor.is_none()) continue;
     const auto view = gate_.admit(tensor, place_);
     const int64_t ndim = layout[0], *shape = layout + 1;
-    if (view && view->dtype == segments[i].dtype && view->has_layout(ndim, shape, shape + ndim)) {
+    if (view && view->dtype == segments[i].gradient_dtype &&
+        view->has_layout(ndim, shape, shape + ndim)) {
       gradients[i] = segments[i].size > 0 ? view->data : &no_elements;
     } else {
       refused.push_back(taken[i]);
@@ -176,8 +192,19 @@ std::vector<int64_t> OptimWork::match(const std::vector<EmaSegment>& averaged) c
   return positions;
 }
 
+NormLimit OptimWork::norm_limit(py::handle value) const {
+  if (PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr()))
+    return {value.cast<double>(), nullptr};
+  return {0, doubles(value, 1)};
+}
+
+double* OptimWork::doubles(py::handle tensor, size_t count) const {
+  return reinterpret_cast<double*>(record_in(gate_, place_, tensor, count * sizeof(double)));
+}
+
 StepOptions OptimWork::step_options(py::handle options) const {
-  return {options.attr(TF_NAME("max_norm")).cast<double>(),
+  return {norm_limit(options.attr(TF_NAME("max_norm"))),
+          norm_limit(options.attr(TF_NAME("skip_norm"))),
           options.attr(TF_NAME("has_norm")).cast<bool>(),
           options.attr(TF_NAME("skip_nonfinite")).cast<bool>(),
           optional_float(gate_, place_, options.attr(TF_NAME("grad_scale"))),

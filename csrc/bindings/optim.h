@@ -26,6 +26,8 @@ class OptimWork {
   StepOptions step_options(py::handle options) const;
   // Null for None.
   StepRecord* step_record(py::handle tensor) const;
+  // The elements of a float64 tensor, which must have that many.
+  double* doubles(py::handle tensor, size_t count) const;
 
   std::vector<OptimSegment> segments;
   std::vector<const void*> gradients;  // of `segments`
@@ -34,6 +36,7 @@ class OptimWork {
 
  private:
   std::optional<OptimSegment> segment_of(py::handle parameter);
+  NormLimit norm_limit(py::handle value) const;
   GroupOptions options_of(py::handle rule, int32_t position) const;
 
   Gate gate_;
@@ -146,6 +149,11 @@ void bind_optim(py::module_& module, py::class_<Device>& device_class) {
              if (record.is_none()) throw py::value_error("the decision needs a record");
              plan.device.run(plan.kernel, &Kernel::decide, work.gradients,
                              work.step_options(options), work.step_record(record));
+           })
+      .def("write_squares",
+           [](Plan& plan, py::handle sums) {
+             plan.device.run(plan.kernel, &Kernel::write_squares,
+                             plan.work.doubles(sums, plan.work.segments.size()));
            })
       .def("step",
            [](Plan& plan, py::handle record, const Averages* averages, const py::tuple& ema) {

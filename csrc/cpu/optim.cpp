@@ -63,7 +63,8 @@ void blend_range(const OptimSegment& segment, const FusedAverages& averages, con
 
 // Steps the elements from `begin` to `end`. If there is an `average`, each tile is blended into it.
 template <class Step, class P = typename Step::Weight>
-void step_tiles(const Step step, const OptimSegment& segment, const P* gradients, float* average,
+void step_tiles(const Step step, const OptimSegment& segment,
+                const typename Step::Gradient* gradients, float* average,
                 const Blend<float, P> blend, int64_t begin, int64_t end) {
   using Stored = typename Step::Stored;
   P* weights = static_cast<P*>(segment.weights);
@@ -101,7 +102,8 @@ void step_range(const Step step, const OptimSegment& segment, const void* gradie
   const Blend<float, P> blend(averages.segment, ema_step, 0);
   for (int64_t i = begin, stop; i < end; i = stop) {
     stop = by_chunks ? std::min(i + kChunk, end) : end;
-    step_tiles(step, segment, static_cast<const P*>(gradients), usual, blend, i, stop);
+    step_tiles(step, segment, static_cast<const typename Step::Gradient*>(gradients), usual, blend,
+               i, stop);
     if (by_chunks) blend_range(segment, averages, ema_step, i, stop);
   }
 }
@@ -127,7 +129,7 @@ double Optim::sum_squares(const Gradients& gradients) {
     double* sums = chunk_sums_.data() + first_chunk_[item];
     if (gradients[item] == nullptr) return std::fill(sums + begin, sums + end, 0);
     const int64_t size = segments_[item].size;
-    with_float_type(segments_[item].dtype, [&](auto p) {
+    with_float_type(segments_[item].gradient_dtype, [&](auto p) {
       const auto* values = static_cast<const decltype(p)*>(gradients[item]);
       vectorised([&] {
         for (int64_t i = begin; i < end; ++i) {
@@ -141,6 +143,13 @@ double Optim::sum_squares(const Gradients& gradients) {
 
 void Optim::decide(const Gradients& gradients, const StepOptions& options, StepRecord* record) {
   *record = options.decide(options.has_norm ? sum_squares(gradients) : 0);
+}
+
+void Optim::write_squares(double* sums) const {
+  for (size_t i = 0; i < segments_.size(); ++i) {
+    const double* first = chunk_sums_.data() + first_chunk_[i];
+    sums[i] = std::accumulate(first, first + (segments_[i].size + kChunk - 1) / kChunk, 0.0);
+  }
 }
 
 void Optim::step(const Gradients& gradients, const std::vector<GroupOptions>& groups,

@@ -22,6 +22,8 @@ class Optim {
   explicit Optim(std::vector<OptimSegment> segments);
 
   void decide(const Gradients& gradients, const StepOptions& options, StepRecord* record);
+  // Each segment's part of the sum of squares that `decide` last took.
+  void write_squares(double* sums) const;
   // The second and the third stage. `record` and `averages` may be null.
   void step(const Gradients& gradients, const std::vector<GroupOptions>& groups,
             const StepRecord* record, const OptimAverages* averages, const EmaStepSource& ema_step);

@@ -105,6 +105,24 @@ struct Decide {
   }
 };
 
+// One block for each item of a batch, which adds that item's slots.
+struct SumOfItem {
+  Grid<Item> grid;
+  const double* block_sums;
+  double* sums;
+
+  TF_DEVICE void operator()(int64_t index, int thread) const {
+    const double* slots = block_sums + grid.first_unit[index] * kWidth / kBlockElements;
+    const int64_t size = grid.items[index].segment.size;
+    const double sum = block_sum(thread, [&](int each) {
+      double own = 0;
+      for (int64_t i = each; i * kBlockElements < size; i += kThreads) own += slots[i];
+      return own;
+    });
+    if (thread == 0) sums[grid.items[index].position] = sum;
+  }
+};
+
 // Runs `prepare` with one thread per segment. The groups' hyperparameters are kernel arguments.
 struct Prepare {
   static constexpr int kGroups = 40, kSegments = 4096;
@@ -128,9 +146,10 @@ struct Prepare {
 template <class Step>
 struct Pass {
   using P = typename Step::Weight;
+  using G = typename Step::Gradient;
   using Stored = typename Step::Stored;
   // The elements that a thread takes at a time: at least 16 bytes of every array.
-  static constexpr int kAtOnce = sizeof(P) == 2 || sizeof(Stored) == 2 ? 8 : 4;
+  static constexpr int kAtOnce = sizeof(P) == 2 || sizeof(G) == 2 || sizeof(Stored) == 2 ? 8 : 4;
 
   BatchArguments batch;
   const Coefficients* coefficients;
@@ -144,8 +163,8 @@ struct Pass {
     const OptimAverages::Entry* entry =
         all_averages != nullptr && ema_source.get().active ? all_averages + position : nullptr;
     const FusedAverages* averages = entry && entry->averages.count ? &entry->averages : nullptr;
-    const P* gradients =
-        coefficients[position].is_stepped ? static_cast<const P*>(batch.gradients[index]) : nullptr;
+    const G* gradients =
+        coefficients[position].is_stepped ? static_cast<const G*>(batch.gradients[index]) : nullptr;
     if (gradients == nullptr && averages == nullptr) return;
     const Step step(coefficients[position]);
     const bool aligned = is_aligned(segment.weights) && is_aligned(segment.moments[0]) &&
@@ -167,7 +186,7 @@ struct Pass {
   // Updates `kCount` elements; without `all_gradients`, only their averages. All loads are issued
   // first, so that they overlap. That includes the first average if it is float32, as is usual.
   template <int kCount>
-  TF_DEVICE void update(const Step& step, const OptimSegment& segment, const P* all_gradients,
+  TF_DEVICE void update(const Step& step, const OptimSegment& segment, const G* all_gradients,
                         const FusedAverages* averages, int64_t i) const {
     const bool is_usual = averages != nullptr && averages->segment.average_type == DType::kFloat32;
     float* usual_address =
@@ -178,7 +197,7 @@ struct Pass {
     if (is_usual) usual.load(usual_address);
 
     if (all_gradients != nullptr) {
-      Pack<P, kCount> gradients;
+      Pack<G, kCount> gradients;
       Pack<Stored, kCount> moments[kMaxMoments];
       TF_UNROLL for (int k = 0; k < Step::kArrays; ++k) {
         moments[k].load(static_cast<const Stored*>(segment.moments[k]) + i);
@@ -240,10 +259,11 @@ OptimAverages::OptimAverages(std::shared_ptr<Workspace> workspace,
 
 Optim::Optim(std::shared_ptr<Workspace> workspace, const std::vector<OptimSegment>& segments)
     : workspace_(std::move(workspace)), item_offsets_(segments.size()) {
-  std::map<std::tuple<DType, int32_t, MomentFormat>, std::vector<Item>> by_kernel;
+  std::map<std::tuple<DType, DType, int32_t, MomentFormat>, std::vector<Item>> by_kernel;
   for (const OptimSegment& s : segments) {
     if (s.size > 0)
-      by_kernel[{s.dtype, s.rule, s.format}].push_back({s, int32_t(group_of_.size())});
+      by_kernel[{s.dtype, s.gradient_dtype, s.rule, s.format}].push_back(
+          {s, int32_t(group_of_.size())});
     group_of_.push_back(s.group);
   }
   TableBuilder table(0);
@@ -277,12 +297,19 @@ void Optim::decide(const Gradients& gradients, const StepOptions& options,
   for (size_t i = 0; options.has_norm && i < batches_.size(); ++i) {
     const Batch& batch = batches_[i];
     const BatchArguments arguments(batch.offsets.at<Item>(table_), batch.segments, gradients);
-    with_float_type(batch.sample.dtype, [&](auto p) {
+    with_float_type(batch.sample.gradient_dtype, [&](auto p) {
       launch(stream, arguments.grid.blocks,
              SumSquares<decltype(p)>{arguments, block_sums_ + batch.first_block});
     });
   }
   launch(stream, 1, Decide{block_sums_, options.has_norm ? blocks_ : 0, options, record});
+}
+
+void Optim::write_squares(double* sums) const {
+  for (const Batch& batch : batches_) {
+    launch(workspace_->stream(), batch.segments.size(),
+           SumOfItem{batch.offsets.at<Item>(table_), block_sums_ + batch.first_block, sums});
+  }
 }
 
 void Optim::prepare_all(void* stream, const Gradients& gradients,

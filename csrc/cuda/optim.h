@@ -37,6 +37,8 @@ class Optim {
   Optim(std::shared_ptr<Workspace> workspace, const std::vector<OptimSegment>& segments);
 
   void decide(const Gradients& gradients, const StepOptions& options, StepRecord* record) const;
+  // Each segment's part of the sum of squares that `decide` last took. It skips empty segments.
+  void write_squares(double* sums) const;
   // The second and the third stage. `record` and `averages` may be null.
   void step(const Gradients& gradients, const std::vector<GroupOptions>& groups,
             const StepRecord* record, const OptimAverages* averages,

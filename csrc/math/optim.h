@@ -24,8 +24,9 @@ struct OptimSegment {
   DType dtype;
   int32_t rule;  // a position in `Rules`
   int32_t group;
-  uint32_t salt;        // gives each parameter its own rounding noise
-  MomentFormat format;  // only kWide for float64 weights; kPacked only for a rule of two moments
+  uint32_t salt;         // gives each parameter its own rounding noise
+  MomentFormat format;   // only kWide for float64 weights; kPacked only for a rule of two moments
+  DType gradient_dtype;  // differs from `dtype` only if one of the two is the rule's Scratch
 };
 
 // The averages that the same pass updates. `count` is 0 for a parameter that has none.
@@ -68,11 +69,19 @@ struct StepRecord {
   double sum_of_squares;  // of the gradients before unscaling
   double norm;            // unscaled
   double factor;          // unscales and clips a gradient
-  float skip, unused;
+  float skip, unscale;
+};
+
+// A limit on the gradient norm: a number, or a tensor that is read when the kernel runs.
+struct NormLimit {
+  double number;  // infinite for none
+  const double* address;
+
+  TF_INLINE double get() const { return address != nullptr ? *address : number; }
 };
 
 struct StepOptions {
-  double max_norm;  // infinite for no clipping
+  NormLimit max_norm, skip_norm;
   bool has_norm, skip_nonfinite;
   const float* grad_scale;  // these two are a GradScaler's, or null
   const float* found_inf;
@@ -80,11 +89,12 @@ struct StepOptions {
   TF_INLINE StepRecord decide(double sum_of_squares) const {
     const double unscale = grad_scale != nullptr ? 1 / double(*grad_scale) : 1;
     const double norm = has_norm ? sqrt(sum_of_squares) * unscale : 0;
-    const double clip = is_finite(max_norm) ? max_norm / (norm + 1e-6) : 1;
-    const bool skip =
-        (found_inf != nullptr && *found_inf != 0) || (skip_nonfinite && !is_finite(norm));
+    const double limit = max_norm.get();
+    const double clip = is_finite(limit) ? greater(limit, 0.0) / (norm + 1e-6) : 1;
+    const bool skip = (found_inf != nullptr && *found_inf != 0) ||
+                      (skip_nonfinite && !is_finite(norm)) || norm > skip_norm.get();
     // Written so that a norm of NaN gives a factor of NaN, as in clip_grad_norm_.
-    return {sum_of_squares, norm, unscale * (clip > 1 ? 1 : clip), float(skip), 0};
+    return {sum_of_squares, norm, unscale * (clip > 1 ? 1 : clip), float(skip), float(unscale)};
   }
 };
 
@@ -144,11 +154,12 @@ TF_INLINE void prepare(const OptimSegment& segment, const GroupOptions& group,
 }
 
 // Loads an element, applies the rule to its wide values, and stores it. P is the type of the
-// weights and gradients.
+// model's weights and gradients.
 template <class P, class Rule, class Format>
 struct ElementStep {
-  using Weight = P;
   using Wide = decltype(widen(P{}));
+  using Weight = std::conditional_t<kScratchOf<Rule> == Scratch::kWeights, Wide, P>;
+  using Gradient = std::conditional_t<kScratchOf<Rule> == Scratch::kGradients, Wide, P>;
   using Stored = typename Format::Stored;
   static constexpr int kArrays = Format::kArrays;
 
@@ -159,7 +170,7 @@ struct ElementStep {
 
   // Steps `count` elements, of which the first is number `index` of its parameter. Arrays that the
   // format does not have are not touched.
-  TF_INLINE void operator()(P* __restrict weights, const P* __restrict gradients,
+  TF_INLINE void operator()(Weight* __restrict weights, const Gradient* __restrict gradients,
                             Stored* __restrict first, Stored* __restrict second, int64_t index,
                             int32_t count) const {
     const uint32_t counter = prepared.key + uint32_t(index);
@@ -173,10 +184,10 @@ struct ElementStep {
       const uint32_t noise = mix(counter + i);  // one half for the weight, and one for a moment
       Format::store(first, second, i, moments,
                     {noise & 0xffff, phase + i * MomentNoise::kPerElement});
-      if constexpr (std::is_same_v<P, BFloat16>) {
+      if constexpr (std::is_same_v<Weight, BFloat16>) {
         weights[i] = truncate_with(weight, noise >> 16);
       } else {
-        weights[i] = narrow<P>(weight);
+        weights[i] = narrow<Weight>(weight);
       }
     }
   }
@@ -185,7 +196,8 @@ struct ElementStep {
 // Calls `f` with a TypeTag of the ElementStep for this segment.
 template <class F>
 void with_element_step(const OptimSegment& segment, F&& f) {
-  with_float_type(segment.dtype, [&](auto p) {
+  // Scratch memory is never the narrower of the two, and DType lists the narrow ones last.
+  with_float_type(greater(segment.dtype, segment.gradient_dtype), [&](auto p) {
     using P = decltype(p);
     using Wide = decltype(widen(p));
     Rules::with<Wide>(segment.rule, [&](auto tag) {

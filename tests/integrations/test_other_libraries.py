@@ -227,12 +227,14 @@ def test_use_optimizer_gives_the_stock_weights_and_norms_and_takes_the_norm_once
     assert logged_norms(ours) == pytest.approx(logged_norms(stock), rel=1e-4)
 
 
-@pytest.mark.parametrize("options", [{"moments": "packed"}])
-def test_a_trainer_resumes_bit_for_bit_with_our_optimizer(tmp_path, options):
+@pytest.mark.parametrize("kind", [torchfast.optim.AdamW, torchfast.optim.Muon])
+def test_a_trainer_resumes_bit_for_bit_with_packed_moments(tmp_path, kind):
     def trained(checkpoint=None):
         trainer = plain_trainer(tmp_path, save_strategy="steps", save_steps=2)
-        use_optimizer(trainer, **options)
+        use_optimizer(trainer, kind, moments="packed")
         trainer.train(checkpoint)
+        has_matrices = any("momentum_buffer" in state for state in trainer.optimizer.state.values())
+        assert has_matrices == (kind is torchfast.optim.Muon)
         assert any("packed_moments_v1" in state for state in trainer.optimizer.state.values())
         return trainer.model.state_dict()
 

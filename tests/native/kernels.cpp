@@ -251,7 +251,7 @@ void test_optim(DType dtype, DType average_type, bool is_adam, MomentFormat form
     Tensor* t = &tensors[kEach * n];
     if (n % 10 == 0) {
       const double lr = 0.2 + n * 1e-3;
-      groups.push_back(is_adam ? options_of(Adam<float>::Hyper{lr, 0.1, 0.9, 0.99, 1e-8, 1})
+      groups.push_back(is_adam ? options_of(Adam<float>::Hyper{lr, 0.1, 0.9, 0.99, 1e-8, 1, 0})
                                : options_of(MomentumSgd<float>::Hyper{lr, 0.1, 0.9, 0, 0}));
     }
     segments.push_back({t[kWeights].data(),
@@ -263,7 +263,8 @@ void test_optim(DType dtype, DType average_type, bool is_adam, MomentFormat form
                         is_adam ? 0 : 2,
                         int32_t(n / 10),
                         uint32_t(n),
-                        format});
+                        format,
+                        dtype});
     entries.push_back(
         {{t[kWeights].data(), {t[kAverage].data()}, sizes[n], dtype, average_type, 0, false},
          n % 5 != 3});
@@ -278,9 +279,19 @@ void test_optim(DType dtype, DType average_type, bool is_adam, MomentFormat form
   Tensor moved(dtype, sizes[43], 1, 1);  // to an unaligned address
   tensors[kEach * 43] = before[kEach * 43] = moved;
   kernel.move_weights(43, tensors[kEach * 43].data());
-  kernel.decide(gradients, {100, true, true, &scale, nullptr}, &record);
+  kernel.decide(gradients, {{100, nullptr}, {HUGE_VAL, nullptr}, true, true, &scale, nullptr},
+                &record);
   kernel.step(gradients, groups, &record, &averages, {{1, -1, {0.25}}});
   REQUIRE(std::abs(record.norm * scale / std::sqrt(squares) - 1) < 1e-7 && !record.skip);
+
+  std::vector<double> sums(sizes.size());
+  kernel.write_squares(sums.data());
+  double total = 0;
+  for (size_t n = 0; n < sums.size(); ++n) {
+    REQUIRE((sums[n] > 0) == (gradients[n] != nullptr));
+    total += sums[n];
+  }
+  REQUIRE(std::abs(total / squares - 1) < 1e-7);
 
   const double slack = dtype == DType::kFloat64 ? 1e-14 : 2e-6;
   const double dither = dtype == DType::kBFloat16 ? 0x1p-8 : 0;  // the other half of a step

@@ -127,6 +127,37 @@ def test_a_damaged_state_is_refused_and_changes_nothing(damage, message):
     assert all(map(same_bits, everything_in(optimizer), before))
 
 
+def test_moments_under_torchs_keys_replace_packed_ones(device):
+    [weight] = weights = parameters(device, shapes=[(50,)])
+    assigned, zeroed = (
+        train(AdamW(each, moments="packed")) for each in (weights, copy.deepcopy(weights))
+    )
+    assigned.state[weight].update(exp_avg=0 * weight.detach(), exp_avg_sq=0 * weight.detach().abs())
+    next(iter(zeroed.state.values()))[PACKED_KEY].zero_()
+    assert all(map(torch.equal, everything_in(train(assigned)), everything_in(train(zeroed))))
+
+
+def test_converting_includes_parameters_that_have_no_gradient():
+    optimizer = train(AdamW(parameters("cpu", shapes=[(), (3, 600_000)])))
+    optimizer.zero_grad()
+    expected = optimizer.state_dict()["state"][1]["exp_avg_sq"]
+    optimizer.convert_moments("packed")
+    assert [set(state) for state in optimizer.state.values()] == [{"step", PACKED_KEY}] * 2
+    found = optimizer.state_dict_for_torch()["state"][1]["exp_avg_sq"]
+    torch.testing.assert_close(found.float(), expected, rtol=0.13, atol=0)
+
+
+def test_a_subclass_finds_the_moments_while_its_state_is_set():
+    class Migrating(AdamW):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            self.dtypes = {each["exp_avg"].dtype for each in self.state.values()}
+
+    weights = parameters("cpu", torch.bfloat16)
+    (optimizer := Migrating(weights)).load_state_dict(train(make(weights, "torch")).state_dict())
+    assert optimizer.dtypes == {torch.float32}
+
+
 def test_lion_refuses_a_packed_state_of_adam():
     saved = train(AdamW(weights := parameters("cpu"), moments="packed")).state_dict()
     with pytest.raises(ValueError, match="one of Adam"):
@@ -274,3 +305,21 @@ def test_the_flat_form_of_a_distributed_checkpoint_loads(tmp_path, moments):
     load_from(tmp_path, *(resumed := network(moments)), flatten_optimizer_state_dict=True)
     fit(*run, 1), fit(*resumed, 1)
     assert all(map(same_bits, everything_in(run[1]), everything_in(resumed[1])))
+
+
+def test_a_full_state_dict_converts_and_torchs_class_does_not_misread_it():
+    options, exactly = states.StateDictOptions(full_state_dict=True), {"rtol": 0, "atol": 0}
+    fit(*(packed := network("packed")), 3)
+    source = packed
+    for target in (network("float32"), network("packed")):
+        saved = states.get_optimizer_state_dict(*source, options=options)
+        states.set_optimizer_state_dict(*target, saved, options=options)
+        torch.testing.assert_close(
+            whole_state(target[1]), whole_state(packed[1]), **exactly, check_dtype=False
+        )
+        source = target
+    (theirs := torch.optim.AdamW(packed[0].parameters())).zero_grad()
+    saved = states.get_optimizer_state_dict(*packed, options=options)
+    states.set_optimizer_state_dict(packed[0], theirs, saved, options=options)
+    with pytest.raises(AttributeError):
+        fit(packed[0], theirs, 1)

@@ -282,3 +282,21 @@ def test_the_validation_loss_with_ignored_labels_does_not_depend_on_the_batches(
     job["model"].load_state_dict(result.state_dict)
     x, y = map(torch.cat, zip(*job["data"], strict=True))
     assert result.validation_losses == pytest.approx([job["loss"](job["model"](x), y).item()])
+
+
+def muon_with_a_limit_matches_the_plain_loop():
+    for trainer in ("data_parallel", "fully_sharded", "pipeline"):
+        job = jobs.sequential()
+        groups = torchfast.optim.muon_groups(job["model"])
+        is_divided = trainer == "data_parallel"
+        job["optimizer"] = torchfast.optim.Muon(groups, 0.05, skip_grad_norm=0.6, max_grad_norm=0.3)
+        expected, _, losses = jobs.by_hand(job, 2)
+        job["optimizer"].param_groups[0]["distributed"] = is_divided
+        result = fit(TrainerDesc(trainer=trainer, epochs=2), **job)
+        torch.testing.assert_close(result.state_dict, dict(expected.state_dict()))
+        job["optimizer"].skip_grad_norm = None
+        assert jobs.by_hand(job, 2)[2] != losses
+
+
+def test_muon_with_a_limit_for_skipping_on_two_ranks():
+    in_ranks(2, muon_with_a_limit_matches_the_plain_loop)

@@ -15,8 +15,7 @@ from torchfast.ema.hooks import StepHooks
 from torchfast.ema.internals import is_checkpoint_init_step, step_post_hooks
 from torchfast.ema.rounds import Rounds
 from torchfast.ema.witnesses import Witnesses
-from torchfast.ops.fusion import EmaUpdate, FusingOptimizer
-from torchfast.ops.optim.plan import OptimPlan
+from torchfast.ops.fusion import AnyOptimPlan, EmaUpdate, FusingOptimizer
 
 
 def stepping_optimizer(optimizer: Any) -> Optimizer:
@@ -81,7 +80,7 @@ class Attachment:
         self.engine.refuse_while_applied()
         self._is_stepping = True
 
-    def join_step(self, index: int, plan: OptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
+    def join_step(self, index: int, plan: AnyOptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
         self._has_seen_step = True
         if not self._rounds.add_step(index, skipped):
             return EmaUpdate()
@@ -136,7 +135,7 @@ class _Follower:
         self._attachment.begin_step()
         self._is_real_step = not is_checkpoint_init_step(optimizer)
 
-    def join_step(self, plan: OptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
+    def join_step(self, plan: AnyOptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
         if not self._is_real_step:
             return EmaUpdate()
         return self._attachment.join_step(self._index, plan, skipped)

@@ -31,9 +31,8 @@ from torchfast.ema.slots import slots_of
 from torchfast.ema.timing import Timing
 from torchfast.ops import backends
 from torchfast.ops.ema.blend import EmaStep
-from torchfast.ops.fusion import EmaUpdate
+from torchfast.ops.fusion import AnyOptimPlan, EmaUpdate
 from torchfast.ops.interrupts import Call, run_uninterrupted
-from torchfast.ops.optim.plan import OptimPlan
 from torchfast.ops.watch import ModelSnapshot
 
 
@@ -100,7 +99,7 @@ class Engine:
             finally:
                 self._prepare_for_use()
 
-    def join(self, optimizer: OptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
+    def join(self, optimizer: AnyOptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
         """See `AttachedEma.join_step`. The caller holds the lock."""
         request = UpdateRequest(None, skipped, True)
         # The scan for non-finite values and the unmerging need the finished new weights.
@@ -186,7 +185,7 @@ class Engine:
             raise ValueError("a copied or unpickled ModelEMA has no model; call update(model)")
         return self.last_model
 
-    def _prepare(self, request: UpdateRequest, optimizer: OptimPlan | None) -> EmaUpdate:
+    def _prepare(self, request: UpdateRequest, optimizer: AnyOptimPlan | None) -> EmaUpdate:
         """Does all that can fail, and returns the writes. They use the optimizer's pass if any."""
         self.before_weights_change()
         plan, keep_alive, is_capturing = self._current_plan(request.model)

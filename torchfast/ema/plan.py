@@ -18,9 +18,8 @@ from torchfast.ops import backends
 from torchfast.ops.ema import staging
 from torchfast.ops.ema.blend import Track
 from torchfast.ops.ema.plan import EmaPlan
-from torchfast.ops.fusion import FusedAverages
+from torchfast.ops.fusion import AnyOptimPlan, FusedAverages
 from torchfast.ops.loader import fork_safe
-from torchfast.ops.optim.plan import OptimPlan
 from torchfast.ops.watch import ModelSnapshot, Watch
 
 _requires_grad = attrgetter("requires_grad")
@@ -141,7 +140,7 @@ class ModelPlan:
         """Whether the plan was made for these module objects. `watch` checks their tensors."""
         return self.model is model and self._averages == averages and not self.is_stale
 
-    def fused_with(self, optimizer: OptimPlan, may_plan: bool) -> FusedAverages | None:
+    def fused_with(self, optimizer: AnyOptimPlan, may_plan: bool) -> FusedAverages | None:
         """Divides `parameters` for this optimizer's pass, unless the averages are elsewhere."""
         if self.fused is None or not self.fused.holds_for(optimizer):
             if self.streams or self.staging:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from itertools import product
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.training_args import OptimizerNames
 
 from torchfast.common import _sharding
-from torchfast.optim import AdamW, unwrap
+from torchfast.optim import AdamW, Muon, muon_groups, unwrap
 from torchfast.optim.base import FusedOptimizer
 
 # The options that are settings of the Trainer, with their names there.
@@ -35,7 +36,7 @@ def use_optimizer(
 
     Args:
         trainer: A Trainer, such as those of TRL and sentence-transformers, before `train()`.
-        kind: A class of `torchfast.optim`.
+        kind: A class of `torchfast.optim`. For `Muon`, `muon_groups` divides the parameters.
         options: Further arguments of that class. `lr`, `weight_decay` and `max_grad_norm` are
             written into `trainer.args`.
     """
@@ -48,7 +49,7 @@ def use_optimizer(
             "the Trainer has an optimizer already. Call use_optimizer before train(), and give the "
             "Trainer neither `optimizers` nor `optimizer_cls_and_kwargs`"
         )
-    kind([torch.zeros((), device="cpu")], **options)  # a bad option fails before training
+    kind([torch.zeros(1, 1, device="cpu")], **options)  # a bad option fails before training
     for option, name in _ARGUMENTS.items():
         if option in options:
             setattr(trainer.args, name, options.pop(option) or 0.0)
@@ -84,12 +85,17 @@ class _OptimizerSwap:
             trainer.args.optim = OptimizerNames.ADAMW_TORCH  # it also chooses the backward pass
         self._originals["create_optimizer"](*args, **kwargs)
         stock: Any = trainer.optimizer
-        accepted = self.kind([torch.zeros((), device="cpu")]).defaults
+        accepted = self.kind([torch.zeros(1, 1, device="cpu")]).defaults
         keys = [key for key in _FROM_GROUPS if key in accepted and key not in self.options]
+        is_muon = issubclass(self.kind, Muon)
+        if is_muon:  # its own `eps` is not Adam's
+            keys = [key for key in keys if key != "eps"]
         groups = [
             {key: value for key, value in group.items() if key in keys or key not in stock.defaults}
             for group in stock.param_groups
         ]
+        if is_muon:
+            groups = _divided_for_muon(trainer.model, groups, stock.param_groups)
         keys += ["fused"] * ("fused" in inspect.signature(self.kind).parameters)
         defaults = {key: stock.defaults[key] for key in keys if key in stock.defaults}
         trainer.optimizer = self._optimizer = self.kind(groups, **defaults | self.options)
@@ -143,6 +149,19 @@ class _OptimizerSwap:
             and len(set(map(_sharding.is_sharded, trained))) == 1
             and not any(map(_may_read_gradients, callbacks))
         )
+
+
+def _divided_for_muon(
+    model: Any, groups: list[dict[str, Any]], stock_groups: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Splits each group by rule. The Trainer's choice of what decays holds."""
+    divided, chosen = [], muon_groups(model)
+    for (group, stock), choice in product(zip(groups, stock_groups, strict=True), chosen):
+        members = {parameter for _, parameter in choice["params"]}
+        if own := [parameter for parameter in group["params"] if parameter in members]:
+            adams = {key: stock[key] for key in ("betas", "eps") if choice["rule"] == "adamw"}
+            divided.append(choice | adams | group | {"params": own})
+    return divided
 
 
 def _may_read_gradients(callback: object) -> bool:

@@ -16,11 +16,13 @@ from torch.optim import Optimizer
 from torchfast.ops.ema.blend import EmaStep
 from torchfast.ops.ema.plan import EmaPlan
 from torchfast.ops.interrupts import Call
+from torchfast.ops.optim.muon.plan import MuonPlan
 from torchfast.ops.optim.plan import OptimPlan
 
 if TYPE_CHECKING:
     from torchfast.ops import _cpu
 
+AnyOptimPlan = OptimPlan | MuonPlan
 _follow = methodcaller("follow")
 
 
@@ -45,7 +47,7 @@ class AttachedEma(Protocol):
     def begin_step(self, optimizer: Optimizer) -> None:
         """Comes before the hooks and the closure. It raises if the model must not be stepped."""
 
-    def join_step(self, plan: OptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
+    def join_step(self, plan: AnyOptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
         """Checks the model and returns the update, without counting or writing anything.
 
         Without a `plan`, a hook or a subclass may still edit the weights, so the calls only note
@@ -76,7 +78,7 @@ class FusedAverages:
         rest: Updates the remaining averages.
     """
 
-    def __init__(self, optimizer: OptimPlan, averages: EmaPlan) -> None:
+    def __init__(self, optimizer: AnyOptimPlan, averages: EmaPlan) -> None:
         self._optimizer = weakref.ref(optimizer)  # it holds the moments
         self.tables: list[_cpu.DividedAverages | None] = []
         remaining = dict(averages.native)
@@ -87,7 +89,7 @@ class FusedAverages:
                 remaining[part.device] = table.rest
         self.rest = averages.with_native([item for item in remaining.items() if item[1].taken])
 
-    def holds_for(self, optimizer: OptimPlan) -> bool:
+    def holds_for(self, optimizer: AnyOptimPlan) -> bool:
         """Whether the division is still right. It follows the tensors that have moved."""
         if self._optimizer() is not optimizer:
             return False

@@ -18,7 +18,7 @@ from torchfast.ops.fusion import FusedAverages
 from torchfast.ops.optim.moments import FORMATS
 from torchfast.ops.optim.plan import OptimPlan
 from torchfast.ops.optim.record import NORM, StepOptions, new_record
-from torchfast.ops.optim.rules import EXAMPLES
+from torchfast.ops.optim.rules import EXAMPLES, Muon, MuonUpdate
 from torchfast.ops.optim.walk import Parameter
 from torchfast.ops.streams import Streams
 
@@ -115,27 +115,31 @@ def _ema_problem(device: torch.device) -> list[Tensor]:
 
 def _optim_problem(device: torch.device) -> list[Tensor]:
     """A clipped step and a skipped one of each rule and format, with a fused average."""
-    parameters, tracks = list[Parameter](), list[Track]()
+    parameters, gradients, tracks = list[Parameter](), list[Tensor](), list[Track]()
     for (group, rule), format, size, dtype in product(
         enumerate(EXAMPLES), FORMATS.values(), (5, 9001), (torch.float32, torch.bfloat16)
     ):
         if not format.can_hold(rule.moments):
             continue
-        weights = _values(size, dtype, device)
+        weights = _values(size, torch.float32 if isinstance(rule, Muon) else dtype, device)
+        gradients.append(
+            weights.flip(0).to(torch.float32 if isinstance(rule, MuonUpdate) else dtype)
+        )
         moments = tuple(
             _values(size, format.dtype(weights), device) for _ in format.keys(rule.moments)
         )
         steps = weights.new_ones((), dtype=torch.float32)
-        parameters.append(Parameter(weights, moments, steps, None, group, len(parameters), format))
+        parameters.append(
+            Parameter(weights, moments, steps, None, group, len(parameters), format, dtype)
+        )
         tracks.append(Track(weights, (torch.zeros_like(weights, dtype=torch.float32),)))
     record, ema_step = new_record(device), EmaStep([0.5])
     plan = OptimPlan(parameters, EXAMPLES, [()] * len(parameters), [()], record, exact=True)
     averages = FusedAverages(plan, EmaPlan(tracks, exact=True))
-    gradients = [parameter.weights.flip(0) for parameter in parameters]
     options = StepOptions(max_norm=100, has_norm=True, skip_nonfinite=True)
     plan.writes(plan.decide(gradients, EXAMPLES, options), averages.tables, ema_step)()
     averages.rest.update(ema_step)
-    results = [record[NORM].clone()]
+    results = [record[NORM].clone(), torch.stack([s for _, s in sorted(plan.squares().items())])]
     gradients[0][:1].fill_(torch.inf)
     plan.writes(plan.decide(gradients, EXAMPLES, options), (), EmaStep())()
     for parameter, track in zip(parameters, tracks, strict=True):

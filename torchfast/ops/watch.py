@@ -31,7 +31,10 @@ class ModelSnapshot:
 
     def table(self, owner: object, name: str) -> dict[str, Any]:
         """A copy of the dict that `owner` keeps under `name`."""
-        live = self.item(owner.__dict__, name)
+        return self.all_items(self.item(owner.__dict__, name))
+
+    def all_items(self, live: dict[str, Any]) -> dict[str, Any]:
+        """A copy of a dict, to which nothing may be added either."""
         self.dicts[id(live)] = live, dict(live), True
         return self.dicts[id(live)][1].copy()
 

@@ -12,20 +12,27 @@ from torchfast.optim.base import FusedOptimizer
 from torchfast.optim.formats import FormatName
 
 
+def adam_rule(group: Mapping[str, Any], is_cautious: bool) -> rules.Rule:
+    beta1, beta2 = group["betas"]
+    if is_cautious and (group.get("differentiable") or not group["decoupled_weight_decay"]):
+        raise ValueError("cautious_weight_decay needs a decoupled decay, and differentiable=False")
+    return (rules.AmsGrad if group.get("amsgrad") else rules.Adam)(
+        lr=group["lr"],
+        weight_decay=group["weight_decay"],
+        maximize=bool(group["maximize"]),
+        beta1=beta1,
+        beta2=beta2,
+        eps=group["eps"],
+        decoupled_weight_decay=bool(group["decoupled_weight_decay"]),
+        cautious_weight_decay=is_cautious,
+    )
+
+
 class _FusedAdam(FusedOptimizer):
     _MOMENTS = rules.AmsGrad.moments
 
     def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
-        beta1, beta2 = group["betas"]
-        return (rules.AmsGrad if group.get("amsgrad") else rules.Adam)(
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            maximize=bool(group["maximize"]),
-            beta1=beta1,
-            beta2=beta2,
-            eps=group["eps"],
-            decoupled_weight_decay=bool(group["decoupled_weight_decay"]),
-        )
+        return adam_rule(group, self._is_cautious(group))
 
 
 class Adam(_FusedAdam, torch.optim.Adam):
@@ -35,7 +42,7 @@ class Adam(_FusedAdam, torch.optim.Adam):
         model(images).sum().backward()
         optimizer.step()
 
-    It takes torch's arguments and the three below. With `fused` or `capturable`, the step also
+    It takes torch's arguments and those below. With `fused` or `capturable`, the step also
     takes over a GradScaler's unscaling and skipping. `foreach` changes nothing.
 
     Args:
@@ -43,6 +50,7 @@ class Adam(_FusedAdam, torch.optim.Adam):
         skip_nonfinite: Skips a step in which any gradient is not finite.
         moments: How the moments are stored: "float32" takes 8 bytes a parameter, "bfloat16" 4, and
             "packed" 2. A parameter group may have its own.
+        skip_grad_norm: Skips a step whose global norm is larger than this, or not finite.
     """
 
     def __init__(
@@ -60,9 +68,10 @@ class Adam(_FusedAdam, torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        max_grad_norm: float | None = None,
+        max_grad_norm: float | Tensor | None = None,
         skip_nonfinite: bool = False,
         moments: FormatName = "float32",
+        skip_grad_norm: float | Tensor | None = None,
     ) -> None:
         torch.optim.Adam.__init__(
             self,
@@ -74,7 +83,7 @@ class Adam(_FusedAdam, torch.optim.Adam):
             fused=fused,
             decoupled_weight_decay=decoupled_weight_decay,
         )
-        self._configure(max_grad_norm, skip_nonfinite, moments)
+        self._configure(max_grad_norm, skip_nonfinite, moments, skip_grad_norm)
 
 
 class AdamW(_FusedAdam, torch.optim.AdamW):
@@ -85,7 +94,7 @@ class AdamW(_FusedAdam, torch.optim.AdamW):
         model(images).sum().backward()
         optimizer.step()
 
-    It takes torch's arguments and the three below. With `fused` or `capturable`, the step also
+    It takes torch's arguments and those below. With `fused` or `capturable`, the step also
     takes over a GradScaler's unscaling and skipping. `foreach` changes nothing.
 
     Args:
@@ -93,6 +102,8 @@ class AdamW(_FusedAdam, torch.optim.AdamW):
         skip_nonfinite: Skips a step in which any gradient is not finite.
         moments: How the moments are stored: "float32" takes 8 bytes a parameter, "bfloat16" 4, and
             "packed" 2. A parameter group may have its own.
+        skip_grad_norm: Skips a step whose global norm is larger than this, or not finite.
+        cautious_weight_decay: Decays only the weights that the update moves towards 0.
     """
 
     def __init__(
@@ -109,9 +120,11 @@ class AdamW(_FusedAdam, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
+        max_grad_norm: float | Tensor | None = None,
         skip_nonfinite: bool = False,
         moments: FormatName = "float32",
+        skip_grad_norm: float | Tensor | None = None,
+        cautious_weight_decay: bool = False,
     ) -> None:
         torch.optim.AdamW.__init__(
             self,
@@ -122,4 +135,7 @@ class AdamW(_FusedAdam, torch.optim.AdamW):
             differentiable=differentiable,
             fused=fused,
         )
-        self._configure(max_grad_norm, skip_nonfinite, moments)
+        if cautious_weight_decay:
+            self._add_default("cautious_weight_decay", True)
+            adam_rule(self.defaults, is_cautious=True)  # it raises if other options are against it
+        self._configure(max_grad_norm, skip_nonfinite, moments, skip_grad_norm)

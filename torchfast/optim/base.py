@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchfast.ops.fusion import FusingOptimizer
 from torchfast.ops.optim.rules import Rule
-from torchfast.optim import formats, internals, saving
+from torchfast.ops.optim.rules.rule import Scalar
+from torchfast.optim import conversion, formats, internals, saving
 from torchfast.optim import options as shared
 from torchfast.optim.stepper import Stepper
 from torchfast.optim.wrapping import whole_step
@@ -24,7 +25,7 @@ class FusedOptimizer(FusingOptimizer):
     # The keys of all moments that a parameter's optimizer state may hold.
     _MOMENTS: ClassVar[tuple[str, ...]] = ()
 
-    # What a subclass has set the two options to before the constructor, whose arguments count.
+    # What a subclass has set the shared options to before the constructor, whose arguments count.
     _early_options: Mapping[str, Any] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -49,27 +50,41 @@ class FusedOptimizer(FusingOptimizer):
         """The update rule of a parameter group, with its present hyperparameters."""
         raise NotImplementedError
 
+    def _add_default(self, name: str, value: Any) -> None:
+        """Adds an option that torch's class lacks. While it is off, the groups stay torch's."""
+        self.defaults[name] = value
+        for group in self.param_groups:
+            group.setdefault(name, value)
+
+    def _is_cautious(self, group: Mapping[str, Any]) -> bool:
+        """A loaded state of torch's lacks the option, and leaves it to the constructor."""
+        return bool(group.get("cautious_weight_decay", self.defaults.get("cautious_weight_decay")))
+
     def _configure(
-        self, max_grad_norm: float | None, skip_nonfinite: bool, moments: str = "float32"
+        self,
+        max_grad_norm: Scalar | None,
+        skip_nonfinite: bool,
+        moments: str = "float32",
+        skip_grad_norm: Scalar | None = None,
     ) -> None:
         if formats.named(moments).is_rounded:
-            self.defaults[formats.OPTION] = moments
-        for group, name in zip(self.param_groups, formats.chosen_names(self), strict=True):
-            if name != "float32":
-                formats.check_group(name, group, self._rule(group), stacklevel=3)
-                group[formats.OPTION] = name
-        given = shared.checked_limit(max_grad_norm), bool(skip_nonfinite)
+            self._add_default(formats.OPTION, moments)
+        for group in self.param_groups:
+            if formats.OPTION in group:
+                formats.check_group(group[formats.OPTION], group, self._rule(group), stacklevel=3)
+        skip_limit = shared.checked_limit(skip_grad_norm, "skip_grad_norm")
+        given = shared.checked_limit(max_grad_norm), bool(skip_nonfinite), skip_limit
         for name, value in zip(shared.NAMES, given, strict=True):
             # Groups bring the option along from an earlier optimizer, and the argument replaces it.
             own = [group.get(name) for group in self.param_groups]
             brought = shared.agreed([value if each is None else each for each in own], name)
-            setattr(self, name, value or brought)
+            setattr(self, name, value if shared.is_on(value) else brought)
         self._stepper, self._attached_emas = Stepper(), []
         self._stepper.sees_only_a_shard = internals.is_built_for_a_shard()
-        if self.max_grad_norm is not None or self.skip_nonfinite:
+        if any(shared.is_on(shared.read(self, name)) for name in shared.NAMES):
             if self.defaults.get("differentiable"):
                 raise ValueError(
-                    "differentiable=True takes neither max_grad_norm nor skip_nonfinite"
+                    "differentiable=True takes neither max_grad_norm nor a rule for skipping"
                 )
             if self._stepper.sees_only_a_shard:
                 raise ValueError(shared.ONLY_A_SHARD)
@@ -78,33 +93,32 @@ class FusedOptimizer(FusingOptimizer):
         """Adds a parameter group, as torch's optimizers do.
 
         Args:
-            param_group: The parameters and their options. It takes `max_grad_norm` and
-                `skip_nonfinite` from the other groups, and cannot have other values.
+            param_group: The parameters and their options. It takes those for clipping and
+                skipping from the other groups, and cannot have other values.
         """
         if hasattr(self, "_stepper") and isinstance(param_group, dict):
             for name in shared.NAMES:
                 value = shared.read(self, name)
-                shared.agreed(
-                    [value] * len(self.param_groups) + [param_group.get(name) or value], name
-                )
-                if value or name in self.defaults:
+                own = param_group[name] if shared.is_on(param_group.get(name)) else value
+                shared.agreed([value] * len(self.param_groups) + [own], name)
+                if shared.is_on(value) or name in self.defaults:
                     param_group[name] = value
             if formats.OPTION in (whole := self.defaults | param_group):
                 formats.check_group(whole[formats.OPTION], whole, self._rule(whole), stacklevel=2)
         super().add_param_group(param_group)
 
     @property
-    def max_grad_norm(self) -> float | None:
-        """The global 2-norm that gradients are clipped to. It may change between steps."""
+    def max_grad_norm(self) -> Any:
+        """The global 2-norm that gradients are clipped to: a number, a tensor, or None."""
         return shared.checked_limit(self._get_option("max_grad_norm"))
 
     @max_grad_norm.setter
-    def max_grad_norm(self, value: float | None) -> None:
+    def max_grad_norm(self, value: Scalar | None) -> None:
         self._set_option("max_grad_norm", shared.checked_limit(value))
 
     @property
     def skip_nonfinite(self) -> bool:
-        """Whether a step with a gradient that is not finite is skipped. It may change too."""
+        """Whether a step with a gradient that is not finite is skipped."""
         return bool(self._get_option("skip_nonfinite"))
 
     @skip_nonfinite.setter
@@ -112,10 +126,33 @@ class FusedOptimizer(FusingOptimizer):
         self._set_option("skip_nonfinite", bool(value))
 
     @property
+    def skip_grad_norm(self) -> Any:
+        """The global 2-norm above which a step is skipped: a number, a tensor, or None."""
+        return shared.checked_limit(self._get_option("skip_grad_norm"), "skip_grad_norm")
+
+    @skip_grad_norm.setter
+    def skip_grad_norm(self, value: Scalar | None) -> None:
+        self._set_option("skip_grad_norm", shared.checked_limit(value, "skip_grad_norm"))
+
+    @property
+    def skipped(self) -> Tensor:
+        """Whether the last step was skipped, as a boolean tensor on the parameters' device."""
+        return self._stepper.skipped()
+
+    def grad_norms(self) -> Tensor | None:
+        """Returns each parameter's part of `grad_norm`, without reading the gradients again.
+
+        Returns:
+            A vector on the parameters' device, in the order of the groups, with 0 for a parameter
+            that had no gradient. Under FSDP2 all ranks must ask for it.
+        """
+        return self._stepper.grad_norms()
+
+    @property
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm, unscaled and before clipping, on the parameters' device.
 
-        It is None unless that step had `max_grad_norm` or `skip_nonfinite`. Reading the property
+        It is None unless that step had an option for clipping or skipping. Reading the property
         does not synchronise with the GPU.
         """
         return self._stepper.grad_norm()
@@ -182,6 +219,24 @@ class FusedOptimizer(FusingOptimizer):
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
 
+    def convert_moments(self, moments: formats.FormatName) -> None:
+        """Gives all groups another format of the moments, and converts the state at once.
+
+        Args:
+            moments: "float32", "bfloat16" or "packed".
+        """
+        for group in self.param_groups:
+            formats.check_group(moments, group, self._rule(group), stacklevel=2)
+        with self._stepper.lock:
+            self._stepper.plan = None  # it holds the old tensors
+            for options in (self.defaults, *self.param_groups):
+                options[formats.OPTION] = moments
+            for group in self.param_groups:
+                format = formats.format_of(moments, self._rule(group))
+                for parameter in filter(self.state.get, group["params"]):
+                    own = formats.format_for(parameter, format)
+                    conversion.convert_(self.state[parameter], self._MOMENTS, own, parameter)
+
     def state_dict_for_torch(self, device: torch.device | str = "cpu") -> dict[str, Any]:
         """Returns a state that torch's optimizer can load, whatever the format of the moments.
 
@@ -204,6 +259,7 @@ class FusedOptimizer(FusingOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        saving.unwrap_moments_(self)
         if not hasattr(self, "_stepper"):  # `load_state_dict` calls this too
             self._stepper, self._attached_emas = Stepper(), []
             saving.upgrade_pickle_(self)

@@ -1,6 +1,6 @@
 """Converts one parameter's moments from the format that they have into another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,17 +10,20 @@ from torchfast.common import _sharding
 from torchfast.ops.optim.moments import PACKED, PACKED_KEY, MomentFormat, MomentNoise
 from torchfast.ops.optim.rules import Adam
 
+_SLICE = 1 << 20  # the elements converted at a time, since each takes 48 bytes of temporaries
+
 
 def converted(
     state: Mapping[str, Any], names: Sequence[str], format: MomentFormat, parameter: Tensor
 ) -> dict[str, Tensor]:
     """Those of the named moments that the state has, in `format` and on the parameter's device.
 
-    They are rounded to nearest. A tensor that needs no change is returned as it is.
+    They are rounded to nearest. A tensor that needs no change is returned as it is. Moments under
+    torch's keys come before packed ones, since they can only have been put there to replace those.
     """
     device, dtype = parameter.device, format.dtype(parameter)
     moments = {name: state[name] for name in names if state.get(name) is not None}
-    if state.get(PACKED_KEY) is not None:
+    if state.get(PACKED_KEY) is not None and not moments:
         words = state[PACKED_KEY].to(device, torch.bfloat16)
         if format is PACKED:
             return {PACKED_KEY: words}
@@ -30,21 +33,33 @@ def converted(
     return {name: moment.to(device, dtype) for name, moment in moments.items()}
 
 
+def convert_(
+    state: dict[str, Any], names: Sequence[str], format: MomentFormat, parameter: Tensor
+) -> None:
+    moments = converted(state, names, format, parameter)
+    for key in {*names, PACKED_KEY}.difference(moments):
+        state.pop(key, None)
+    state.update(moments)
+
+
 def unpacked(words: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
     """Adam's two moments under torch's keys, sharded as `words` is."""
-    values = PACKED.load([_sharding.local(words)], dtype)
-    return {name: _like(words, each) for name, each in zip(Adam.moments, values, strict=True)}
+    moments = {name: torch.empty_like(words, dtype=dtype) for name in Adam.moments}
+    for source, *targets in _slices(words, *moments.values()):
+        for target, values in zip(targets, PACKED.load([source], dtype), strict=True):
+            target.copy_(values)
+    return moments
 
 
 def _packed(first: Tensor, second: Tensor) -> Tensor:
-    shards = [_sharding.local(each) for each in (first, _sharding.placed_like(first, second))]
-    fresh = shards[0].new_zeros((), dtype=torch.bfloat16)
-    [words] = PACKED.store(shards, [fresh], MomentNoise.to_nearest(fresh.device))
-    return _like(first, words)
+    words = torch.zeros_like(first, dtype=torch.bfloat16)
+    for target, *moments in _slices(words, first, _sharding.placed_like(first, second)):
+        target.copy_(PACKED.store(moments, [target], MomentNoise.to_nearest(target.device))[0])
+    return words
 
 
-def _like(whole: Tensor, shard: Tensor) -> Tensor:
-    """A tensor with the shape, the layout and the sharding of `whole`, holding `shard` here."""
-    result = torch.empty_like(whole, dtype=shard.dtype)
-    _sharding.local(result).copy_(shard)
-    return result
+def _slices(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same rows of this rank's shard of each tensor."""
+    shards = [torch.atleast_1d(_sharding.local(each)) for each in tensors]
+    rows = max(1, _SLICE // max(1, shards[0].shape[1:].numel()))
+    return zip(*(shard.split(rows) for shard in shards), strict=True)

@@ -42,7 +42,9 @@ def format_of(name: object, rule: Rule) -> MomentFormat:
         raise ValueError(
             f'moments="packed" has no room for the third moment of amsgrad. {_INSTEAD}'
         )
-    return next(each for each in (format, BFLOAT16, WIDE) if each.can_hold(rule.moments))
+    if not rule.moments:
+        return WIDE
+    return format if format.can_hold(rule.moments) else BFLOAT16
 
 
 def format_for(parameter: Tensor, of_group: MomentFormat) -> MomentFormat:

@@ -32,6 +32,8 @@ class Lion(FusedOptimizer):
         skip_nonfinite: Skips a step in which any gradient is not finite.
         moments: How the momentum is stored: "float32" takes 4 bytes a parameter; "bfloat16" and
             "packed" are the same here, and take 2. A parameter group may have its own.
+        skip_grad_norm: Skips a step whose global norm is larger than this, or not finite.
+        cautious_weight_decay: Decays only the weights that the update moves towards 0.
     """
 
     _MOMENTS = rules.Lion.moments
@@ -46,22 +48,26 @@ class Lion(FusedOptimizer):
         maximize: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
+        max_grad_norm: float | Tensor | None = None,
         skip_nonfinite: bool = False,
         moments: FormatName = "float32",
+        skip_grad_norm: float | Tensor | None = None,
+        cautious_weight_decay: bool = False,
     ) -> None:
         options = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
-        rule = self._rule(options)
+        rule = rules.Lion(lr, weight_decay, maximize, *betas)
         for name, most in {"lr": inf, "weight_decay": inf, "beta1": 1, "beta2": 1}.items():
             _checks.real(name, float(getattr(rule, name)), 0, most)
         super().__init__(params, options | {"foreach": foreach, "fused": fused})
-        self._configure(max_grad_norm, skip_nonfinite, moments)
+        if cautious_weight_decay:
+            self._add_default("cautious_weight_decay", True)
+        self._configure(max_grad_norm, skip_nonfinite, moments, skip_grad_norm)
 
     def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
         if group.get("caution") or group.get("corrected_weight_decay"):  # from a state of timm's
             raise ValueError("Lion has neither timm's caution nor its corrected_weight_decay")
         common = group["lr"], group["weight_decay"], bool(group["maximize"])
-        return rules.Lion(*common, *group["betas"])
+        return rules.Lion(*common, group["betas"][0], group["betas"][1], self._is_cautious(group))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores the optimizer state. One that does not match raises, and changes nothing.

@@ -1,4 +1,4 @@
-"""`max_grad_norm` and `skip_nonfinite`, which apply to all parameter groups at once.
+"""The options for clipping and skipping, which apply to all parameter groups at once.
 
 Wrappers forward `param_groups` and `defaults`, and not attributes, so that is where these options
 are kept. While one is off it is absent, and the groups are those of torch's class.
@@ -7,14 +7,15 @@ are kept. While one is off it is absent, and the groups are those of torch's cla
 from operator import methodcaller
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from torchfast.common import _checks
 
-NAMES = "max_grad_norm", "skip_nonfinite"
+NAMES = "max_grad_norm", "skip_nonfinite", "skip_grad_norm"
 
 ONLY_A_SHARD = (
-    "max_grad_norm and skip_nonfinite need all gradients, and cannot be used in "
+    "max_grad_norm, skip_nonfinite and skip_grad_norm need all gradients, and cannot be used in "
     "ZeroRedundancyOptimizer, where a rank steps only its shard"
 )
 
@@ -26,10 +27,15 @@ def read(optimizer: Optimizer, name: str) -> Any:
     return values[0] if values.count(values[0]) == len(values) else agreed(values, name)
 
 
+def is_on(value: Any) -> bool:
+    """A tensor's value is not read, since it may be on a GPU."""
+    return isinstance(value, Tensor) or bool(value)
+
+
 def agreed(values: list[Any], name: str) -> Any:
     """The one value of the groups, for which None and False both mean that the option is off."""
     for i, value in enumerate(values):
-        if value != values[0] and (value or values[0]):
+        if value is not values[0] and value != values[0] and (is_on(value) or is_on(values[0])):
             raise ValueError(
                 f"{name} applies to all parameters at once, and cannot be set for a group alone: "
                 f"it is {values[0]} in group 0 and {value} in group {i}"
@@ -39,13 +45,19 @@ def agreed(values: list[Any], name: str) -> Any:
 
 def write(optimizer: Optimizer, name: str, value: Any) -> None:
     for options in (optimizer.defaults, *optimizer.param_groups):
-        if value:
+        if is_on(value):
             options[name] = value
         else:
             options.pop(name, None)
 
 
-def checked_limit(value: Any) -> float | None:
-    if value is not None and _checks.real("max_grad_norm", value) == 0:
-        raise ValueError("max_grad_norm=0 would clip every gradient away; None clips nothing")
+def checked_limit(value: Any, name: str = "max_grad_norm") -> float | Tensor | None:
+    if isinstance(value, Tensor):
+        if value.numel() != 1 or not value.is_floating_point():
+            found = f"{value.dtype} of shape {tuple(value.shape)}"
+            raise ValueError(f"{name} must be one floating-point number, not {found}")
+        return value
+    if value is not None and _checks.real(name, value) == 0:
+        effect = "clip every gradient away" if name == "max_grad_norm" else "skip every step"
+        raise ValueError(f"{name}=0 would {effect}; None turns it off")
     return None if value is None else float(value)

@@ -12,16 +12,19 @@ from torch.optim import Optimizer
 
 from torchfast.common import _sharding
 from torchfast.ops import backends, memory
-from torchfast.ops.optim.moments import MomentFormat
+from torchfast.ops.fusion import AnyOptimPlan
+from torchfast.ops.optim.moments import PACKED, MomentFormat
+from torchfast.ops.optim.muon.plan import MuonPlan
 from torchfast.ops.optim.plan import OptimPlan, Shards
-from torchfast.ops.optim.record import host_can_read
-from torchfast.ops.optim.rules import Rule
+from torchfast.ops.optim.record import host_can_read, unscaling_factor
+from torchfast.ops.optim.rules import Muon, Rule
 from torchfast.ops.optim.walk import Parameter
 from torchfast.ops.watch import ModelSnapshot, Watch
 from torchfast.optim import formats
 from torchfast.optim import state as states
 
 _gradient_of, _parameters_of = attrgetter("grad"), itemgetter("params")
+_kind_of = attrgetter("kind")
 
 
 class Entry(NamedTuple):
@@ -59,12 +62,12 @@ class StepPlan:
         kernels: Steps the covered parameters. It is replaced when one joins.
     """
 
-    kernels: OptimPlan
+    kernels: AnyOptimPlan
 
     def __init__(self, optimizer: Optimizer, rules: list[Rule], record: Tensor) -> None:
         self._state, self._record = optimizer.state, record
         self._sizes = list(map(len, map(_parameters_of, optimizer.param_groups)))
-        self._kinds = list(map(type, rules))
+        self._kinds = list(map(_kind_of, rules))
         self._format_names = formats.chosen_names(optimizer)
         self._formats = list(map(formats.format_of, self._format_names, rules))
         self._waiting = list(entries_of(optimizer))
@@ -82,7 +85,7 @@ class StepPlan:
         groups = list(map(_parameters_of, optimizer.param_groups))
         if not (
             optimizer.state is self._state
-            and list(map(type, rules)) == self._kinds
+            and list(map(_kind_of, rules)) == self._kinds
             and formats.chosen_names(optimizer) == self._format_names
             and list(map(len, groups)) == self._sizes
             and all(map(is_, chain.from_iterable(groups), self._all))
@@ -128,7 +131,13 @@ class StepPlan:
         parameters = [covered.described for covered in self._covered]
         shards = [covered.shards for covered in self._covered]
         self._stepped = [covered.parameter for covered in self._covered]
-        self.kernels = OptimPlan(parameters, rules, shards, self._all_shards, self._record)
+        arguments = rules, shards, self._all_shards, self._record
+        if any(isinstance(rule, Muon) for rule in rules):
+            vars(self).pop("kernels", None)  # which frees its scratch memory first
+            with torch.inference_mode(False):
+                self.kernels = MuonPlan(parameters, self._stepped, *arguments)
+        else:
+            self.kernels = OptimPlan(parameters, *arguments)
         self._inspector = backends.inspector() if self.kernels.native else None
         self._has_dtensors = any(map(_sharding.is_sharded, self._stepped))
         is_wide = bool(parameters) and parameters[0].weights.dtype == torch.float64
@@ -158,7 +167,8 @@ class StepPlan:
         for entry in joining:
             position, _, parameter, group = entry
             state = snapshot.item(self._state, parameter) if parameter in self._state else {}
-            format = self._format_of(entry)
+            if (format := self._format_of(entry)) is PACKED:  # torch's keys would replace its own
+                snapshot.all_items(state)
             moments = [snapshot.item(state, key) for key in format.keys(rules[group].moments)]
             steps = snapshot.item(state, states.STEP) if states.STEP in state else None
             started = state.get(states.STARTED)
@@ -184,6 +194,17 @@ class StepPlan:
         if self._has_dtensors:
             return list(map(_sharding.local_gradient, self._stepped, gradients))
         return gradients
+
+    def gradient_norms(self) -> Tensor:
+        """Each parameter's norm in the last step. With shards, all ranks must call this."""
+        squares, zero = self.kernels.squares(), self._record.new_zeros(())
+        sums = [squares.get(position, zero) for position in range(len(self._all))]
+        for shards in filter(None, self._all_shards):
+            own = [i for i, p in enumerate(self._all) if _sharding.shard_groups(p) == shards]
+            _sharding.all_reduce_(totals := torch.stack([sums[i] for i in own]), shards, "SUM")
+            for i, total in zip(own, totals, strict=True):
+                sums[i] = total
+        return (torch.stack(sums).sqrt() * unscaling_factor(self._record)).to(self.norm_dtype)
 
     def bump_versions(self, gradients: list[Any]) -> None:
         """Increments the weights' version counters, since the kernels write behind autograd."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchfast.ops.optim.moments import PACKED_KEY
-from torchfast.ops.optim.rules import Rule
+from torchfast.ops.optim.rules import Adam, Rule
 from torchfast.optim import conversion, formats
 from torchfast.optim import options as shared
 from torchfast.optim import state as states
@@ -20,6 +21,13 @@ RuleOf = Callable[[Mapping[str, Any]], Rule]
 
 # States of older versions of torch lack these, and get their defaults when they are loaded.
 _LATER_OPTIONS = dict.fromkeys(("maximize", "nesterov", "amsgrad", "decoupled_weight_decay"), False)
+
+
+@dataclass
+class _Uncast:
+    """Carries a moment past torch's `load_state_dict`, which casts all tensors that it finds."""
+
+    moment: Tensor
 
 
 def export_(saved: dict[str, Any], moment_keys: Sequence[str]) -> None:
@@ -46,6 +54,10 @@ def _exported(
             state.pop(key, None)
         elif isinstance(moment := state.get(key), Tensor) and moment.is_sparse:
             state[key] = moment.to_dense()
+    if PACKED_KEY in state and is_saved_by_distributed_checkpoint():
+        # That fills the keys that a state lacks with an optimizer's fresh moments, and torch's
+        # class would go on with those. On a number in their place it fails.
+        state = dict.fromkeys(Adam.moments, 0) | state
     if counts_on_cpu and isinstance(count := state.get(states.STEP), Tensor) and not count.is_meta:
         state[states.STEP] = count.cpu()
     return state
@@ -68,23 +80,27 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
     """
     options = {name: shared.read(optimizer, name) for name in shared.NAMES}
     own_formats = [group.get(formats.OPTION) for group in optimizer.param_groups]
-    moments: dict[Tensor, dict[str, Tensor]] = {}
 
     def take_moments(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
         rules = _rules_of(optimizer, saved["param_groups"], rule_of)
         names = formats.chosen_names(optimizer)
         for name, group, rule in zip(names, saved["param_groups"], rules, strict=True):
-            formats.check_group(name, group, rule, stacklevel=5)
+            formats.check_group(name, group, rule, stacklevel=4)
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         rest = dict(saved["state"])
         for key, (_, name, parameter, index) in zip(keys, entries_of(optimizer), strict=True):
             if not (state := saved["state"].get(key)):
                 continue
+            if PACKED_KEY in state:
+                state = {
+                    k: v for k, v in state.items() if not (k in moment_keys and type(v) is int)
+                }
             states.require_fit(state, moment_keys, rules[index], parameter, name)
             format = formats.format_for(parameter, formats.format_of(names[index], rules[index]))
-            moments[parameter] = conversion.converted(state, moment_keys, format, parameter)
+            moments = conversion.converted(state, moment_keys, format, parameter)
             taken = [k for k in (*moment_keys, PACKED_KEY) if state.get(k) is not None]
             rest[key] = {k: value for k, value in state.items() if k not in taken}
+            rest[key].update((k, _Uncast(moment)) for k, moment in moments.items())
         return {**saved, "state": rest}
 
     def restore(_: Any) -> None:
@@ -92,15 +108,21 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
             shared.write(optimizer, name, value)
         for group, own in zip(optimizer.param_groups, own_formats, strict=True):
             group.pop(formats.OPTION, None)
-            group.update({formats.OPTION: own} if own else {})
-        for parameter, entries in moments.items():
-            optimizer.state[parameter].update(entries)
+            if own:
+                group[formats.OPTION] = own
 
     with (
         optimizer.register_load_state_dict_pre_hook(take_moments),
         optimizer.register_load_state_dict_post_hook(restore, prepend=True),
     ):
         yield
+
+
+def unwrap_moments_(optimizer: Optimizer) -> None:
+    """Comes in `__setstate__`, so that a subclass finds the tensors there."""
+    for state in optimizer.state.values():
+        if isinstance(state, dict):
+            state.update({k: value.moment for k, value in state.items() if type(value) is _Uncast})
 
 
 def _rules_of(optimizer: Optimizer, groups: list[dict[str, Any]], rule_of: RuleOf) -> list[Rule]:

@@ -20,7 +20,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         model(images).sum().backward()
         optimizer.step()
 
-    It takes torch's arguments and the three below. With `fused`, the step also takes over a
+    It takes torch's arguments and those below. With `fused`, the step also takes over a
     GradScaler's unscaling and skipping. `foreach` changes nothing.
 
     Args:
@@ -28,6 +28,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         skip_nonfinite: Skips a step in which any gradient is not finite.
         moments: How the momentum is stored: "float32" takes 4 bytes a parameter; "bfloat16" and
             "packed" are the same here, and take 2. A parameter group may have its own.
+        skip_grad_norm: Skips a step whose global norm is larger than this, or not finite.
     """
 
     _MOMENTS = rules.MomentumSgd.moments
@@ -45,9 +46,10 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
+        max_grad_norm: float | Tensor | None = None,
         skip_nonfinite: bool = False,
         moments: FormatName = "float32",
+        skip_grad_norm: float | Tensor | None = None,
     ) -> None:
         torch.optim.SGD.__init__(
             self,
@@ -57,7 +59,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
             differentiable=differentiable,
             fused=fused,
         )
-        self._configure(max_grad_norm, skip_nonfinite, moments)
+        self._configure(max_grad_norm, skip_nonfinite, moments, skip_grad_norm)
 
     def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
         common = group["lr"], group["weight_decay"], bool(group["maximize"])

@@ -62,8 +62,11 @@ def _require_packed_words(
         raise ValueError(f"the moments of {name} were packed by a newer version of torchfast")
     if not isinstance(rule, Adam):
         raise ValueError(f"the state of {name} is one of Adam, and not of {type(rule).__name__}")
-    if twice := present.intersection(Adam.moments):
-        raise ValueError(f"the state of {name} has both {PACKED_KEY} and {min(twice)}")
+    if len(beside := present.intersection(Adam.moments)) == 1:
+        raise ValueError(
+            f"the state of {name} has both {PACKED_KEY} and {min(beside)}. To replace packed "
+            "moments, give it exp_avg and exp_avg_sq; to reset them, fill them with zeros"
+        )
     dtype = getattr(state[PACKED_KEY], "dtype", torch.bfloat16)
     if dtype not in (torch.bfloat16, torch.float32, torch.float64):  # these hold each word exactly
         raise ValueError(f"{PACKED_KEY} of {name} was cast to {dtype}, which has destroyed it")
@@ -84,14 +87,16 @@ def keys_to_make(
     counters = [STEP] * counts + [STARTED] * (STARTED in state)
     keys = [key for key in counters if not _is_count_for(state.get(key), parameter)]
     stored = format.keys(rule.moments)
+    if PACKED_KEY in state and not state.keys().isdisjoint(rule.moments):  # those replace it
+        return [*keys, *stored]
     return keys + [k for k in stored if not _is_moment_for(state.get(k), rule, format, parameter)]
 
 
 def complete_(
-    states: dict[Tensor, Any], rule: Rule, format: MomentFormat, parameter: Tensor
+    table: dict[Tensor, Any], rule: Rule, format: MomentFormat, parameter: Tensor
 ) -> None:
     """Makes the parameter's `keys_to_make`. If an allocation fails, its state is as it was."""
-    state, entries = states.get(parameter, {}), {}
+    state, entries = table.get(parameter, {}), {}
     if not (keys := keys_to_make(state, rule, format, parameter)):
         return
     old = converted(state, rule.moments, format, parameter)
@@ -102,9 +107,9 @@ def complete_(
         entries[key] = _made_moment(old.get(key), rule, format, parameter)
         if key not in old and rule.needs_started_flag:
             entries[STARTED] = new_count(parameter)
-    states[parameter].update(entries)
+    table[parameter].update(entries)
     for key in {*rule.moments, PACKED_KEY}.difference(format.keys(rule.moments)):
-        states[parameter].pop(key, None)
+        table[parameter].pop(key, None)
 
 
 def _is_count_for(count: Any, parameter: Tensor) -> bool:

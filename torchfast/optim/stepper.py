@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +17,9 @@ from torch.optim import Optimizer
 from torchfast.common import _sharding
 from torchfast.ops import backends, memory
 from torchfast.ops.ema.blend import EmaStep
-from torchfast.ops.fusion import AttachedEma
+from torchfast.ops.fusion import AnyOptimPlan, AttachedEma
 from torchfast.ops.interrupts import run_uninterrupted
-from torchfast.ops.optim.plan import DecidedStep, OptimPlan
-from torchfast.ops.optim.record import NORM, StepOptions, counting_device, new_record
+from torchfast.ops.optim.record import NORM, StepOptions, counting_device, new_record, skip_flag
 from torchfast.ops.optim.rules import Rule
 from torchfast.optim import options as shared
 from torchfast.optim.internals import has_post_hooks
@@ -47,12 +47,21 @@ class Stepper:
         self.plan: StepPlan | None = None
         self.record: Tensor | None = None
         self._norm_dtype: torch.dtype | None = None  # None if the last step took no norm
+        self._may_have_skipped = False
         self._held_for_graphs: list[object] = []  # the memory that CUDA graphs replay on
 
     def grad_norm(self) -> Tensor | None:
         if self.record is None or self._norm_dtype is None:
             return None
         return self.record[NORM].to(self._norm_dtype, copy=True)
+
+    def grad_norms(self) -> Tensor | None:
+        return None if self.plan is None or self._norm_dtype is None else self.plan.gradient_norms()
+
+    def skipped(self) -> Tensor:
+        if self.record is None:
+            return torch.zeros((), dtype=torch.bool, device=backends.CPU)
+        return (skip_flag(self.record) != 0) & self._may_have_skipped
 
     def is_capturing(self) -> bool:
         record = self.record
@@ -77,13 +86,14 @@ class Stepper:
         if options.has_norm and plan.has_hidden_shards:
             raise TypeError(
                 "FullyShardedDataParallel hides that its parameters are shards, so their global "
-                "norm is unknown; use fully_shard, or neither max_grad_norm nor skip_nonfinite"
+                "norm is unknown; use fully_shard, or neither clip nor skip by the norm"
             )
         gradients = plan.gradients()
-        step = plan.kernels.decide(gradients, rules, options)
+        step: Any = plan.kernels.decide(gradients, rules, options)
         self._norm_dtype = plan.norm_dtype if options.has_norm else None
         plan.bump_versions(gradients)
-        skipped = plan.kernels.skip_flag if options.may_skip else None
+        self._may_have_skipped = options.may_skip
+        skipped = plan.kernels.skip_flag if self._may_have_skipped else None
         if emas:
             # A hook may edit the weights before the EMA should see them.
             _write_with_averages(plan.kernels, step, skipped, emas, not has_post_hooks(optimizer))
@@ -134,8 +144,8 @@ class Stepper:
 
 
 def _write_with_averages(
-    kernels: OptimPlan,
-    step: DecidedStep,
+    kernels: AnyOptimPlan,
+    step: Any,
     skipped: Tensor | None,
     emas: Sequence[AttachedEma],
     may_fuse: bool,
@@ -153,7 +163,9 @@ def _options_of(optimizer: Optimizer) -> StepOptions:
     limit = shared.read(optimizer, "max_grad_norm")
     if not (type(limit) is float and limit > 0):
         limit = shared.checked_limit(limit)
-    skip_nonfinite = bool(shared.read(optimizer, "skip_nonfinite"))
+    if (skip_limit := shared.read(optimizer, "skip_grad_norm")) is not None:
+        skip_limit = shared.checked_limit(skip_limit, "skip_grad_norm")
+    skip_nonfinite = skip_limit is not None or bool(shared.read(optimizer, "skip_nonfinite"))
     scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     return StepOptions(
         math.inf if limit is None else limit,
@@ -161,6 +173,7 @@ def _options_of(optimizer: Optimizer) -> StepOptions:
         skip_nonfinite,
         _sharding.local(scale) if isinstance(scale, Tensor) else None,
         _sharding.local(found_inf) if isinstance(found_inf, Tensor) else None,
+        math.inf if skip_limit is None else skip_limit,
     )
 
 

@@ -14,6 +14,7 @@ from torchfast.common._copying import copy_model
 from torchfast.common._wrappers import require_module, wrapped_child
 from torchfast.flops.reach import owner_of, refers_to
 from torchfast.optim.base import FusedOptimizer
+from torchfast.optim.options import NAMES, is_on
 from torchfast.train.desc import TrainerDesc
 from torchfast.train.optimizers import WholeOptimizer, hooks_of, optimizers_in
 
@@ -69,19 +70,21 @@ class Job(NamedTuple):
     def _check_optimizer(self, desc: TrainerDesc) -> None:
         outer, *wrapped = optimizers_in(self.optimizer)
         limit = outer.max_grad_norm if isinstance(outer, FusedOptimizer) else None
-        if limit and desc.max_grad_norm not in (None, limit):
+        if limit is not None and desc.max_grad_norm not in (None, limit):
             raise ValueError(
                 f"max_grad_norm is {desc.max_grad_norm} in the description, "
                 f"but {limit} in the optimizer"
             )
         others = wrapped if isinstance(outer, FusedOptimizer) else [outer, *wrapped]
-        options = "max_grad_norm", "skip_nonfinite"
-        needs_norm = any(getattr(each, name, None) for each in others for name in options)
+        needs_norm = any(is_on(getattr(each, name, None)) for each in others for name in NAMES)
         if needs_norm and desc.trainer in ("pipeline", "host_pipeline", "sharded_tables"):
             raise ValueError(
                 f"in {desc.trainer}, each worker's optimizer sees only some of the gradients; "
                 "give max_grad_norm to the description instead"
             )
+        is_divided = any(group.get("distributed") for group in outer.param_groups)
+        if is_divided and desc.trainer not in ("single", "data_parallel", "fully_sharded"):
+            raise ValueError(f"distributed=True needs equal workers, which {desc.trainer} has not")
         originals = [*self.model.modules(), *self.model.parameters(), outer, *wrapped]
         followers = [getattr(hook, "__self__", hook) for hook in hooks_of(outer)]
         followers += [e for each in (outer, *wrapped) for e in getattr(each, "_attached_emas", ())]

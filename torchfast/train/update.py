@@ -1,5 +1,6 @@
 """From the gradients to the new weights: unscaling, clipping, the optimizer's step and the EMA."""
 
+import math
 from typing import Any
 
 import torch
@@ -21,15 +22,20 @@ class WeightUpdate:
         self._device = strategy.batch_device
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=desc.precision == "fp16")
         self.scaler.scale(torch.ones((), device=self._device))  # not every stage has a loss
-        self._limit, self._skips_nonfinite = desc.max_grad_norm, self.scaler.is_enabled()
+        self._limit: Any = desc.max_grad_norm
+        self._skip_limit: Any = math.inf if self.scaler.is_enabled() else None
 
         self._is_ours = isinstance(optimizer, FusedOptimizer)
         self._is_fused = self._is_ours and not strategy.hides_gradients
         if self._is_ours:
             self._limit = self._limit or optimizer.max_grad_norm
-            self._skips_nonfinite |= optimizer.skip_nonfinite
+            if optimizer.skip_grad_norm is not None:
+                self._skip_limit = optimizer.skip_grad_norm
+            elif optimizer.skip_nonfinite:
+                self._skip_limit = math.inf
             optimizer.max_grad_norm = self._limit if self._is_fused else None
-            optimizer.skip_nonfinite &= self._is_fused
+            if not self._is_fused:
+                optimizer.skip_nonfinite, optimizer.skip_grad_norm = False, None
         # Scaling inside the step is safe unless the user's code would see the gradients before it.
         self._scales_in_step = self._is_ours and optimizer._is_step_unobserved()
         if self._scales_in_step:
@@ -50,13 +56,15 @@ class WeightUpdate:
         is_taken = True
         if self._is_fused:
             self.scaler.step(self._optimizer)
-        elif self._limit is None and not self._skips_nonfinite:
+        elif self._limit is None and self._skip_limit is None:
             self._optimizer.step()
         else:
             norm = self._gradient_norm()
             self._overflow_probe.grad = norm.to(self._device, torch.float32, copy=True)
             self.scaler.unscale_(self._probe_optimizer)
-            if is_taken := not self._skips_nonfinite or bool(norm.isfinite()):
+            if self._skip_limit is not None:
+                is_taken = bool(norm.isfinite()) and not bool(norm > self._skip_limit)
+            if is_taken:
                 self._clip_and_step(norm)
         self.scaler.update()
         return is_taken

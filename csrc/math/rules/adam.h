@@ -9,10 +9,12 @@ template <class T>
 struct Adam {
   static constexpr char kName[] = "adam";
   static constexpr int kMoments = 2;
-  TF_HYPERPARAMETERS(lr, weight_decay, beta1, beta2, eps, decoupled_weight_decay);
+  TF_HYPERPARAMETERS(lr, weight_decay, beta1, beta2, eps, decoupled_weight_decay,
+                     cautious_weight_decay);
 
   T coupled_decay, decoupled_decay, step_size, second_correction, eps;
   T beta1, one_minus_beta1, beta2, one_minus_beta2;
+  bool is_cautious;
 
   TF_INLINE Adam(const Hyper& h, History history)
       : coupled_decay(h.decoupled_weight_decay ? 0 : h.weight_decay),
@@ -23,7 +25,8 @@ struct Adam {
         beta1(h.beta1),
         one_minus_beta1(1 - h.beta1),
         beta2(h.beta2),
-        one_minus_beta2(1 - h.beta2) {}
+        one_minus_beta2(1 - h.beta2),
+        is_cautious(h.cautious_weight_decay) {}
 
   TF_INLINE T operator()(T weight, T gradient, T* moments) const {
     T &first = moments[0], &second = moments[1];
@@ -31,7 +34,9 @@ struct Adam {
     first = beta1 * first + one_minus_beta1 * gradient;
     second = beta2 * second + one_minus_beta2 * gradient * gradient;
     const T direction = first / (std::sqrt(second) * second_correction + eps);
-    return with_decoupled_decay(weight, decoupled_decay) - step_size * direction;
+    const bool spared = is_spared_from_decay(is_cautious, weight, direction);
+    return (spared ? weight : with_decoupled_decay(weight, decoupled_decay)) -
+           step_size * direction;
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include "math/rules/adam.h"
 #include "math/rules/lion.h"
+#include "math/rules/muon.h"
 #include "math/rules/sgd.h"
 
 namespace torchfast {
@@ -27,6 +28,6 @@ struct RuleList {
   }
 };
 
-using Rules = RuleList<Adam, Sgd, MomentumSgd, Lion>;
+using Rules = RuleList<Adam, Sgd, MomentumSgd, Lion, Muon, MuonUpdate>;
 
 }  // namespace torchfast

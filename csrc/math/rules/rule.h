@@ -3,6 +3,7 @@
 // It is a struct template over the type T of its arithmetic, float or double, and has:
 //   kName                    the name by which a parameter group chooses it;
 //   kMoments                 how many numbers it keeps for each weight, at most kMaxMoments;
+//   kScratch                 optional, for half of a step: see Scratch;
 //   TF_HYPERPARAMETERS(...)  the names of what it reads from its twin in ops/optim/rules;
 //   Rule(hyper, history)     which computes its coefficients in double, once for each parameter;
 //   operator()(weight, gradient, moments), which updates the moments and returns the new weight.
@@ -24,6 +25,15 @@ namespace torchfast {
 constexpr int kMaxMoments = 2;
 constexpr int kMaxHyperparameters = 8;
 
+// Which operand of a rule is scratch memory, in the type of the arithmetic. Otherwise the weights
+// and the gradients have one dtype.
+enum class Scratch { kNone, kWeights, kGradients };
+
+template <class Rule, class = void>
+constexpr Scratch kScratchOf = Scratch::kNone;
+template <class Rule>
+constexpr Scratch kScratchOf<Rule, std::void_t<decltype(Rule::kScratch)>> = Rule::kScratch;
+
 // What a rule may know of a parameter's earlier steps.
 struct History {
   int64_t steps;   // including this one; 0 if the parameter's steps are not counted
@@ -41,6 +51,12 @@ TF_INLINE T with_coupled_decay(T gradient, T weight, T decay) {
 template <class T>
 TF_INLINE T with_decoupled_decay(T weight, T fraction) {
   return (fraction != 0) & (std::fabs(weight) != HUGE_VALF) ? weight - fraction * weight : weight;
+}
+
+// Cautious weight decay (Chen et al., 2025) spares a weight that the step moves away from 0.
+template <class T>
+TF_INLINE bool is_spared_from_decay(bool is_cautious, T weight, T direction) {
+  return is_cautious & (weight * direction < 0);
 }
 
 // Uses repeated squaring, which unlike `pow` gives the same bits on every device.

@@ -102,6 +102,7 @@ class OptimPlan:
         places = [(part.device, part.shards) for part in self.native]
         self._is_one_part = places == [(record.device, ())] and not any(all_shards)
         self._by_torch: _TorchPart | None = None  # cached from the last step that needed one
+        self._squares_by_torch: list[records.Squares] = []  # of the last step
         self._held_for_graphs: list[_TorchPart] = []  # replays go on using their scratch memory
 
     def move_weights(self, addresses: Mapping[int, int]) -> None:
@@ -113,6 +114,13 @@ class OptimPlan:
 
     def decide(self, gradients: list[Any], rules: list[Rule], options: StepOptions) -> DecidedStep:
         """Checks the gradients, and writes the record and nothing else."""
+        step = self.read(gradients, rules, options)
+        if step.record is not None:
+            self.write_record(step)
+        return step
+
+    def read(self, gradients: list[Any], rules: list[Rule], options: StepOptions) -> DecidedStep:
+        """Checks the gradients and allocates what the step needs."""
         rest = [i for i in self.rest if gradients[i] is not None] if self.rest else []
         rules_on_devices = []
         for device, _, positions, plan in self.native:
@@ -123,22 +131,36 @@ class OptimPlan:
             if refused := plan.read(rules_on_devices[-1], own):
                 rest += [positions[i] for i in refused]
 
-        record = self.record
-        if self._is_one_part and not rest:
-            if not (options.has_norm or options.may_scale or options.may_skip):
-                return DecidedStep(gradients, rules, options, None, None, rules_on_devices)
-            device, _, _, plan = self.native[0]
-            plan.decide(options.on(device), record)
-            return DecidedStep(gradients, rules, options, record, None, rules_on_devices)
-
         by_torch = self._torch_part(rest, gradients, rules) if rest else None
-        with memory.writing(inference=False):
-            if by_torch:
-                by_torch.foreach.allocate(options.may_scale)
-            if options.has_norm:
-                record[SUM_OF_SQUARES].copy_(self._sum_of_squares(gradients, rest, options))
-            records.decide_(record, options.on(record.device))
+        if by_torch:
+            by_torch.foreach.allocate(options.may_scale)
+        is_plain = self._is_one_part and not (rest or options.has_norm)
+        record = None if is_plain and not (options.may_scale or options.may_skip) else self.record
         return DecidedStep(gradients, rules, options, record, by_torch, rules_on_devices)
+
+    def write_record(self, step: DecidedStep) -> None:
+        """Takes the norm, and decides whether to clip or skip."""
+        record, self._squares_by_torch = self.record, []
+        if self._is_one_part and step.by_torch is None:
+            self.native[0].plan.decide(step.options.on(record.device), record)
+            return
+        with memory.writing(inference=False):
+            if step.options.has_norm:
+                record[SUM_OF_SQUARES].copy_(self._sum_of_squares(step))
+            records.decide_(record, step.options.on(record.device))
+
+    def squares(self) -> dict[int, Tensor]:
+        """By position, each parameter's part of the last norm's sum of squares, on this rank."""
+        found: dict[int, Tensor] = {}
+        for device, _, positions, plan in self.native:
+            taken = plan.taken
+            plan.write_squares(sums := torch.zeros(len(taken), dtype=torch.float64, device=device))
+            found.update(
+                zip((positions[i] for i in taken), sums.to(self.record.device), strict=True)
+            )
+        for numbers, sums in self._squares_by_torch:
+            found.update(zip(numbers, sums, strict=True))
+        return {self._parameters[i].position: each for i, each in found.items()}
 
     def writes(
         self, step: DecidedStep, tables: Sequence["_cpu.DividedAverages | None"], ema: EmaStep
@@ -170,15 +192,15 @@ class OptimPlan:
             own_record = None if step.record is None else step.record.to(device)
             plan.step(own_record, tables[i] if tables else None, ema.on(device))
 
-    def _sum_of_squares(
-        self, gradients: list[Any], rest: list[int], options: StepOptions
-    ) -> Tensor:
-        sums = []
+    def _sum_of_squares(self, step: DecidedStep) -> Tensor:
+        rest = sorted(step.by_torch.fused + step.by_torch.singly) if step.by_torch else []
+        sums, are_scaled = [], step.options.grad_scale is not None
         for shards in self._all_shards:
-            own_gradients = [gradients[i] for i in rest if self._shards[i] == shards]
-            total = records.sum_of_squares(
-                own_gradients, self.record, options.grad_scale is not None
+            gradients = {i: step.gradients[i] for i in rest if self._shards[i] == shards}
+            self._squares_by_torch.append(
+                records.sums_of_squares(gradients, self.record, are_scaled)
             )
+            total = self._squares_by_torch[-1].sums.sum()
             for part in (part for part in self.native if part.shards == shards):
                 part.plan.decide(_ONLY_THE_SUM, own := records.new_record(part.device))
                 total += own[SUM_OF_SQUARES].to(total.device)

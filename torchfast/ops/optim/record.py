@@ -6,7 +6,7 @@ csrc/math/optim.h.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -14,18 +14,21 @@ from torch import Tensor
 
 from torchfast.ops import backends, internals
 from torchfast.ops.memory import is_plain
+from torchfast.ops.optim.rules.rule import Scalar, moved
 
 # The positions in the record. FACTOR unscales and clips a gradient.
 SUM_OF_SQUARES, NORM, FACTOR, _FLAGS = range(4)
 _LARGE = 1 << 15
+_WITHOUT_TENSORS = {float, bool, type(None)}
 
 
 class StepOptions(NamedTuple):
-    max_norm: float  # infinite for no clipping
+    max_norm: Scalar  # infinite for no clipping
     has_norm: bool  # whether the step computes the gradient norm
     skip_nonfinite: bool
     grad_scale: Tensor | None = None  # these two are a GradScaler's
     found_inf: Tensor | None = None
+    skip_norm: Scalar = math.inf  # if it is given, so is `skip_nonfinite`
 
     @property
     def may_skip(self) -> bool:
@@ -33,13 +36,20 @@ class StepOptions(NamedTuple):
 
     @property
     def may_scale(self) -> bool:
-        return self.max_norm < math.inf or self.grad_scale is not None
+        clips = isinstance(self.max_norm, Tensor) or self.max_norm < math.inf
+        return clips or self.grad_scale is not None
 
     def on(self, device: torch.device) -> "StepOptions":
-        if self.grad_scale is None and self.found_inf is None:
+        if _WITHOUT_TENSORS.issuperset(map(type, self)):
             return self
-        scale, found = (None if t is None else t.to(device, torch.float32) for t in self[3:])
-        return self._replace(grad_scale=scale, found_inf=found)
+        scale, found = (None if t is None else t.to(device, torch.float32) for t in self[3:5])
+        most, skip = (_limit_on(limit, device) for limit in (self.max_norm, self.skip_norm))
+        return self._replace(max_norm=most, skip_norm=skip, grad_scale=scale, found_inf=found)
+
+
+def _limit_on(limit: Scalar, device: torch.device) -> Scalar:
+    limit = moved(limit, device) if isinstance(limit, Tensor) else limit
+    return limit.double() if isinstance(limit, Tensor) else limit
 
 
 def counting_device(weights: Tensor) -> torch.device:
@@ -57,6 +67,11 @@ def skip_flag(record: Tensor) -> Tensor:
     return record.view(torch.float32)[2 * _FLAGS]
 
 
+def unscaling_factor(record: Tensor) -> Tensor:
+    """A view of the float32 that is the reciprocal of the loss scale."""
+    return record.view(torch.float32)[2 * _FLAGS + 1]
+
+
 def host_can_read(tensor: Tensor) -> bool:
     """False if a read would wait for a GPU, or if the tensor has no values, as a fake one."""
     return not backends.is_asynchronous(tensor.device) and is_plain(tensor)
@@ -67,44 +82,58 @@ def decide_(record: Tensor, options: StepOptions) -> None:
     one = record.new_ones(())
     unscale = one if options.grad_scale is None else one / options.grad_scale.reshape(())
     norm = record[SUM_OF_SQUARES].sqrt() * unscale if options.has_norm else one * 0
-    clip = (options.max_norm / (norm + 1e-6)).clamp(max=1) if options.max_norm < math.inf else one
-    skip = ~norm.isfinite() if options.skip_nonfinite else one == 0
+    limit, clip = options.max_norm, one
+    if isinstance(limit, Tensor):
+        clip = torch.where(limit.isfinite(), (limit.clamp(min=0) / (norm + 1e-6)).clamp(max=1), 1)
+    elif limit < math.inf:
+        clip = (limit / (norm + 1e-6)).clamp(max=1)
+    skip = ~norm.isfinite() | (norm > options.skip_norm) if options.skip_nonfinite else one == 0
     if options.found_inf is not None:
         skip = skip | (options.found_inf.reshape(()) != 0)
     record[NORM].copy_(norm)
     record[FACTOR].copy_(unscale * clip)
     skip_flag(record).copy_(skip)
+    unscaling_factor(record).copy_(unscale)
 
 
-def sum_of_squares(gradients: Sequence[Tensor], record: Tensor, are_scaled: bool) -> Tensor:
-    """The result is float64. A loss scale can take the squares past the range of float32."""
+class Squares(NamedTuple):
+    """The float64 sums of the squares of some gradients, and the numbers of those gradients."""
+
+    numbers: list[int]
+    sums: Tensor
+
+
+def sums_of_squares(gradients: Mapping[int, Tensor], record: Tensor, are_scaled: bool) -> Squares:
+    """A loss scale can take the squares past the range of float32."""
     device = record.device
     if not host_can_read(record):
-        return _sum_of_squares(gradients, device, torch.float64 if are_scaled else torch.float32)
-    total = _sum_of_squares(gradients, device, torch.float32)
-    return total if total.isfinite() else _sum_of_squares(gradients, device, torch.float64)
+        return _sums_of_squares(gradients, device, torch.float64 if are_scaled else torch.float32)
+    found = _sums_of_squares(gradients, device, torch.float32)
+    is_finite = found.sums.sum().isfinite()
+    return found if is_finite else _sums_of_squares(gradients, device, torch.float64)
 
 
-def _sum_of_squares(
-    gradients: Sequence[Tensor], device: torch.device, least: torch.dtype
-) -> Tensor:
-    alike, products = defaultdict(list), []
-    for gradient in gradients:
+def _sums_of_squares(
+    gradients: Mapping[int, Tensor], device: torch.device, least: torch.dtype
+) -> Squares:
+    alike: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
+    numbers, products = [], []
+    for number, gradient in gradients.items():
         values = gradient.coalesce().values() if gradient.is_sparse else gradient
         if least == torch.float32 and values.numel() >= _LARGE and _suits_blas(values):
             flat = values.view(-1)
             flat = flat.clone() if flat.data_ptr() % 64 else flat  # the bits depend on alignment
+            numbers.append(number)
             products.append(flat.dot(flat))
         else:
-            alike[values.device, values.dtype].append(values)
-    total = torch.zeros((), dtype=torch.float64, device=device)
-    if products:
-        total += torch.stack(products).to(device).double().sum()
-    for (_, dtype), tensors in alike.items():
-        wide = torch.promote_types(dtype, torch.float32 if tensors[0].is_mps else least)
-        norms = internals.norm_all(tensors, 2, dtype=wide)
-        total += torch.stack(norms).to(device).double().square().sum()
-    return total
+            alike[values.device, values.dtype][number] = values
+    sums = [torch.stack(products).to(device).double()] if products else []
+    for (place, dtype), tensors in alike.items():
+        wide = torch.promote_types(dtype, torch.float32 if place.type == "mps" else least)
+        norms = internals.norm_all(list(tensors.values()), 2, dtype=wide)
+        numbers += tensors
+        sums.append(torch.stack(norms).to(device).double().square())
+    return Squares(numbers, torch.cat(sums or [torch.zeros(0, dtype=torch.float64, device=device)]))
 
 
 def _suits_blas(values: Tensor) -> bool:

@@ -32,6 +32,7 @@ class Parameter(NamedTuple):
     group: int
     position: int  # among the optimizer's parameters; it gives each its own rounding noise
     format: MomentFormat = WIDE
+    gradient_dtype: torch.dtype | None = None  # needed only where `weights` is scratch memory
 
 
 def is_rounded_stochastically(weights: Tensor, format: MomentFormat) -> bool:

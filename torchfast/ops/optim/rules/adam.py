@@ -13,6 +13,7 @@ from torchfast.ops.optim.rules.rule import (
     History,
     Rule,
     Scalar,
+    spared_from_decay,
     times,
     with_coupled_decay,
     with_decoupled_decay,
@@ -29,13 +30,15 @@ class Adam(Rule):
     beta2: Scalar
     eps: Scalar
     decoupled_weight_decay: bool
+    cautious_weight_decay: bool = False
 
     def apply(
         self, weight: Tensor, gradient: Tensor, moments: Sequence[Tensor], history: History
     ) -> tuple[Tensor, Sequence[Tensor]]:
         assert history.steps is not None
+        decayed = weight
         if self.decoupled_weight_decay:
-            weight = with_decoupled_decay(weight, self.lr * self.weight_decay)
+            decayed = with_decoupled_decay(weight, self.lr * self.weight_decay)
         else:
             gradient = with_coupled_decay(gradient, weight, self.weight_decay)
         first = times(self.beta1, moments[0]) + times(1 - self.beta1, gradient)
@@ -45,11 +48,13 @@ class Adam(Rule):
         steps = history.steps.double()
         root = times(1 / (1 - self.beta2**steps).sqrt(), new[-1].sqrt())
         direction = first / root.add_(self.eps)
-        return weight - times(self.lr / (1 - self.beta1**steps), direction), new
+        if self.cautious_weight_decay:
+            decayed = spared_from_decay(decayed, weight, direction)
+        return decayed - times(self.lr / (1 - self.beta1**steps), direction), new
 
     @property
     def has_fused_operator(self) -> bool:
-        return self.has_only_numbers_but_lr()
+        return self.has_only_numbers_but_lr() and not self.cautious_weight_decay
 
     def apply_fused(self, batch: Batch) -> None:
         first, second, *largest = batch.moments

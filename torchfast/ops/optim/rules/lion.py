@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from torchfast.ops.optim.rules.rule import History, Rule, Scalar, times
+from torchfast.ops.optim.rules.rule import History, Rule, Scalar, spared_from_decay, times
 
 
 @dataclass(eq=False)
@@ -15,11 +15,15 @@ class Lion(Rule):
 
     beta1: Scalar
     beta2: Scalar
+    cautious_weight_decay: bool = False
 
     def apply(
         self, weight: Tensor, gradient: Tensor, moments: Sequence[Tensor], history: History
     ) -> tuple[Tensor, Sequence[Tensor]]:
         difference = gradient - moments[0]
         blend = moments[0] + times(1 - self.beta1, difference)
-        weight = times(1 - self.lr * self.weight_decay, weight) - times(self.lr, blend.sign())
+        decayed = times(1 - self.lr * self.weight_decay, weight)
+        if self.cautious_weight_decay:
+            decayed = spared_from_decay(decayed, weight, blend)
+        weight = decayed - times(self.lr, blend.sign())
         return weight, [moments[0] + times(1 - self.beta2, difference)]

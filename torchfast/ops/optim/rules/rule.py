@@ -41,6 +41,7 @@ class Rule:
     moments: ClassVar[tuple[str, ...]] = ()  # their keys in a parameter's optimizer state
     needs_step_count: ClassVar[bool] = False
     takes_sparse_gradients: ClassVar[bool] = False
+    planned_fields: ClassVar[tuple[str, ...]] = ()  # those that are no numbers: see `kind`
 
     lr: Scalar
     weight_decay: Scalar
@@ -56,6 +57,11 @@ class Rule:
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """Returns the new weight and the new moments. All tensors are float32, or all float64."""
         raise NotImplementedError
+
+    @property
+    def kind(self) -> object:
+        """A step is planned again when this changes."""
+        return type(self)
 
     @property
     def needs_started_flag(self) -> bool:
@@ -81,7 +87,7 @@ class Rule:
         if not self.has_tensors:
             return self
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return dataclasses.replace(self, **{k: _moved(v, device) for k, v in tensors.items()})  # type: ignore[arg-type]
+        return dataclasses.replace(self, **{k: moved(v, device) for k, v in tensors.items()})  # type: ignore[arg-type]
 
     def has_only_numbers_but_lr(self) -> bool:
         """torch's fused operators accept a tensor only for the learning rate."""
@@ -89,6 +95,8 @@ class Rule:
 
     def _convert_to_numbers(self) -> None:
         for name, value in list(vars(self).items()):
+            if name in self.planned_fields:
+                continue
             is_tensor = isinstance(value, Tensor)
             if not hasattr(value, "__float__") or (is_tensor and value.numel() != 1):
                 raise TypeError(f"{name} of a parameter group must be one number, not {value!r}")
@@ -98,7 +106,8 @@ class Rule:
                 setattr(self, name, float(value))
 
 
-def _moved(value: Tensor, device: torch.device) -> Scalar:
+def moved(value: Tensor, device: torch.device) -> Scalar:
+    """A one-element tensor in the form that the kernels on `device` read."""
     if value.is_cpu and device.type != "cpu":
         return float(value)
     dtype = value.dtype if value.dtype is torch.float32 else torch.float64
@@ -129,3 +138,8 @@ def with_decoupled_decay(weight: Tensor, fraction: Scalar) -> Tensor:
     if is_zero(fraction):
         return weight
     return weight - times(fraction, weight.nan_to_num(nan=0, posinf=0, neginf=0))
+
+
+def spared_from_decay(decayed: Tensor, weight: Tensor, direction: Tensor) -> Tensor:
+    """Cautious weight decay (Chen et al., 2025) spares a weight that the step moves away from 0."""
+    return torch.where(weight * direction < 0, weight, decayed)

@@ -1,0 +1,1 @@
+"""Muon's step: two elementwise passes, and torch's matrix products between them."""

@@ -1,0 +1,169 @@
+"""A step in which some groups take Muon's rule. It is composed of ordinary plans."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import islice, repeat
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchfast.ops import internals, memory
+from torchfast.ops.ema.blend import EmaStep
+from torchfast.ops.interrupts import Call
+from torchfast.ops.optim import record as records
+from torchfast.ops.optim.moments import WIDE
+from torchfast.ops.optim.muon import rounds
+from torchfast.ops.optim.muon.matrices import matrices_of, spread_of
+from torchfast.ops.optim.plan import DecidedStep, OptimPlan, Shards
+from torchfast.ops.optim.record import StepOptions
+from torchfast.ops.optim.rules import Muon, Rule, Sgd
+from torchfast.ops.optim.walk import Parameter
+
+if TYPE_CHECKING:
+    from torchfast.ops import _cpu
+
+_ANY_RULE = Sgd(0, 0, False)  # for a plan that only takes the norm
+
+
+class _Pass(NamedTuple):
+    """A plan for some of the parameters."""
+
+    indices: list[int]
+    plan: OptimPlan
+
+
+class MuonStep(NamedTuple):
+    gradients: list[Any]
+    steps: list[DecidedStep]  # of each pass
+
+
+class MuonPlan:
+    """Has the interface of OptimPlan. `wholes` are the parameters, of which `weights` are shards.
+
+    One plan takes the norm of all gradients, and one steps the groups of other rules. Each round
+    has two more: the first writes the directions into scratch memory, and the second moves the
+    weights.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[Parameter],
+        wholes: Sequence[Tensor],
+        rules: list[Rule],
+        shards: Sequence[Shards],
+        all_shards: Sequence[Shards],
+        record: Tensor,
+        exact: bool = False,
+    ) -> None:
+        self.record, self.skip_flag = record, records.skip_flag(record)
+        self._unscaled = torch.zeros_like(record)  # the record with a factor of 1
+        self._is_factor = torch.arange(len(record), device=record.device) == records.FACTOR
+        bare = [Parameter(p.weights, (), None, None, 0, p.position) for p in parameters]
+        self._norm = OptimPlan(bare, [_ANY_RULE], shards, all_shards, record, exact=True)
+
+        found = map(_item, range(len(parameters)), parameters, wholes, repeat(rules))
+        items = [item for item in found if item is not None]
+        self._rounds = list(rounds.divide(items))
+        scratch = _allocated(self._rounds)
+        for each in self._rounds:
+            each.bind(scratch)
+
+        def plan(members: dict[int, Parameter], rules: list[Rule], record: Tensor) -> _Pass:
+            indices = sorted(members)
+            own = [members[i] for i in indices]
+            return _Pass(indices, OptimPlan(own, rules, [()] * len(own), [()], record, exact))
+
+        others = {i: p for i, p in enumerate(parameters) if not isinstance(rules[p.group], Muon)}
+        self._passes = [plan(others, rules, record)]
+        # Both halves count the step, to seed their noise, so the second gets copies of the counts.
+        self._counts: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        for each in self._rounds:
+            first = {i: self._first_half(parameters[i], slot) for i, slot in each.slots.items()}
+            second = {i: self._second_half(parameters[i]) for i in each.slots}
+            self._passes.append(plan(first, rules, record))
+            self._passes.append(plan(second, _second_halves(rules), self._unscaled))
+        self._moving = [each.plan for each in self._passes[::2]]  # those that write the weights
+        self.native = [part for plan in self._moving for part in plan.native]
+
+    @staticmethod
+    def _first_half(parameter: Parameter, slot: Tensor) -> Parameter:
+        return parameter._replace(weights=slot, gradient_dtype=parameter.weights.dtype)
+
+    def _second_half(self, parameter: Parameter) -> Parameter:
+        steps = None
+        if parameter.steps is not None:
+            self._counts.append(parameter.steps)
+            self._copies.append(steps := parameter.steps.clone())
+        return parameter._replace(moments=(), steps=steps, format=WIDE)
+
+    def move_weights(self, addresses: Mapping[int, int]) -> None:
+        for plan in self._moving:
+            plan.move_weights(addresses)
+
+    def squares(self) -> dict[int, Tensor]:
+        return self._norm.squares()
+
+    def decide(self, gradients: list[Any], rules: list[Rule], options: StepOptions) -> MuonStep:
+        def read(each: _Pass) -> DecidedStep:
+            return each.plan.read([gradients[i] for i in each.indices], rules, options)
+
+        steps, halves = [read(self._passes[0])], _second_halves(rules)
+        for each, first, second in self._rounds_with(self._passes):
+            directions = [None if gradients[i] is None else each.slots[i] for i in second.indices]
+            steps += [read(first), second.plan.read(directions, halves, options)]
+        self._norm.write_record(self._norm.read(gradients, [_ANY_RULE], options))
+        return MuonStep(gradients, steps)
+
+    def _rounds_with(self, of_passes: list[Any]) -> "zip[tuple[rounds.Round, Any, Any]]":
+        """Each round, with what the list has for its two passes."""
+        return zip(self._rounds, of_passes[1::2], of_passes[2::2], strict=True)
+
+    def writes(
+        self, step: MuonStep, tables: Sequence["_cpu.DividedAverages | None"], ema: EmaStep
+    ) -> Call:
+        calls, unused_tables = [], iter(tables)
+        for (_, plan), own in zip(self._passes, step.steps, strict=True):
+            count = len(plan.native) if plan in self._moving else 0
+            calls.append(plan.writes(own, list(islice(unused_tables, count)), ema))
+        return partial(self._write, step.gradients, calls)
+
+    def _write(self, gradients: list[Any], passes: list[Call]) -> None:
+        is_skipped = records.host_can_read(self.record) and bool(self.skip_flag)
+        with memory.writing(inference=False):
+            self._unscaled.copy_(self.record).masked_fill_(self._is_factor, 1)
+            if self._counts:
+                internals.copy_all_(self._copies, self._counts)
+            for each, first, second in self._rounds_with(passes):
+                calls = [first, *each.before]
+                for indices, products in () if is_skipped else each.batches:
+                    if any(gradients[i] is not None for i in indices):
+                        calls += products
+                for call in (*calls, *each.after, second):
+                    call()
+        passes[0]()
+
+
+def _item(index: int, parameter: Parameter, whole: Tensor, rules: list[Rule]) -> rounds.Item | None:
+    if not isinstance(rule := rules[parameter.group], Muon):
+        return None
+    name, weights = f"parameter {parameter.position}", parameter.weights
+    spread = spread_of(whole, rule.matrices, name)
+    axis = spread.axis if spread else None
+    shape = torch.Size(whole.shape[i] if i == axis else n for i, n in enumerate(weights.shape))
+    matrices = matrices_of(shape, rule.matrices, weights, name)
+    return rounds.Item(index, weights, shape, matrices, spread) if matrices.elements else None
+
+
+def _second_halves(rules: list[Rule]) -> list[Rule]:
+    return [rule.second_half() if isinstance(rule, Muon) else _ANY_RULE for rule in rules]
+
+
+def _allocated(all_rounds: list[rounds.Round]) -> dict[rounds.ScratchKey, Tensor]:
+    """The rounds come one after the other, and so share their memory."""
+    sizes: dict[rounds.ScratchKey, int] = defaultdict(int)
+    for key, size in (need for each in all_rounds for need in each.needs()):
+        sizes[key] = max(sizes[key], size)
+    return {key: torch.zeros(size, device=key[0], dtype=key[1]) for key, size in sizes.items()}

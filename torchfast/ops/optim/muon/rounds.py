@@ -1,0 +1,182 @@
+"""Divides Muon's parameters into rounds that fit the scratch memory, and among the ranks.
+
+In a round, each parameter's direction is written into its *slot*. One rank, its owner, gets the
+whole of it and orthogonalises it, and the result comes back into the slots.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchfast.ops import internals
+from torchfast.ops.interrupts import Call
+from torchfast.ops.optim.moments import wide_dtype
+from torchfast.ops.optim.muon import iteration
+from torchfast.ops.optim.muon.matrices import LR_FACTORS, Matrices, Spread
+
+# A device, a dtype, and a purpose for which one tensor of scratch memory is kept.
+ScratchKey = tuple[torch.device, torch.dtype, str]
+
+
+class Item(NamedTuple):
+    number: int  # among the plan's parameters
+    weights: Tensor  # as far as this rank holds them
+    shape: torch.Size  # of what its owner gets
+    matrices: Matrices
+    spread: Spread | None
+
+
+def divide(items: list[Item]) -> Iterator["Round"]:
+    """The costliest parameter goes to the rank with the least work, until that has no more room."""
+    alike = defaultdict(list)
+    for item in sorted(items, key=lambda item: -item.matrices.cost):
+        group, axis = item.spread or (None, None)
+        alike[item.weights.device, wide_dtype(item.weights), group, axis is None].append(item)
+    for (_, dtype, group, _), members in alike.items():
+        ranks = range(1 if group is None else dist.get_world_size(group))
+        owned: list[list[Item]] = [[] for _ in ranks]
+        work, elements = [0 for _ in ranks], [0 for _ in ranks]
+        for item in members:
+            rank, room = work.index(min(work)), item.matrices.options.scratch_bytes // 2
+            if owned[rank] and (elements[rank] + item.matrices.elements) * dtype.itemsize > room:
+                yield Round(owned)
+                owned, work, elements = [[] for _ in ranks], [0 for _ in ranks], [0 for _ in ranks]
+            owned[rank].append(item)
+            work[rank] += item.matrices.cost
+            elements[rank] += item.matrices.elements
+        yield Round(owned)
+
+
+class Round:
+    """Knows first how much scratch memory it `needs`, and is then bound to that memory.
+
+    Attributes:
+        items: Its parameters.
+        slots: By an item's number, a view of the scratch memory in the shape of its weights.
+        before, after: The calls that move the directions to their owners, and back.
+        batches: The numbers of equal items that this rank owns, and the calls that work on them.
+    """
+
+    def __init__(self, owned: list[list[Item]]) -> None:
+        self._owned = [sorted(each, key=lambda item: str(item.matrices)) for each in owned]
+        self.items = [item for each in self._owned for item in each]
+        first = self.items[0]
+        self._spread, self._device = first.spread, first.weights.device
+        self._rank = dist.get_rank(first.spread.group) if first.spread else 0
+        self._is_sharded = first.spread is not None and first.spread.axis is not None
+        self._key = self._device, wide_dtype(first.weights), "directions"
+        self._mine = self._owned[self._rank]
+        self._whole = sum(item.matrices.elements for item in self._mine)
+        self._sizes = [sum(item.weights.numel() for item in each) for each in self._owned]
+        if not self._is_sharded:  # an all-gather takes as much from each rank
+            self._sizes = [max(self._sizes)] * len(owned)
+
+    def needs(self) -> Iterator[tuple[ScratchKey, int]]:
+        yield self._key, sum(self._sizes) + 2 * self._whole * self._is_sharded
+        for matrices, items in self._equal_items():
+            for shape in matrices.part_shapes:
+                count = min(matrices.depth * len(items), _batch_limit(matrices, shape))
+                yield self._workspace_key(matrices), count * iteration.workspace_elements(*shape)
+
+    def bind(self, scratch: Mapping[ScratchKey, Tensor]) -> None:
+        local, rest = scratch[self._key].tensor_split([sum(self._sizes)])
+        segments = local.split(self._sizes)
+        self.slots = {
+            item.number: self._slot(item, block)
+            for items, segment in zip(self._owned, segments, strict=True)
+            for item, block in zip(
+                items, _cut(segment, [i.weights.numel() for i in items]), strict=True
+            )
+        }
+        self.before: list[Call] = []
+        self.after: list[Call] = []
+        whole = segments[self._rank]
+        if self._is_sharded:
+            whole, transit = _cut(rest, [self._whole] * 2)
+            self._plan_all_to_all(local, transit, whole)
+        elif self._spread:
+            self.after.append(partial(dist.all_gather, list(segments), whole, self._spread.group))
+
+        equal = list(self._equal_items())
+        blocks = _cut(whole, [matrices.elements * len(items) for matrices, items in equal])
+        self.batches = [
+            (
+                [item.number for item in items],
+                _calls(matrices, block, scratch[self._workspace_key(matrices)]),
+            )
+            for (matrices, items), block in zip(equal, blocks, strict=True)
+        ]
+
+    def _equal_items(self) -> Iterator[tuple[Matrices, list[Item]]]:
+        for matrices, items in groupby(self._mine, lambda item: item.matrices):
+            yield matrices, list(items)
+
+    def _workspace_key(self, matrices: Matrices) -> ScratchKey:
+        return self._device, matrices.product_dtype, "workspace"
+
+    def _slot(self, item: Item, block: Tensor) -> Tensor:
+        """Channels-last filters keep their layout, as the order of a matrix's columns is free."""
+        weights, options = item.weights, item.matrices.options
+        layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(weights.ndim)
+        may_reorder = not (self._is_sharded or options.stacked or options.split_dim)
+        if layout and may_reorder and weights.is_contiguous(memory_format=layout):
+            return block.as_strided(weights.shape, weights.stride())
+        return block.view(weights.shape)
+
+    def _plan_all_to_all(self, local: Tensor, transit: Tensor, whole: Tensor) -> None:
+        """The shards arrive in `transit`, rank by rank, and are copied from there into `whole`."""
+        assert self._spread is not None
+        ranks = len(self._owned)
+        blocks = _cut(whole, [item.matrices.elements for item in self._mine])
+        places = [
+            [
+                _shard(block.view(item.shape), item, rank, ranks)
+                for item, block in zip(self._mine, blocks, strict=True)
+            ]
+            for rank in range(ranks)
+        ]
+        sizes = [sum(place.numel() for place in each) for each in places]
+        targets = [place for each in places for place in each]
+        arrived = _cut(transit, [target.numel() for target in targets])
+        arrived = [block.view_as(target) for block, target in zip(arrived, targets, strict=True)]
+        exchange = partial(dist.all_to_all_single, group=self._spread.group)
+        self.before.append(partial(exchange, transit, local, sizes, self._sizes))
+        if targets:
+            self.before.append(partial(internals.copy_all_, targets, arrived))
+            self.after.append(partial(internals.copy_all_, arrived, targets))
+        self.after.append(partial(exchange, local, transit, self._sizes, sizes))
+
+
+def _cut(memory: Tensor, sizes: list[int]) -> list[Tensor]:
+    return list(memory[: sum(sizes)].split(sizes)) if sizes else []
+
+
+def _shard(whole: Tensor, item: Item, rank: int, ranks: int) -> Tensor:
+    """As DTensor cuts it: all shards are equal but the last ones, which may be short or empty."""
+    assert item.spread is not None and item.spread.axis is not None
+    length = whole.shape[item.spread.axis]
+    size = -(-length // ranks)
+    start = min(rank * size, length)
+    return whole.narrow(item.spread.axis, start, min(size, length - start))
+
+
+def _batch_limit(matrices: Matrices, shape: tuple[int, int]) -> int:
+    each = iteration.workspace_elements(*shape) * matrices.product_dtype.itemsize
+    return max(1, matrices.options.scratch_bytes // 2 // each)
+
+
+def _calls(matrices: Matrices, block: Tensor, workspace: Tensor) -> list[Call]:
+    options, calls = matrices.options, []
+    stack = block.view(-1, matrices.rows, matrices.columns)
+    parts = stack.split(list(matrices.parts), 1 + options.split_dim)
+    for part, shape in zip(parts, matrices.part_shapes, strict=True):
+        scale = LR_FACTORS[options.adjust_lr_fn](*shape)
+        for batch in part.split(_batch_limit(matrices, shape)):
+            calls += iteration.orthogonalising(batch, scale, options, workspace)
+    return calls

@@ -1,0 +1,80 @@
+"""The two elementwise halves of Muon. ops/optim/muon orthogonalises the matrices between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchfast.ops.optim.rules.rule import (
+    History,
+    Rule,
+    Scalar,
+    spared_from_decay,
+    times,
+    with_decoupled_decay,
+)
+
+
+class MatrixOptions(NamedTuple):
+    """Which matrices a parameter consists of, and how they are orthogonalised.
+
+    The fields are the options of `torchfast.optim.Muon` of the same names.
+    """
+
+    ns_coefficients: tuple[float, float, float]
+    ns_steps: int
+    eps: float
+    adjust_lr_fn: str | None = None
+    stacked: bool = False
+    split: int | tuple[int, ...] = 1
+    split_dim: int = 0
+    product_dtype: torch.dtype | None = None
+    scratch_bytes: int = 1 << 28
+    distributed: bool = False
+
+
+@dataclass(eq=False)
+class Muon(Rule):
+    """Updates the momentum. Its "weight" is scratch memory, which receives the direction."""
+
+    name = "muon"
+    moments = ("momentum_buffer",)
+    planned_fields = ("matrices",)
+
+    momentum: Scalar
+    nesterov: bool
+    matrices: MatrixOptions
+    cautious_weight_decay: bool = False
+
+    def apply(
+        self, weight: Tensor, gradient: Tensor, moments: Sequence[Tensor], history: History
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        fresh = times(1 - self.momentum, gradient)
+        buffer = times(self.momentum, moments[0]) + fresh
+        return times(self.momentum, buffer) + fresh if self.nesterov else buffer, [buffer]
+
+    @property
+    def kind(self) -> object:
+        return self.matrices
+
+    def second_half(self) -> "MuonUpdate":
+        return MuonUpdate(self.lr, self.weight_decay, False, self.cautious_weight_decay)
+
+
+@dataclass(eq=False)
+class MuonUpdate(Rule):
+    """Decays and moves the weights. Its "gradient" is the orthogonalised direction."""
+
+    name = "muon_update"
+
+    cautious_weight_decay: bool
+
+    def apply(
+        self, weight: Tensor, gradient: Tensor, moments: Sequence[Tensor], history: History
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        decayed = with_decoupled_decay(weight, self.lr * self.weight_decay)
+        if self.cautious_weight_decay:
+            decayed = spared_from_decay(decayed, weight, gradient)
+        return decayed - times(self.lr, gradient), ()

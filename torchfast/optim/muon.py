@@ -1,0 +1,156 @@
+"""Muon, with AdamW for the groups that are no hidden matrices."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from torchfast.common import _checks
+from torchfast.ops.optim import rules
+from torchfast.ops.optim.muon.matrices import LR_FACTORS, matrices_of
+from torchfast.ops.optim.rules.muon import MatrixOptions
+from torchfast.optim.adam import adam_rule
+from torchfast.optim.base import FusedOptimizer
+from torchfast.optim.formats import FormatName
+
+_ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "maximize": False}
+# These describe the model or the machine, so a loaded state does not change them.
+_KEPT_ON_LOADING = "stacked", "split", "split_dim", "product_dtype", "scratch_bytes", "distributed"
+_PRODUCT_DTYPES = None, torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+class Muon(FusedOptimizer, torch.optim.Muon):
+    """`torch.optim.Muon` for a whole model, with one clipping, one skip and an attached EMA.
+
+        optimizer = torchfast.optim.Muon(torchfast.optim.muon_groups(model), max_grad_norm=1.0)
+        model(images).sum().backward()
+        optimizer.step()
+
+    It takes torch's arguments and those below. A parameter group may also have:
+
+    - `"rule": "adamw"`, to take AdamW's step, with AdamW's `betas`, `eps` and `amsgrad`;
+    - `"stacked": True`, if its parameters are stacks of matrices, as of experts. Otherwise all axes
+      after the first are flattened, as suits a conv's filters;
+    - `"split"`, a number of equal parts or their lengths, to orthogonalise the parts of a fused
+      weight apart. `"split_dim": 1` splits the columns and not the rows.
+
+    Args:
+        max_grad_norm: Clips the gradients to this global 2-norm, and leaves `.grad` as it is.
+        skip_nonfinite: Skips a step in which any gradient is not finite.
+        skip_grad_norm: Skips a step whose global norm is larger than this, or not finite.
+        moments: How the moments are stored: "float32", "bfloat16" or "packed".
+        cautious_weight_decay: Decays only the weights that the update moves towards 0.
+        fused: Takes over a GradScaler's unscaling and skipping.
+        product_dtype: The dtype of the iteration; by default float16 on a GPU, float32 on the CPU.
+        scratch_bytes: The memory that is kept for the iteration, unless one parameter needs more.
+        distributed: Under DDP, lets each rank orthogonalise only its share of the matrices.
+    """
+
+    _MOMENTS = *rules.Muon.moments, *rules.AmsGrad.moments
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        max_grad_norm: float | Tensor | None = None,
+        skip_nonfinite: bool = False,
+        skip_grad_norm: float | Tensor | None = None,
+        moments: FormatName = "float32",
+        cautious_weight_decay: bool = False,
+        fused: bool | None = None,
+        product_dtype: torch.dtype | None = None,
+        scratch_bytes: int | None = None,
+        distributed: bool = False,
+    ) -> None:
+        defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
+        for name, value in defaults.items():
+            _checks.real(name, float(value))
+        defaults |= {"nesterov": nesterov, "ns_coefficients": ns_coefficients, "eps": eps}
+        defaults |= {"ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
+        own = {
+            "cautious_weight_decay": cautious_weight_decay,
+            "fused": fused,
+            "distributed": distributed,
+        }
+        own_too = {"product_dtype": product_dtype, "scratch_bytes": scratch_bytes}
+        defaults |= {name: value for name, value in (own | own_too).items() if value}
+        torch.optim.Optimizer.__init__(self, params, defaults)
+        self._configure(max_grad_norm, skip_nonfinite, moments, skip_grad_norm)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a parameter group. One that its rule cannot take raises, and is not added.
+
+        Args:
+            param_group: The parameters and their options.
+        """
+        if isinstance(param_group, dict) and param_group.get("rule") == "adamw":
+            param_group.update(_ADAMW_DEFAULTS | {"decoupled_weight_decay": True} | param_group)
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()
+        if isinstance(rule := self._rule(group), rules.Muon):
+            _check(rule.matrices)
+            first = sum(len(each["params"]) for each in self.param_groups)
+            for i, parameter in enumerate(group["params"]):
+                name = (
+                    group["param_names"][i] if "param_names" in group else f"parameter {first + i}"
+                )
+                matrices_of(parameter.shape, rule.matrices, parameter, name)
+        self.param_groups.append(group)
+
+    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
+        is_cautious = self._is_cautious(group)
+        if (name := group.get("rule", "muon")) == "adamw":
+            return adam_rule(group, is_cautious)
+        if name != "muon":
+            raise ValueError(f'the rule of a group must be "muon" or "adamw", not {name!r}')
+        given = {key: group[key] for key in _KEPT_ON_LOADING if key in group}
+        if isinstance(given.get("split"), list):
+            given["split"] = tuple(given["split"])
+        iteration = tuple(group["ns_coefficients"]), group["ns_steps"], group["eps"]
+        return rules.Muon(
+            *(group["lr"], group["weight_decay"], bool(group.get("maximize"))),
+            momentum=group["momentum"],
+            nesterov=bool(group["nesterov"]),
+            matrices=MatrixOptions(*iteration, group["adjust_lr_fn"], **given),
+            cautious_weight_decay=is_cautious,
+        )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the optimizer state. One that does not match raises, and changes nothing.
+
+        Args:
+            state_dict: A state of this optimizer, or of torch's Muon.
+        """
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        for index, (saved, own) in enumerate(zip(groups, self.param_groups, strict=False)):
+            if (found := saved.get("rule", "muon")) != (needed := own.get("rule", "muon")):
+                raise ValueError(f"group {index} of the state has the rule {found}, not {needed}")
+            for key in _KEPT_ON_LOADING:
+                saved.pop(key, None)
+                saved.update({key: own[key]} if key in own else {})
+        super().load_state_dict({**state_dict, "param_groups": groups})
+
+
+def _check(options: MatrixOptions) -> None:
+    if len(options.ns_coefficients) != 3:
+        raise ValueError(f"ns_coefficients must be three numbers, not {options.ns_coefficients}")
+    if _checks.integer("ns_steps", options.ns_steps) >= 100:
+        raise ValueError(f"ns_steps must be less than 100, not {options.ns_steps}")
+    _checks.real("eps", options.eps)
+    _checks.integer("scratch_bytes", options.scratch_bytes, 1)
+    for part in options.split if isinstance(options.split, tuple) else [options.split]:
+        _checks.integer("split", part, 1)
+    choices = {"adjust_lr_fn": LR_FACTORS, "split_dim": (0, 1), "product_dtype": _PRODUCT_DTYPES}
+    for name, allowed in choices.items():
+        if (value := getattr(options, name)) not in allowed:
+            raise ValueError(f"{name} must be one of {list(allowed)}, not {value!r}")
