@@ -1,6 +1,7 @@
 """Muon with AdamW, clipping and an EMA, in each of the forms that the benchmarks compare."""
 
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import torch
@@ -41,14 +42,13 @@ def our_step(model):
     return optimizer.step
 
 
-def peer_step(model, optimizers):
+def peer_step(model, optimizers, without_casts):
     """On the CPU the cast to bfloat16 is left out, so that all sides multiply in float32."""
     parameters, [average] = list(model.parameters()), foreach_peer(model).values()
-    casts = mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.float)
 
     def step():
         clip_grad_norm_(parameters, 1, foreach=True)
-        with casts if parameters[0].is_cpu else nullcontext():
+        with without_casts if parameters[0].is_cpu else nullcontext():
             for optimizer in optimizers:
                 optimizer.step()
         average()
@@ -58,11 +58,18 @@ def peer_step(model, optimizers):
 
 def torch_step(model):
     muon, adamw = torch.optim.Muon(model[0], 1e-5), torch.optim.AdamW(model[1], 1e-5, fused=True)
-    return peer_step(model, [muon, adamw])
+    return peer_step(
+        model, [muon, adamw], mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.float)
+    )
 
 
 def timm_step(model):
-    from timm.optim import Muon
+    from timm.optim import muon
 
+    in_float32 = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
     groups = [{"params": model[0]}, {"params": model[1], "use_fallback": True}]
-    return peer_step(model, [Muon(groups, 1e-5, nesterov=True)])
+    return peer_step(
+        model,
+        [muon.Muon(groups, 1e-5, nesterov=True)],
+        mock.patch.object(muon, "zeropower_via_newtonschulz", in_float32),
+    )

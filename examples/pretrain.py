@@ -1,6 +1,6 @@
 """Pretrains a small language model on the bytes of Python's standard library, with Muon and an EMA.
 
-    python examples/pretrain.py --steps 300
+python examples/pretrain.py --steps 300
 """
 
 import argparse

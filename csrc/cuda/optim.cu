@@ -226,6 +226,9 @@ struct Pass {
         A* address = static_cast<A*>(averages->segment.averages[k]) + i;
         Pack<A, kCount> average;
         average.load(address);
+        // Without this reload, the compiler would widen the weights to float64 for every average.
+        if constexpr (std::is_same_v<A, double>)
+          weights.load(static_cast<const P*>(segment.weights) + i);
         Blend<A, P>(averages->segment, ema_step, k)(average.values, weights.values, i, kCount);
         average.store(address);
       });

@@ -27,6 +27,15 @@ def test_the_demo_learns_and_folds():
     assert min(raw, averaged) > 85 and folded == averaged
 
 
+def test_the_language_model_learns_with_muon():
+    output = run_python(f"""
+        import runpy, sys
+        sys.argv = ["pretrain.py", "--steps", "30"]
+        runpy.run_path({str(ROOT / "examples/pretrain.py")!r}, run_name="__main__")
+    """)
+    assert float(re.search(r"of the average ([\d.]+)", output)[1]) < 3.2  # guessing gives 5.5
+
+
 def output_of(command, folder):
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr

@@ -41,30 +41,41 @@ def cost(rows: int, columns: int) -> int:
     return short**2 * min(8 * long + 28 * short, 20 * long + 10 * short)
 
 
-def orthogonalising(
-    matrices: Tensor, scale: float, options: MatrixOptions, workspace: Tensor
-) -> list[Call]:
-    """The calls that replace a batch of `matrices` by `scale` times their orthogonalised form."""
-    count, rows, columns = matrices.shape
+def square_of(rows: int, columns: int, dtype: torch.dtype) -> tuple[int, bool]:
+    """The side of R, and whether the Gram form is used. In bfloat16 it would be less exact."""
     short, long = sorted((rows, columns))
-    sizes = [count * rows * columns] * 2 + [count * short**2] * 4
+    return short, 2 * long > 3 * short and dtype != torch.bfloat16
+
+
+def orthogonalising(
+    stacks: list[Tensor], scales: list[float], options: MatrixOptions, workspace: Tensor
+) -> list[Call]:
+    """The calls that replace each matrix of `stacks` by its scale times its orthogonalised form.
+
+    The stacks may differ in shape, but not in `square_of`. All their squares form one batch.
+    """
+    short, uses_gram_form = square_of(stacks[0].shape[1], stacks[0].shape[2], workspace.dtype)
+    counts = list(map(len, stacks))
+    sizes = [sum(counts) * short**2] * 4 + [stack.numel() for stack in stacks] * 2
     blocks = workspace[: sum(sizes)].split(sizes)
-    x, spare = (block.view(count, rows, columns) for block in blocks[:2])
-    squares = [block.view(count, short, short) for block in blocks[2:]]
-    norms = matrices.new_empty(count, 1, 1)
-    calls: list[Call] = [
-        partial(torch.linalg.vector_norm, matrices, 2, (1, 2), True, out=norms),
-        partial(norms.clamp_min_, options.eps),
-        partial(torch.div, matrices, norms, out=x),
-    ]
-    if rows > columns:
-        matrices, x, spare = matrices.mT, x.mT, spare.mT
-    # In bfloat16 the Gram form is less exact than the plain one.
-    uses_gram_form = 2 * long > 3 * short and workspace.dtype != torch.bfloat16
+    squares = [block.view(-1, short, short) for block in blocks[:4]]
+    copies = [block.view(like.shape) for block, like in zip(blocks[4:], 2 * stacks, strict=True)]
+    norms = stacks[0].new_empty(sum(counts), 1, 1)
+    inputs = list(zip(stacks, norms.split(counts), copies, strict=False))
+    calls = [partial(torch.linalg.vector_norm, s, 2, (1, 2), True, out=n) for s, n, _ in inputs]
+    calls.append(partial(norms.clamp_min_, options.eps))
+    calls += [partial(torch.div, stack, norm, out=x) for stack, norm, x in inputs]
+
+    xs, spares = ([*map(_wide, each)] for each in (copies[: len(stacks)], copies[len(stacks) :]))
     for steps in _runs(options.ns_steps) if uses_gram_form else [1] * options.ns_steps:
-        calls += _run(x, spare, squares, steps, *options.ns_coefficients)
-        x, spare = spare, x
-    return [*calls, partial(torch.mul, x, scale, out=matrices)]
+        calls += _run(xs, spares, squares, steps, *options.ns_coefficients)
+        xs, spares = spares, xs
+    results = zip(xs, scales, map(_wide, stacks), strict=True)
+    return calls + [partial(torch.mul, x, scale, out=stack) for x, scale, stack in results]
+
+
+def _wide(stack: Tensor) -> Tensor:
+    return stack.mT if stack.shape[1] > stack.shape[2] else stack
 
 
 def _runs(steps: int) -> Iterator[int]:
@@ -75,15 +86,20 @@ def _runs(steps: int) -> Iterator[int]:
 
 
 def _run(
-    x: Tensor, result: Tensor, squares: list[Tensor], steps: int, a: float, b: float, c: float
+    xs: list[Tensor],
+    results: list[Tensor],
+    squares: list[Tensor],
+    steps: int,
+    a: float,
+    b: float,
+    c: float,
 ) -> Iterator[Call]:
-    """Some steps from `x` to `result`. Z is P without aI, beside which 16 bits would lose it."""
+    """Some steps from `xs` to `results`. Z is P without aI, beside which 16 bits would lose it."""
     r, q, z, spare = squares
-    yield partial(torch.bmm, x, x.mT, out=r)
+    counts = list(map(len, xs))
+    for x, own in zip(xs, r.split(counts), strict=True):
+        yield partial(torch.bmm, x, x.mT, out=own)
     yield partial(torch.baddbmm, r, r, r, beta=b, alpha=c, out=q)
-    if steps == 1:
-        yield partial(torch.baddbmm, x, q, x, beta=a, out=result)
-        return
     for step in range(1, steps):
         last_z = q if step == 1 else z
         yield partial(torch.baddbmm, r, r, last_z, beta=a, out=spare)
@@ -93,4 +109,8 @@ def _run(
         yield partial(torch.baddbmm, r, r, r, beta=b, alpha=c, out=z)
         yield partial(torch.baddbmm, q, q, z, beta=a, out=spare)
         q, spare = spare, q
-    yield partial(torch.bmm, q, x, out=result)
+    for x, own, result in zip(xs, q.split(counts), results, strict=True):
+        if steps == 1:  # Q is still Z
+            yield partial(torch.baddbmm, x, own, x, beta=a, out=result)
+        else:
+            yield partial(torch.bmm, own, x, out=result)

@@ -138,7 +138,7 @@ class MuonPlan:
                 internals.copy_all_(self._copies, self._counts)
             for each, first, second in self._rounds_with(passes):
                 calls = [first, *each.before]
-                for indices, products in () if is_skipped else each.batches:
+                for indices, products in () if is_skipped else each.products:
                     if any(gradients[i] is not None for i in indices):
                         calls += products
                 for call in (*calls, *each.after, second):

@@ -7,7 +7,6 @@ whole of it and orthogonalises it, and the result comes back into the slots.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -17,8 +16,8 @@ from torch import Tensor
 from torchfast.ops import internals
 from torchfast.ops.interrupts import Call
 from torchfast.ops.optim.moments import wide_dtype
-from torchfast.ops.optim.muon import iteration
-from torchfast.ops.optim.muon.matrices import LR_FACTORS, Matrices, Spread
+from torchfast.ops.optim.muon import batches
+from torchfast.ops.optim.muon.matrices import Matrices, Spread
 
 # A device, a dtype, and a purpose for which one tensor of scratch memory is kept.
 ScratchKey = tuple[torch.device, torch.dtype, str]
@@ -60,7 +59,8 @@ class Round:
         items: Its parameters.
         slots: By an item's number, a view of the scratch memory in the shape of its weights.
         before, after: The calls that move the directions to their owners, and back.
-        batches: The numbers of equal items that this rank owns, and the calls that work on them.
+        products: For each batch on this rank, the numbers of its items, and the calls of its
+            iteration.
     """
 
     def __init__(self, owned: list[list[Item]]) -> None:
@@ -74,15 +74,14 @@ class Round:
         self._mine = self._owned[self._rank]
         self._whole = sum(item.matrices.elements for item in self._mine)
         self._sizes = [sum(item.weights.numel() for item in each) for each in self._owned]
+        self._batches = list(batches.divide([(item.number, item.matrices) for item in self._mine]))
         if not self._is_sharded:  # an all-gather takes as much from each rank
             self._sizes = [max(self._sizes)] * len(owned)
 
     def needs(self) -> Iterator[tuple[ScratchKey, int]]:
         yield self._key, sum(self._sizes) + 2 * self._whole * self._is_sharded
-        for matrices, items in self._equal_items():
-            for shape in matrices.part_shapes:
-                count = min(matrices.depth * len(items), _batch_limit(matrices, shape))
-                yield self._workspace_key(matrices), count * iteration.workspace_elements(*shape)
+        for batch in self._batches:
+            yield self._workspace_key(batch), sum(piece.workspace_elements for piece in batch)
 
     def bind(self, scratch: Mapping[ScratchKey, Tensor]) -> None:
         local, rest = scratch[self._key].tensor_split([sum(self._sizes)])
@@ -103,22 +102,16 @@ class Round:
         elif self._spread:
             self.after.append(partial(dist.all_gather, list(segments), whole, self._spread.group))
 
-        equal = list(self._equal_items())
-        blocks = _cut(whole, [matrices.elements * len(items) for matrices, items in equal])
-        self.batches = [
+        self.products = [
             (
-                [item.number for item in items],
-                _calls(matrices, block, scratch[self._workspace_key(matrices)]),
+                [n for piece in batch for n in piece.numbers],
+                batches.calls(batch, whole, scratch[self._workspace_key(batch)]),
             )
-            for (matrices, items), block in zip(equal, blocks, strict=True)
+            for batch in self._batches
         ]
 
-    def _equal_items(self) -> Iterator[tuple[Matrices, list[Item]]]:
-        for matrices, items in groupby(self._mine, lambda item: item.matrices):
-            yield matrices, list(items)
-
-    def _workspace_key(self, matrices: Matrices) -> ScratchKey:
-        return self._device, matrices.product_dtype, "workspace"
+    def _workspace_key(self, batch: list[batches.Piece]) -> ScratchKey:
+        return self._device, batch[0].matrices.product_dtype, "workspace"
 
     def _slot(self, item: Item, block: Tensor) -> Tensor:
         """Channels-last filters keep their layout, as the order of a matrix's columns is free."""
@@ -164,19 +157,3 @@ def _shard(whole: Tensor, item: Item, rank: int, ranks: int) -> Tensor:
     size = -(-length // ranks)
     start = min(rank * size, length)
     return whole.narrow(item.spread.axis, start, min(size, length - start))
-
-
-def _batch_limit(matrices: Matrices, shape: tuple[int, int]) -> int:
-    each = iteration.workspace_elements(*shape) * matrices.product_dtype.itemsize
-    return max(1, matrices.options.scratch_bytes // 2 // each)
-
-
-def _calls(matrices: Matrices, block: Tensor, workspace: Tensor) -> list[Call]:
-    options, calls = matrices.options, []
-    stack = block.view(-1, matrices.rows, matrices.columns)
-    parts = stack.split(list(matrices.parts), 1 + options.split_dim)
-    for part, shape in zip(parts, matrices.part_shapes, strict=True):
-        scale = LR_FACTORS[options.adjust_lr_fn](*shape)
-        for batch in part.split(_batch_limit(matrices, shape)):
-            calls += iteration.orthogonalising(batch, scale, options, workspace)
-    return calls

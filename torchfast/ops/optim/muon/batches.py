@@ -1,0 +1,80 @@
+"""Forms the batches in which one rank orthogonalises the matrices of a round."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchfast.ops.interrupts import Call
+from torchfast.ops.optim.muon import iteration
+from torchfast.ops.optim.muon.matrices import LR_FACTORS, Matrices
+
+
+class Piece(NamedTuple):
+    """One part of each of some equal matrices, which follow each other in the scratch memory."""
+
+    matrices: Matrices
+    numbers: list[int]  # of the parameters that they may belong to
+    offset: int
+    depth: int
+    part: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrices.part_shapes[self.part]
+
+    @property
+    def workspace_elements(self) -> int:
+        return self.depth * iteration.workspace_elements(*self.shape)
+
+    def view(self, memory: Tensor) -> Tensor:
+        rows, columns = self.matrices.rows, self.matrices.columns
+        stack = memory.narrow(0, self.offset, self.depth * rows * columns).view(-1, rows, columns)
+        return stack.split(list(self.matrices.parts), 1 + self.matrices.options.split_dim)[
+            self.part
+        ]
+
+
+def divide(numbered: list[tuple[int, Matrices]]) -> Iterator[list[Piece]]:
+    """Matrices share a batch if their squares are equal, for as long as the workspace has room."""
+    alike = defaultdict(list)
+    for piece in _pieces(numbered):
+        options, dtype = piece.matrices.options, piece.matrices.product_dtype
+        steps = options.ns_coefficients, options.ns_steps, options.eps
+        alike[iteration.square_of(*piece.shape, dtype), steps, dtype].append(piece)
+    for first, *pieces in alike.values():
+        batch = [first]
+        for piece in pieces:
+            if sum(each.workspace_elements for each in (*batch, piece)) > _room(piece.matrices):
+                yield batch
+                batch = []
+            batch.append(piece)
+        yield batch
+
+
+def calls(batch: list[Piece], memory: Tensor, workspace: Tensor) -> list[Call]:
+    scales = [LR_FACTORS[piece.matrices.options.adjust_lr_fn](*piece.shape) for piece in batch]
+    stacks = [piece.view(memory) for piece in batch]
+    return iteration.orthogonalising(stacks, scales, batch[0].matrices.options, workspace)
+
+
+def _pieces(numbered: list[tuple[int, Matrices]]) -> Iterator[Piece]:
+    offset = 0
+    for matrices, members in groupby(numbered, itemgetter(1)):
+        numbers = [number for number, _ in members]
+        depth, size = len(numbers) * matrices.depth, matrices.rows * matrices.columns
+        for part, shape in enumerate(matrices.part_shapes):
+            most = max(1, _room(matrices) // iteration.workspace_elements(*shape))
+            for start in range(0, depth, most):
+                yield Piece(
+                    matrices, numbers, offset + start * size, min(most, depth - start), part
+                )
+        offset += depth * size
+
+
+def _room(matrices: Matrices) -> int:
+    """The workspace gets half of the scratch memory, and the directions the other half."""
+    return matrices.options.scratch_bytes // 2 // matrices.product_dtype.itemsize
