@@ -81,3 +81,39 @@ def test_count_llama_on_meta(race, first_call):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
     tokens = torch.zeros(1, 8192, dtype=torch.long)
     race_on_meta(race, "Llama-3-8B with backward", model, tokens, first_call, True, rounds=3)
+
+
+def test_count_memory_of_llama(race):
+    """MemTracker runs two steps, since the first makes the optimizer's state."""
+    import transformers
+    from torch._subclasses import FakeTensorMode
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    def parts():
+        sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+        with torch.device("meta"):
+            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+        return model, torch.zeros(1, 8192, dtype=torch.long)
+
+    model, tokens = parts()
+    options = {"optimizer": torch.optim.AdamW(model.parameters()), "device": "cpu"}
+    with (mode := FakeTensorMode(allow_non_fake_inputs=True)):
+        fake = transformers.LlamaForCausalLM(model.config)
+        ids = torch.zeros_like(tokens)
+
+    def tracked():
+        optimizer, tracker = torch.optim.AdamW(fake.parameters()), MemTracker()
+        with mode:
+            tracker.track_external(fake, optimizer)
+            with tracker:
+                for _ in range(2):
+                    fake(ids, labels=ids).loss.backward()
+                    optimizer.step(), optimizer.zero_grad(), tracker.reset_mod_stats()
+
+    race(
+        "`count_memory`, Llama-3-8B, first call",
+        lambda: torchfast.count_memory(model, tokens, {"labels": tokens}, **options),
+        {"`MemTracker` on fake tensors": tracked},
+        prepare=forget_shapes,
+        rounds=1,
+    )

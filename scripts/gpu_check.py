@@ -27,7 +27,7 @@ else:
 ROOT = Path(__file__).resolve().parents[1]
 DEPENDENCIES = ROOT / "build/gpu-deps"
 NEEDED = "pytest xdist pytest_benchmark hypothesis rich cloudpickle torchvision pybind11"
-STEPS = "build", "load", "tests", "trainers", "memcheck", "checks", "benchmarks", "speed"
+STEPS = "build", "load", "tests", "trainers", "memcheck", "checks", "memory", "benchmarks", "speed"
 PREREQUISITES = "build", "load"
 HEADER = "| Work | ms | GB/s | Peer | Peer ms | Speed-up | Target |"
 ALIGNMENT = "| --- | ---: | ---: | --- | ---: | ---: | --- |"

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from torchfast import loop as loop
     from torchfast import train as train
     from torchfast.graph import export_graphs
+    from torchfast.memory import MemoryReport, count_memory, largest_batch
 
 __version__ = "0.1.0"
 
@@ -40,6 +41,7 @@ __all__ = [
     "FlopReport",
     "Flops",
     "FoldReport",
+    "MemoryReport",
     "ModelEMA",
     "ModelInfo",
     "Profile",
@@ -48,11 +50,13 @@ __all__ = [
     "Throughput",
     "backend",
     "count_flops",
+    "count_memory",
     "ema_update_",
     "export_graphs",
     "fuse_conv_and_bn",
     "fuse_model",
     "fuse_pairs_",
+    "largest_batch",
     "model_info",
     "profile",
     "register_flop_rule",
@@ -68,4 +72,6 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"torchfast.{name}")
     if name == "export_graphs":
         return importlib.import_module("torchfast.graph").export_graphs
+    if name in ("MemoryReport", "count_memory", "largest_batch"):
+        return getattr(importlib.import_module("torchfast.memory"), name)
     raise AttributeError(f"module 'torchfast' has no attribute {name!r}")

@@ -154,3 +154,17 @@ def test_a_statically_quantised_model():
     assert count_flops(observed, x).macs == count_flops(model, x).macs
     observed(x)
     assert same_counts(ao.convert(observed), model, x)
+
+
+def test_solves_and_inverses():
+    def macs(function, *args):
+        return torchfast.count_flops(function, args, strict=True).macs
+
+    matrices, sides = torch.eye(6).repeat(2, 1, 1), torch.ones(2, 6, 4)
+    substitution = 2 * 4 * sum(range(6))
+    assert (
+        macs(lambda a, b: torch.linalg.solve_triangular(a, b, upper=False), matrices, sides)
+        == substitution
+    )
+    assert macs(torch.linalg.solve, matrices, sides) == 2 * 6**3 // 3 + 2 * substitution
+    assert macs(torch.linalg.inv, matrices) == 2 * 6**3

@@ -1,7 +1,10 @@
 """What a count can reach besides the model that it is given."""
 
+import collections
+import dataclasses
 import functools
 import random
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -94,3 +97,43 @@ def test_flex_attention_counts_and_a_double_backward_is_not_lost():
 def test_a_shape_in_place_of_a_tensor_is_explained():
     with pytest.raises(TypeError, match=r"as in torch\.zeros\(1, 3\)"):
         count_flops(nn.Linear(3, 3), (1, 3))
+
+
+@dataclasses.dataclass
+class Meter:
+    values: list
+
+
+def test_nested_containers_and_helpers_of_a_module_are_restored():
+    class Remembering(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            (
+                self.recent.append(y),
+                self.by_layer[0]["outputs"].append(y),
+                self.meter.values.append(y),
+            )
+            self.seen.add(len(x)), self.calls.update("a")
+            return y
+
+    model = Remembering(2, 2)
+    model.recent, model.by_layer = collections.deque([1], maxlen=1), [{"outputs": [2]}]
+    model.meter, model.seen, model.calls = Meter([]), set(), collections.Counter("a")
+    torchfast.count_flops(model, torch.zeros(3, 2))
+    assert (list(model.recent), model.by_layer, model.meter) == ([1], [{"outputs": [2]}], Meter([]))
+    assert not model.seen and model.calls == {"a": 1}
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_another_thread_can_call_flex_attention_during_a_count():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    x, found = torch.randn(1, 1, 8, 16), []
+
+    def model(query):
+        (thread := threading.Thread(target=lambda: found.append(flex_attention(x, x, x)))).start()
+        thread.join()
+        return flex_attention(query, query, query)
+
+    assert torchfast.count_flops(model, x, method="shapes").macs == 2 * 8 * 8 * 16
+    torch.testing.assert_close(found, [nn.functional.scaled_dot_product_attention(x, x, x)])

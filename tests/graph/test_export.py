@@ -238,3 +238,23 @@ def test_the_command_writes_three_graphs(tmp_path, capsys):
     assert main(["graph", "support:conv_net", "--input", "2,3,8,8", "--out", str(tmp_path)]) == 0
     output, paths = capsys.readouterr().out, list(tmp_path.glob("*/*.txt"))
     assert len(paths) == 3 and all(str(path) in output for path in paths)
+
+
+def test_attention_on_the_meta_device_saves_what_it_does_on_the_cpu(tmp_path):
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (nn.TransformerEncoderLayer(16, 2, 16, 0.0) for _ in range(2))
+
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(
+                self.second, self.first(x), use_reentrant=False
+            )
+
+    def saved(device):
+        x = torch.zeros(512, 1, 16, device=device)
+        return torchfast.export_graphs(Checkpointed().to(device), x, directory=tmp_path)[
+            1
+        ].saved_bytes
+
+    assert saved("meta") == saved("cpu") < 2 * 512**2 * 4

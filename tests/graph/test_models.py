@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from torchfast import export_graphs, graph
 from torchfast.common._meta import call_on_meta
-from torchfast.common._running import tensors_in
+from torchfast.common._reach import tensors_in
 
 
 class Applying(nn.Module):

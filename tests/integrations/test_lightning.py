@@ -375,11 +375,12 @@ def test_mfu_is_logged_and_changes_no_weight(tmp_path):
     assert meter.latest.steps == 6 and meter.latest.tokens_per_second is None
 
 
-def test_mfu_asks_for_what_it_cannot_know():
-    with pytest.raises(ValueError, match="peak=312e12"):
-        trainer_with(MFUCallback()).fit(Task(), data())
+def test_mfu_asks_for_what_it_cannot_know_and_the_run_goes_on():
+    with pytest.warns(UserWarning, match="peak=312e12"):
+        trainer_with(meter := MFUCallback(), log_every_n_steps=2).fit(Task(), data())
+    assert meter.latest.mfu is None and meter.latest.flops_per_second > 0
     (task := Task()).automatic_optimization = False
-    with pytest.raises(RuntimeError, match=r"manual optimization.*cost="):
+    with pytest.warns(UserWarning, match=r"manual optimization.*cost="):
         trainer_with(MFUCallback(1e9)).fit(task, data())
     meter = MFUCallback(1e9, cost=lambda batch: 100 * len(batch[0]), tokens=lambda batch: 8)
     trainer_with(meter, log_every_n_steps=2).fit(Task(), data(), data())

@@ -203,6 +203,15 @@ def test_qlora_trains_resumes_runs_and_merges(tmp_path, bits):
     assert torch.equal(logits(model), expected_live) and callback.ema.updates == 4
 
 
+@pytest.mark.usefixtures("_no_fingerprints")
+@pytest.mark.parametrize("make", [sft_trainer, sentence_trainer])
+def test_mfu_is_logged_by_other_trainers(tmp_path, make):
+    from torchfast.integrations.transformers import MFUCallback
+
+    make(tmp_path, [meter := MFUCallback(1e9)], logging_steps=2).train()
+    assert meter.latest.mfu > 0 and meter.latest.tokens_per_second > 0
+
+
 def logged_norms(trainer):
     return [entry["grad_norm"] for entry in trainer.state.log_history if "loss" in entry]
 

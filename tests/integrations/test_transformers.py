@@ -228,3 +228,21 @@ def test_mfu_warns_that_it_does_not_count_a_trainers_own_loss(tmp_path):
     )
     with pytest.warns(UserWarning, match="TwoPasses has its own compute_loss"):
         TwoPasses(gpt(), options, train_dataset=DATA, callbacks=[MFUCallback(1e9)]).train()
+
+
+def test_mfu_of_a_model_under_fsdp2(tmp_path, process_group):
+    from torch.distributed.fsdp import fully_shard
+
+    def per_token(wrap):
+        options = transformers.TrainingArguments(
+            tmp_path, max_steps=2, logging_steps=2, save_strategy="no", use_cpu=True
+        )
+        trainer = transformers.Trainer(
+            gpt(), options, train_dataset=DATA, callbacks=[meter := MFUCallback(1e9)]
+        )
+        wrap(trainer.model)
+        trainer.train()
+        return meter.latest.flops_per_second / meter.latest.tokens_per_second
+
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
+    assert per_token(lambda model: fully_shard(model, mesh=mesh)) == pytest.approx(per_token(id))

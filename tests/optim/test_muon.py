@@ -224,6 +224,7 @@ def test_options_and_weights_may_change_between_steps(device):
         ({"params": torch.ones(3)}, r'parameter 1 is .* shape \(3,\).*"rule": "adamw"'),
         ({"params": torch.ones(3, 3, dtype=torch.cfloat)}, "real matrices"),
         ({"rule": "adam"}, 'must be "muon" or "adamw"'),
+        ({"use_muon": False}, 'write "rule"'),
         ({"split": 3}, "4 rows, which cannot be split into 3"),
         ({"split": [1, 1], "split_dim": 1}, "5 columns"),
         ({"split": 0}, "split must be at least 1"),

@@ -62,6 +62,19 @@ def test_names_override_the_choice():
         muon_groups(Model(), adamw=["haed"])
 
 
+def test_each_head_has_an_output_layer_and_options_without_effect_are_not_silent():
+    heads = {
+        name: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for name in ("policy_head", "head_2")
+    }
+    model = nn.ModuleDict(heads | {"lora_embedding_A": nn.ParameterDict({"own": torch.ones(2, 4)})})
+    assert with_muon(groups_by_name(model)) == {"policy_head.0.weight", "head_2.0.weight"}
+    with pytest.raises(ValueError, match="is to be split, but goes to AdamW"):
+        muon_groups(model, split={"head_2.1": 2})
+    with pytest.warns(UserWarning, match="does not apply"):
+        optimizer = Muon(muon_groups(model), adjust_lr_fn="original", adamw_betas=(0.8, 0.9))
+    assert {g["betas"] for g in optimizer.param_groups if g["rule"] == "adamw"} == {(0.8, 0.9)}
+
+
 def test_both_rules_make_updates_of_one_size():
     model = nn.Sequential(nn.Linear(64, 256, bias=False), nn.Linear(256, 64, bias=False))
     optimizer, sizes = Muon(muon_groups(model), 1, weight_decay=0), []

@@ -9,6 +9,7 @@ from support import in_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard
 
 import torchfast
@@ -53,6 +54,11 @@ def trained(wrap=lambda model: model, **options):
 def on_each_rank():
     ranks = dist.get_world_size()
     (expected, matrices), mesh = trained(), init_device_mesh("cpu", (ranks,))
+
+    with pytest.raises(ValueError, match="drop distributed=True"):
+        ZeroRedundancyOptimizer(
+            [nn.Parameter(torch.eye(2)) for _ in range(3)], Muon, distributed=True
+        )
 
     def by_columns(weight):
         return Shard(1) if weight.shape[-2:] == (6, 6) else None

@@ -4,11 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torchfast.cli import data, flops, fold, graph, info, train
+from torchfast.cli import data, flops, fold, graph, info, memory, train
 
 _COMMANDS = {
     "info": info,
     "flops": flops,
+    "memory": memory,
     "fold": fold,
     "graph": graph,
     "data": data,

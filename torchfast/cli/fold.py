@@ -12,7 +12,8 @@ from torch import Tensor, nn
 import torchfast
 from torchfast.cli import model
 from torchfast.common._extras import needing
-from torchfast.common._running import Example, tensors_in
+from torchfast.common._reach import tensors_in
+from torchfast.common._running import Example
 from torchfast.fold.verify import compare_results, run_in_eval_mode
 
 _LEVELS: dict[str, Any] = {"none": False, "stable": True, "all": "all"}

@@ -20,9 +20,8 @@ _TITLES = {
 }
 
 
-def count(config_name: str, length: int) -> dict[str, Any]:
-    """Builds the model on the meta device, and counts one sequence of `length` tokens."""
-    _checks.integer("--seq-len", length, 1)
+def on_meta(config_name: str) -> Any:
+    """The model of a config, in training mode and without weights."""
     with needing("transformers"):
         import transformers
 
@@ -30,8 +29,16 @@ def count(config_name: str, length: int) -> dict[str, Any]:
     for name in list(vars(config)):
         if name.endswith("layerdrop"):  # it would skip layers at random
             setattr(config, name, 0.0)
-    model, inputs = _model_of(transformers, config), _inputs(config, length)
+    model = _model_of(transformers, config)
     _warn_if_every_expert_runs(transformers, model)
+    return model
+
+
+def count(config_name: str, length: int) -> dict[str, Any]:
+    """Counts one sequence of `length` tokens."""
+    _checks.integer("--seq-len", length, 1)
+    model = on_meta(config_name)
+    inputs = inputs_for(model.config, length)
     dense, masked = (
         count_flops(model, (), inputs, backward=True, masked=masked) for masked in (False, True)
     )
@@ -48,8 +55,8 @@ def count(config_name: str, length: int) -> dict[str, Any]:
     }
 
 
-def _inputs(config: Any, length: int) -> dict[str, Tensor]:
-    tokens = torch.zeros(1, length, dtype=torch.long)
+def inputs_for(config: Any, length: int, batch: int = 1) -> dict[str, Tensor]:
+    tokens = torch.zeros(batch, length, dtype=torch.long)
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     if config.is_encoder_decoder:
         inputs |= {f"decoder_{name}": value for name, value in inputs.items()}
@@ -64,7 +71,7 @@ def _warn_if_every_expert_runs(transformers: Any, model: Any) -> None:
         return
     text.num_experts_per_tok = routed - 1 or 2
     own, other = (
-        count_flops(each, (), _inputs(config, 8)).macs
+        count_flops(each, (), inputs_for(config, 8)).macs
         for each in (model, _model_of(transformers, config))
     )
     if own == other:

@@ -4,11 +4,12 @@ import copy
 import functools
 import gc
 import sys
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import is_dataclass
 from itertools import filterfalse
-from types import ModuleType
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +18,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torchfast.common import _random, _sharding
 from torchfast.common._internals import tree_map_only
+from torchfast.common._reach import Parts, leaves_in, parts_of, reachable, tensors_within
 
-_TABLES = {dict, OrderedDict, defaultdict, list}
+_TABLES = {dict, OrderedDict, defaultdict, Counter, list, deque, set}
+_ATOMS = {type(None), bool, int, float, str, Tensor}
+_OF_EVERY_MODULE = set(vars(nn.Module()))
 
 
 class Example(NamedTuple):
@@ -65,43 +69,27 @@ class Example(NamedTuple):
         return model(*self.args, **self.kwargs)
 
 
-def leaves_in(value: Any, _open: frozenset[int] = frozenset()) -> Iterator[Any]:
-    """Yields the leaves of nested containers and objects. Tensors and modules count as leaves."""
-    if isinstance(value, Mapping):
-        parts = list(value.values())
-    elif isinstance(value, list | tuple):
-        parts = list(value)
-    elif isinstance(value, Tensor | nn.Module | type | ModuleType):
-        parts = []
-    else:
-        slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
-        parts = [*getattr(value, "__dict__", {}).values(), *slots]
-    if not parts:
-        yield value
-    elif id(value) not in _open:
-        for part in parts:
-            yield from leaves_in(part, _open | {id(value)})
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    return (leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor))
-
-
 def clear_caches(is_stale: Callable[[Tensor], bool]) -> None:
     """Empties each `functools.lru_cache` in which a run has left a tensor without values."""
     kind = type(functools.cache(id))
     cache: Any
     for cache in [each for each in gc.get_objects() if type(each) is kind]:
-        if cache.cache_info().currsize and any(map(is_stale, _held_by(cache, 3))):
+        if cache.cache_info().currsize and any(
+            map(is_stale, tensors_within(gc.get_referents(cache), 3))
+        ):
             cache.cache_clear()
 
 
-def _held_by(holder: Any, depth: int) -> Iterator[Tensor]:
-    for value in gc.get_referents(holder):
-        if issubclass(type(value), Tensor):
-            yield value
-        elif depth and type(value) in (dict, tuple, list):
-            yield from _held_by(value, depth - 1)
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pauses the garbage collector, whose scans of a run's many objects can double its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager
@@ -127,7 +115,9 @@ def state_restored(
         empty: list[Any] = []  # most dicts of hooks are empty, and need no copy
         stack.callback(_restore, saved, empty)
         substitutes: dict[int, Any] = {}
-        for module in model.modules():
+        modules = list(model.modules())
+        stack.callback(_restore, [(table, table.copy()) for table in _nested_tables(modules)], [])
+        for module in modules:
             state = vars(module)
             saved.append((state, state.copy()))
             tables = [value for value in state.values() if type(value) in _TABLES]
@@ -145,13 +135,43 @@ def state_restored(
         yield
 
 
+def _nested_tables(modules: list[nn.Module]) -> Iterator[Any]:
+    """The containers inside the modules' attributes, and the attributes of their helper objects.
+
+    A helper is a namespace, a dataclass, or of a class that is defined beside one of the modules.
+    Anything else, such as a trainer, may be in use by other threads.
+    """
+    homes = {type(module).__module__ for module in modules}
+
+    def parts(value: Any) -> Parts:
+        kind = type(value)
+        if kind in _TABLES or kind is tuple:
+            items = value.values() if isinstance(value, dict) else value
+            return () if _ATOMS.issuperset(map(type, items)) else parts_of(value)
+        is_helper = kind is SimpleNamespace or is_dataclass(kind) or kind.__module__ in homes
+        if is_helper and hasattr(value, "__dict__") and not isinstance(value, nn.Module):
+            return [("__dict__", vars(value))]
+        return ()
+
+    roots = (
+        (name, state[name])
+        for state in map(vars, modules)
+        for name in state.keys() - _OF_EVERY_MODULE
+        if type(state[name]) not in _ATOMS
+    )
+    return (value for _, _, value in reachable(roots, parts, 6) if type(value) in _TABLES)
+
+
 def _restore(saved: list[tuple[Any, Any]], empty: list[Any]) -> None:
     for live in filter(None, empty):
         live.clear()
     for live, before in saved:
         if isinstance(live, list):
             live[:] = before
+        elif isinstance(live, deque | set):
+            live.clear()
+            (live.extend if isinstance(live, deque) else live.update)(before)
         else:
             if list(live) != list(before):
                 live.clear()
-            live.update(before)
+            (dict if type(live) is Counter else type(live)).update(live, before)

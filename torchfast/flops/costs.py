@@ -128,6 +128,31 @@ def suppression(args: Any, kwargs: Any, output: Any) -> Cost:
     return 0, math.comb(len(args[0]), 2)
 
 
+def _substitution(matrix: Tensor, solution: Tensor) -> Cost:
+    """Each element of the solution takes half a row of the matrix, and one division."""
+    return solution.numel() * (matrix.shape[-1] - 1) // 2, solution.numel()
+
+
+def triangular_solve(args: Any, kwargs: Any, output: Any) -> Cost:
+    return _substitution(args[0], output)
+
+
+def legacy_triangular_solve(args: Any, kwargs: Any, output: Any) -> Cost:
+    return _substitution(args[1], output[0])
+
+
+def general_solve(args: Any, kwargs: Any, output: Any) -> Cost:
+    """The n³/3 of an LU factorisation, and two substitutions."""
+    return args[0].numel() * args[0].shape[-1] // 3 + 2 * _substitution(args[0], output[0])[
+        0
+    ], output[0].numel()
+
+
+def inverse(args: Any, kwargs: Any, output: Any) -> Cost:
+    """The customary 2n³ FLOPs."""
+    return args[0].numel() * args[0].shape[-1], 0
+
+
 def trilinear(args: Any, kwargs: Any, output: Any) -> Cost:
     """Bilinear: two contractions, of which the first sums the axes that the third tensor lacks."""
     shapes = [list(tensor.shape) for tensor in args[:3]]

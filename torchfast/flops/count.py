@@ -4,7 +4,6 @@ import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from functools import cache
 from typing import Any, Literal
 
@@ -14,14 +13,14 @@ from torch import Tensor, nn
 from torchfast.common import _text
 from torchfast.common._contents import all_tensors, require_initialised
 from torchfast.common._copying import without_sharding
-from torchfast.common._running import Example, state_restored, tensors_in
+from torchfast.common._reach import owner_of, tensors_in
+from torchfast.common._running import Example, state_restored
 from torchfast.common._wrappers import named_modules, unwrap
 from torchfast.flops import masks, rules
 from torchfast.flops.costs import elements_of
 from torchfast.flops.counter import Functions, NeedsGradients, Operators, backward_roots
-from torchfast.flops.internals import backward_visible_to_modes, flex_attention_on_shapes
+from torchfast.flops.internals import backward_visible_to_modes
 from torchfast.flops.ledger import Ledger
-from torchfast.flops.reach import owner_of
 from torchfast.flops.report import FlopReport, Flops
 from torchfast.flops.shapes import Shapes, keeps_values, to_meta
 from torchfast.flops.undo import Undo
@@ -64,7 +63,7 @@ def count_flops(
     if method not in ("auto", "shapes", "real"):
         raise ValueError(f"method is {method!r}; it must be auto, shapes or real")
     example = Example.of(args, kwargs)
-    model = without_sharding(model) if isinstance(model, nn.Module) else model
+    model = unsharded(model)
     owner = owner_of(model, example)
     require_initialised(owner)
     names = {module: aliases[0] for module, aliases in named_modules(owner).items()}
@@ -169,11 +168,10 @@ def _count(
         torch.inference_mode(False),
         torch.set_grad_enabled(has_autograd),
         backward_visible_to_modes(),
-        flex_attention_on_shapes() if shapes else nullcontext(),
         state_restored(owner, stand_in, stand_in),
         Undo() as undo,
     ):
-        _watch_modules(ledger, owner, names)
+        watch_modules(ledger, owner, names)
         example = example.map(argument)
         scores = masks.Masks(causal, masked, values, ledger.ignored_masks)
         operators = Operators(ledger, undo, shapes, scores)
@@ -187,7 +185,14 @@ def _count(
     return ledger
 
 
-def _watch_modules(ledger: Ledger, owner: nn.Module, names: dict[nn.Module, str]) -> None:
+def unsharded(model: Any) -> Any:
+    """A module under FSDP2 is replaced by a plain copy on the meta device, and so is a method's."""
+    if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
+        return model.__func__.__get__(without_sharding(model.__self__))
+    return without_sharding(model) if isinstance(model, nn.Module) else model
+
+
+def watch_modules(ledger: Ledger, owner: nn.Module, names: dict[nn.Module, str]) -> None:
     user_rules = rules.user_rules()
     for module in owner.modules():
         if module in names:

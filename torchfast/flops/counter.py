@@ -120,6 +120,8 @@ class Functions(TorchFunctionMode):
             or func is torch.autograd.grad
         ):
             return self._run_autograd(func, args, kwargs)
+        if self._shapes and (device := internals.device_for_flex_attention(func)):
+            return device
         if func is torch.tensor and self._shapes and self._shapes.values:
             return self._constant(args, kwargs)
         if func in _COMMON and self._remembers and not torch.is_grad_enabled():

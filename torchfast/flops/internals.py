@@ -66,12 +66,23 @@ def _is_saved(policy: Callable[..., Any], name: str, inputs: list[Tensor]) -> bo
 _FLEX = "torch.nn.attention.flex_attention"
 
 
-def flex_attention(query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask: Any) -> Any:
-    """Stands for torch's operator of this name. It gives the output, and two statistics per row."""
-    if has_torch_function((query,)):
-        arguments = query, key, value, score_mod, mask
-        return handle_torch_function(flex_attention, (query,), *arguments)
-    raise RuntimeError("flex_attention cannot be called while another thread runs count_flops")
+_GET_DEVICE = Tensor.device.__get__
+_FLEX_CHECKS = "_validate_device", "flex_attention", "_apply_kernel_options"
+
+
+def device_for_flex_attention(func: Any) -> torch.device | None:
+    """The answer to a function mode's call, if that is `flex_attention` checking a tensor's device.
+
+    It refuses meta tensors, a real block mask beside them, and gradients on the CPU. A mode belongs
+    to one thread, so telling it of a GPU here changes nothing for other threads.
+    """
+    if func != _GET_DEVICE:
+        return None
+    caller: Any = sys._getframe(2)
+    while caller.f_code.co_name == "__torch_function__":  # of a mode that was entered later
+        caller = caller.f_back
+    is_check = caller.f_globals.get("__name__") == _FLEX and caller.f_code.co_name in _FLEX_CHECKS
+    return torch.device("cuda") if is_check else None
 
 
 class Blocks(NamedTuple):
@@ -88,50 +99,6 @@ class Blocks(NamedTuple):
         if flat is None or flat[-2] == sys.modules[_FLEX]._LARGE_SPARSE_BLOCK_SIZE:
             return None
         return cls(flat[2:4], flat[4:6], flat[-3:-1], flat[-1])
-
-
-def _replacement(
-    query: Any,
-    key: Any,
-    value: Any,
-    score_mod: Any,
-    block_mask: Any,
-    scale: Any,
-    enable_gqa: Any,
-    return_lse: Any,
-    kernel_options: Any,
-    *,
-    return_aux: Any,
-) -> Any:
-    """This code runs with the globals and the defaults of torch's `flex_attention`."""
-    from torch.nn.attention.flex_attention import AuxOutput
-
-    from torchfast.flops.internals import flex_attention
-
-    mask = None if block_mask is None else block_mask.as_tuple()
-    output, lse, highest = flex_attention(query, key, value, score_mod, mask)
-    if return_aux is None:
-        return (output, lse) if return_lse else output
-    return output, AuxOutput(
-        lse if return_aux.lse else None, highest if return_aux.max_scores else None
-    )
-
-
-@contextmanager
-def flex_attention_on_shapes() -> Iterator[None]:
-    """Lets `flex_attention` take meta tensors, which it refuses, along with a real block mask.
-
-    Its code is exchanged because callers have imported the function itself, or compiled it.
-    """
-    function = sys.modules[_FLEX].flex_attention if _FLEX in sys.modules else _replacement
-    if function.__code__ is _replacement.__code__:
-        yield
-        return
-    original, function.__code__ = function.__code__, _replacement.__code__
-    try:
-        yield
-    finally:
-        function.__code__ = original
 
 
 @contextmanager

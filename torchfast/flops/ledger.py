@@ -40,7 +40,7 @@ class Ledger:
             return
         if self._journal is not None:
             self._journal.append((operator, macs, elementwise))
-        entry = self.costs[self._module(), operator]
+        entry = self.costs[self.current_module(), operator]
         if self._pass and macs and self._is_recomputing(self._pass):
             entry[BACKWARD_MACS] += macs
             entry[RECOMPUTED_MACS] += macs
@@ -73,7 +73,7 @@ class Ledger:
             or is_called_by_checkpoint(Ledger.run_gradient_pass.__code__)
         )
 
-    def _module(self) -> str:
+    def current_module(self) -> str:
         if self._stack:
             return self._stack[-1]
         node = _internals.running_autograd_node() or 0

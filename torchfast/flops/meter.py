@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from torchfast.common import _checks, _clock, _text
-from torchfast.flops.peaks import peak_of
+from torchfast.flops.peaks import peak_of, share_of_convolutions
 from torchfast.flops.report import Flops
 
 
@@ -61,7 +61,7 @@ class FlopMeter:
         tokens: The number of tokens in a step.
         samples: The number of samples in a step.
         dtype: With "auto", the type in which the matrix products run.
-        device: With "auto", the GPU; by default the current one.
+        device: The GPU to wait for and to look up; by default the current one.
     """
 
     def __init__(
@@ -76,14 +76,17 @@ class FlopMeter:
     ) -> None:
         self._per_step = _flops_of(per_step)
         self._tokens, self._samples = _count_of("tokens", tokens), _count_of("samples", samples)
-        self._peak = peak_of(device, dtype) if peak == "auto" else checked_peak(peak)
+        device = torch.device("cuda", device) if isinstance(device, int) else device
+        self._device = None if device is None else torch.device(device)
+        convolutions = share_of_convolutions(per_step)
+        self._peak = peak_of(device, dtype, convolutions) if peak == "auto" else checked_peak(peak)
         self.reset()
 
     def reset(self) -> None:
         """Forgets all steps, and restarts the clock. Call it after the warm-up."""
         self._steps, self._model_flops, self._hardware_flops = 0, 0.0, 0.0
         self._totals: dict[str, int] = {}
-        self._start = _clock.now()
+        self._start = _clock.now(self._device)
 
     def step(
         self,
@@ -108,15 +111,15 @@ class FlopMeter:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Leaves the time of a validation or a save out. It waits for the GPU at both ends."""
-        begin = _clock.now()
+        begin = _clock.now(self._device)
         try:
             yield
         finally:
-            self._start += _clock.now() - max(begin, self._start)
+            self._start += _clock.now(self._device) - max(begin, self._start)
 
     def read(self) -> Throughput:
         """The rates since the last reset. It waits until the GPU has done the counted work."""
-        seconds = _clock.now() - self._start
+        seconds = _clock.now(self._device) - self._start
 
         def rate(total: float) -> float:
             return total / seconds if total else 0.0

@@ -8,53 +8,82 @@ from typing import NamedTuple
 
 import torch
 
+from torchfast.flops.report import FlopReport
 
-class _Card(NamedTuple):
+
+class Card(NamedTuple):
     name: str  # a regular expression for the whole name that torch reports, without the maker
+    gibibytes: float | None  # of memory; None where the name does not tell
     float32: float  # TFLOP/s, as are the next three
     tf32: float | None
     half: float  # float16, and bfloat16 on the cards that have TF32
     float8: float | None
     source: str
 
+    def peak(self, dtype: torch.dtype, convolutions: float = 0.0) -> float | None:
+        """In float32 it follows torch's TF32 flags, of which `convolutions` have their own."""
+        if dtype == torch.float32:
+            products, convs = (
+                self.tf32 if self.tf32 and flags.fp32_precision == "tf32" else self.float32
+                for flags in (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
+            )
+            return 1e12 * products * convs / (convolutions * products + (1 - convolutions) * convs)
+        halves = {torch.float16: self.half, torch.bfloat16: self.tf32 and self.half}
+        peak = halves.get(dtype, self.float8 if str(dtype).startswith("torch.float8") else None)
+        return peak and 1e12 * peak
 
+
+_H100, _H100_PAPER = (66.9, 494.7, 989.4, 1978.9), "NVIDIA H100 architecture whitepaper"
+_A100 = 19.5, 156, 312, None, "NVIDIA A100 datasheet"
 _CARDS = [
-    _Card(r"V100-SXM2.*", 15.7, None, 125, None, "NVIDIA V100 datasheet"),
-    _Card(r"V100-PCIE.*", 14, None, 112, None, "NVIDIA V100 datasheet"),
-    _Card(r"T4", 8.1, None, 65, None, "NVIDIA T4 datasheet"),
-    _Card(r"A100([- ](SXM4|PCIE|\d+GB))*", 19.5, 156, 312, None, "NVIDIA A100 datasheet"),
-    _Card(r"A10", 31.2, 62.5, 125, None, "NVIDIA A10 datasheet"),
-    _Card(r"A40", 37.4, 74.8, 149.7, None, "NVIDIA A40 datasheet"),
-    _Card(r"L4", 30.3, 60, 121, 242, "NVIDIA L4 datasheet"),
-    _Card(r"L40S", 91.6, 183, 362, 733, "NVIDIA L40S datasheet"),
-    _Card(r"H100 80GB HBM3", 66.9, 494.7, 989.4, 1978.9, "NVIDIA H100 architecture whitepaper"),
-    _Card(r"H100 PCIe", 51.2, 378, 756, 1513, "NVIDIA H100 architecture whitepaper"),
-    _Card(r"H[12]00 NVL", 60, 417.5, 835.5, 1670.5, "NVIDIA H100 and H200 datasheets"),
-    _Card(r"H200", 66.9, 494.7, 989.4, 1978.9, "NVIDIA H200 datasheet"),
-    _Card(r"B200", 75, 1100, 2250, 4500, "NVIDIA Blackwell datasheet, HGX B200"),
-    _Card(r"GB200", 80, 1250, 2500, 5000, "NVIDIA Blackwell datasheet, GB200 NVL72"),
-    _Card(r"RTX 3090", 35.6, 35.6, 71, None, "NVIDIA Ampere GA102 whitepaper"),
-    _Card(r"RTX 4090", 82.6, 82.6, 165.2, 330.3, "NVIDIA Ada architecture whitepaper"),
-    _Card(r"MI300X( OAM)?", 163.4, 653.7, 1307.4, 2614.9, "AMD Instinct MI300X datasheet"),
+    Card(r"V100-SXM2.*", None, 15.7, None, 125, None, "NVIDIA V100 datasheet"),
+    Card(r"V100-PCIE.*", None, 14, None, 112, None, "NVIDIA V100 datasheet"),
+    Card(r"T4", 15, 8.1, None, 65, None, "NVIDIA T4 datasheet"),
+    Card(r"A100([- ](SXM4|PCIE|\d+GB))*", None, *_A100),
+    Card(r"A10", 22, 31.2, 62.5, 125, None, "NVIDIA A10 datasheet"),
+    Card(r"A10G", 22, 35, 35, 70, None, "NVIDIA A10G datasheet"),
+    Card(r"A40", 44, 37.4, 74.8, 149.7, None, "NVIDIA A40 datasheet"),
+    Card(r"L4", 22, 30.3, 60, 121, 242, "NVIDIA L4 datasheet"),
+    Card(r"L40S", 44, 91.6, 183, 362, 733, "NVIDIA L40S datasheet"),
+    Card(r"H100( 80GB HBM3)?", 79, *_H100, _H100_PAPER),
+    Card(r"H100 PCIe", 79, 51.2, 378, 756, 1513, _H100_PAPER),
+    Card(r"H100 NVL", 93, 60, 417.5, 835.5, 1670.5, "NVIDIA H100 datasheet"),
+    Card(r"H200 NVL", 139, 60, 417.5, 835.5, 1670.5, "NVIDIA H200 datasheet"),
+    Card(r"H200", 139, *_H100, "NVIDIA H200 datasheet"),
+    Card(r"GH200 144G HBM3e", 139, *_H100, "NVIDIA GH200 datasheet"),
+    Card(r"GH200( (96|120|480)GB)?( HBM3)?", 94, *_H100, "NVIDIA GH200 datasheet"),
+    Card(r"B200", 178, 75, 1100, 2250, 4500, "NVIDIA Blackwell datasheet, HGX B200"),
+    Card(r"GB200", 184, 80, 1250, 2500, 5000, "NVIDIA Blackwell datasheet, GB200 NVL72"),
+    Card(r"RTX 3090", 23.5, 35.6, 35.6, 71, None, "NVIDIA Ampere GA102 whitepaper"),
+    Card(r"RTX 4090", 23.5, 82.6, 82.6, 165.2, 330.3, "NVIDIA Ada architecture whitepaper"),
+    Card(r"RTX 5090", 31, 104.8, 104.8, 209.5, 419, "NVIDIA RTX Blackwell whitepaper"),
+    Card(r"MI300X( OAM| VF)?", 191, 163.4, 653.7, 1307.4, 2614.9, "AMD Instinct MI300X datasheet"),
 ]
 _MAKER = r"((NVIDIA|Tesla|GeForce|AMD|Instinct) )*"
 _ASK = "give the dense FLOP/s of one device as a number, such as peak=312e12"
 
 
-def peak_of(device: torch.device | str | int | None, dtype: torch.dtype) -> float:
-    """The peak of a GPU, by default the current one. For float32 it follows torch's TF32 flag."""
+def card_named(name: str) -> Card | None:
+    matches = (card for card in _CARDS if re.fullmatch(_MAKER + card.name, name, re.IGNORECASE))
+    return next(matches, None)
+
+
+def peak_of(
+    device: torch.device | str | int | None, dtype: torch.dtype, convolutions: float = 0.0
+) -> float:
+    """The peak of a GPU, by default the current one, for work with this share of convolutions."""
     is_gpu = device is None or isinstance(device, int) or torch.device(device).type == "cuda"
     if not (is_gpu and torch.cuda.is_available()):
         raise ValueError(f'peak="auto" knows only GPUs; {_ASK}')
-    name = torch.cuda.get_device_name(device)
-    for card in _CARDS:
-        if re.fullmatch(_MAKER + card.name, name, re.IGNORECASE):
-            uses_tf32 = card.tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-            peak = {
-                torch.float32: card.tf32 if uses_tf32 else card.float32,
-                torch.float16: card.half,
-                torch.bfloat16: card.tf32 and card.half,
-            }.get(dtype, card.float8 if str(dtype).startswith("torch.float8") else None)
-            if peak is not None:
-                return peak * 1e12
+    card = card_named(name := torch.cuda.get_device_name(device))
+    if peak := card and card.peak(dtype, convolutions):
+        return peak
     raise ValueError(f"the peak of {name} in {dtype} is not known; {_ASK}")
+
+
+def share_of_convolutions(cost: object) -> float:
+    """Of the FLOPs in a report; 0 for a bare number."""
+    if not isinstance(cost, FlopReport) or not cost.hardware_flops:
+        return 0.0
+    own = (each.hardware_flops for name, each in cost.by_operator.items() if "conv" in name)
+    return sum(own) / cost.hardware_flops

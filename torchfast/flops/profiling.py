@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torchfast.common import _checks, _clock, _text
 from torchfast.common._copying import copy_model
 from torchfast.common._internals import OperatorMode, written_by
-from torchfast.common._running import Example, state_restored, tensors_in
+from torchfast.common._reach import owner_of, tensors_in
+from torchfast.common._running import Example, state_restored
 from torchfast.common._wrappers import is_compiled, unwrap
 from torchfast.flops.count import count_flops
 from torchfast.flops.counter import backward_roots
-from torchfast.flops.reach import owner_of
 from torchfast.flops.undo import Undo, gradients_kept
 
 Shapes = tuple[tuple[int, ...], ...]

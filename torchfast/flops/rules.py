@@ -40,6 +40,10 @@ _ATEN: dict[Rule, str] = {
     costs.convolution_backward: "convolution_backward",
     costs.fourier_transform(per_point=5): "_fft_c2c",
     costs.fourier_transform(per_point=2.5): "_fft_r2c _fft_c2r",
+    costs.triangular_solve: "linalg_solve_triangular",
+    costs.legacy_triangular_solve: "triangular_solve",
+    costs.inverse: "linalg_inv_ex",
+    costs.general_solve: "_linalg_solve_ex",
     costs.trilinear: "_trilinear",
     costs.embedding_bag: "_embedding_bag _embedding_bag_forward_only",
     costs.quantized_rnn("LSTM"): "quantized_lstm",
@@ -79,6 +83,7 @@ _ATEN: dict[Rule, str] = {
         masked_fill masked_select masked_scatter slice_scatter select_scatter nonzero sort topk
         unique_dim _unique2 unique_consecutive bincount histc bucketize searchsorted isin any all
         equal allclose is_nonzero is_same_size _local_scalar_dense _assert_async _is_all_true
+        _linalg_check_errors
         fill zero resize set empty_like zeros_like ones_like full_like rand_like randn_like
         new_empty new_empty_strided new_zeros new_ones new_full bernoulli uniform normal random
         exponential multinomial native_dropout nll_loss_forward nll_loss2d_forward

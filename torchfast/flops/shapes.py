@@ -62,7 +62,7 @@ def from_outline(outline: Any) -> Any:
 _results: dict[Any, Any] = {}
 
 
-def _on_meta(op: Any, args: Any, kwargs: Any) -> Any:
+def on_meta(op: Any, args: Any, kwargs: Any) -> Any:
     schema = schema_of(op)
     in_place = schema.is_mutable and schema.name.endswith("_") and not kwargs.get("out")
     if op.is_view or torch.Tag.inplace_view in op.tags or schema.is_mutable > in_place:
@@ -126,7 +126,7 @@ class Shapes:
         if tensors and not real:
             if name == "aten::_to_copy":  # code that moves data to a fixed device
                 kwargs = kwargs | {"device": META}
-            return _on_meta(op, args, kwargs)
+            return on_meta(op, args, kwargs)
 
         known = len(real) == len(tensors)
         known = known and not any(tensor.untyped_storage() in self._unknown for tensor in real)
@@ -137,7 +137,7 @@ class Shapes:
             meta_kwargs["device"] = META
         if known:
             return self._run_known(op, args, kwargs, meta_args, meta_kwargs)
-        result = _on_meta(op, meta_args, meta_kwargs)
+        result = on_meta(op, meta_args, meta_kwargs)
         self._unknown.update(tensor.untyped_storage() for tensor in written if not tensor.is_meta)
         return written[0] if written and isinstance(result, Tensor) else result
 
@@ -145,7 +145,7 @@ class Shapes:
     def _run_known(op: Any, args: Any, kwargs: Any, meta_args: Any, meta_kwargs: Any) -> Any:
         """Computes the values, unless they are many, or floats that were wanted on meta."""
         try:
-            outline = _on_meta(op, meta_args, meta_kwargs)
+            outline = on_meta(op, meta_args, meta_kwargs)
         except RuntimeError:  # the shape depends on the values
             return op(*args, **kwargs)
         limit = max([_SMALL, *(t.numel() for t in operands(*args) if keeps_values(t))])

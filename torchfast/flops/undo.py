@@ -1,7 +1,7 @@
 """Undoes what a run does to tensors that existed before it, whoever holds them."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,8 +53,10 @@ def leaves_of(outputs: list[Tensor]) -> list[Tensor]:
 
 
 @contextmanager
-def gradients_kept(outputs: list[Tensor]) -> Iterator[None]:
-    saved = [(leaf, leaf.grad) for leaf in leaves_of(outputs)]
+def gradients_kept(
+    outputs: list[Tensor], but_of: Collection[Tensor] = frozenset()
+) -> Iterator[None]:
+    saved = [(leaf, leaf.grad) for leaf in leaves_of(outputs) if leaf not in but_of]
     for leaf, _ in saved:
         leaf.grad = None
     try:

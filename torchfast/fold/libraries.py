@@ -7,7 +7,8 @@ from collections.abc import Collection
 from torch import fx, nn
 
 from torchfast.common._copying import copy_model
-from torchfast.common._running import Example, state_restored, tensors_in
+from torchfast.common._reach import tensors_in
+from torchfast.common._running import Example, state_restored
 from torchfast.common._wrappers import unwrap
 from torchfast.fold.merge.tracing import bind
 from torchfast.fold.verify import run_in_eval_mode, same_results

@@ -1,6 +1,5 @@
 """`fuse_model`, which records a run of a model, plans the folds, applies and verifies them."""
 
-import gc
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ import torch
 from torch import fx, nn
 
 from torchfast.common._contents import refuse_tensors
-from torchfast.common._running import Example
+from torchfast.common._running import Example, collector_paused
 from torchfast.common._wrappers import named_modules, require_module, unwrap
 from torchfast.fold import libraries
 from torchfast.fold.folding import Folding, Request
@@ -66,7 +65,7 @@ def fuse_model(
     refuse_tensors(model, lambda t: t.is_meta, "is on the meta device; folding needs the values")
     request = Request(examples, excluded, reparameterize, legacy_keys)
 
-    with torch.inference_mode(False), _collector_paused():
+    with torch.inference_mode(False), collector_paused():
         trial = verified_trial(model, request) if verify else Trial(model, request)
         report = trial.report
         if report.folded or report.merged:
@@ -94,18 +93,6 @@ def _restored_on_error(model: nn.Module) -> Iterator[None]:
             if isinstance(module, fx.GraphModule):
                 module.recompile()
         raise
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pauses the garbage collector, whose scans of the copy and its record double the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _further_example(pair: Any) -> Example:

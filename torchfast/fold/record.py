@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from torchfast.common._contents import all_tensors
 from torchfast.common._internals import OperatorMode, operands, written_by
-from torchfast.common._running import Example, state_restored, tensors_in
+from torchfast.common._reach import tensors_in
+from torchfast.common._running import Example, state_restored
 from torchfast.fold.plain import has_user_hooks, intercept_calls, is_computed, user_hooks
 from torchfast.fold.probe import LAYERS, NORMS, is_exactly
 from torchfast.ops.memory import is_plain

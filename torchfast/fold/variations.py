@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchfast.common._running import Example, tensors_in
+from torchfast.common._reach import tensors_in
+from torchfast.common._running import Example
 from torchfast.fold.verify import has_values, run_in_eval_mode
 from torchfast.ops.memory import is_plain
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common._internals import OperatorMode, operands, tree_map_only
-from torchfast.common._running import Example, leaves_in, state_restored, tensors_in
+from torchfast.common._reach import leaves_in, tensors_in
+from torchfast.common._running import Example, state_restored
 from torchfast.common._wrappers import named_modules
 
 _TF32_EPS = 2.0**-10

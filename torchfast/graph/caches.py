@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchfast.common._reach import tensors_within
 from torchfast.common._running import clear_caches
 
 
@@ -33,16 +34,9 @@ def caches_restored(model: nn.Module, is_stale: Callable[[Tensor], bool]) -> Ite
         for (table, assign, delete), before in zip(tables, copies, strict=True):
             changed = [key for key, value in table.items() if before.get(key) is not value]
             for key in changed:
-                if not any(map(is_stale, _tensors_of(table[key]))):
+                if not any(map(is_stale, tensors_within([table[key]], 1))):
                     continue
                 if key in before:
                     assign(key, before[key])
                 else:
                     delete(key)
-
-
-def _tensors_of(entry: Any) -> list[Tensor]:
-    if isinstance(entry, dict):
-        entry = list(entry.values())
-    parts = entry if isinstance(entry, list | tuple) else [entry]
-    return [part for part in parts if isinstance(part, Tensor)]

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common._internals import OperatorMode, operands
-from torchfast.common._running import Example, state_restored, tensors_in
+from torchfast.common._reach import tensors_in
+from torchfast.common._running import Example, state_restored
 
 PREFIX = "constant "
 Kind = tuple[torch.dtype, tuple[int, ...]]

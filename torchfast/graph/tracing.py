@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from torchfast.common import _text
+from torchfast.common import _attention, _text
 from torchfast.common._contents import all_tensors
-from torchfast.common._running import Example, state_restored, tensors_in
+from torchfast.common._internals import transparent
+from torchfast.common._reach import tensors_in
+from torchfast.common._running import Example, state_restored
 from torchfast.common._wrappers import unwrap
 from torchfast.graph.caches import caches_restored
 from torchfast.graph.constants import constant_name
@@ -60,8 +63,11 @@ def trace_run(model: nn.Module, example: Example, training: bool) -> Trace:
         seeds = [torch.empty(root.shape, dtype=root.dtype, device=root.device) for root in roots]
         found: Iterator[Any] = iter([None] * len(wanted))
         if roots and wanted:
-            with torch.autocast(roots[0].device.type.replace("meta", "cpu"), enabled=False):
-                found = iter(torch.autograd.grad(roots, wanted, seeds, allow_unused=True))
+            device = roots[0].device.type.replace("meta", "cpu")
+            with torch.autocast(device, enabled=False), _TraceCorrections():  # for checkpoints
+                found = iter(
+                    transparent(torch.autograd.grad)(roots, wanted, seeds, allow_unused=True)
+                )
         return [*outputs, *seeds, *(next(found) if x.requires_grad else None for x in leaves)]
 
     with torch.inference_mode(False), torch.set_grad_enabled(training):
@@ -138,9 +144,18 @@ def _is_same_data(a: Tensor, b: Tensor) -> bool:
 
 
 class _TraceCorrections(TorchFunctionMode):
-    """Refuses assignments to `.data`, and runs RNNs without cuDNN and oneDNN."""
+    """Refuses assignments to `.data`, and runs RNNs without cuDNN and oneDNN.
+
+    On the meta device it gives attention a fused kernel, where torch would keep all its scores.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.multi_head_attention_forward:
+            with self:
+                return transparent(func)(*args, **kwargs)
+        if func is F.scaled_dot_product_attention and (*args, kwargs.get("query"))[0].is_meta:
+            return _attention.fused(*args, **kwargs, even_in_float32=True)
         if func == _SET_DATA:
             if _is_same_data(*args):
                 return None
@@ -150,7 +165,7 @@ class _TraceCorrections(TorchFunctionMode):
             for backend in (torch.backends.mkldnn, torch.backends.cudnn) if func in _RNNS else ():
                 stack.callback(setattr, backend, "enabled", backend.enabled)
                 backend.enabled = False
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from torchfast import Flops, ModelEMA, Throughput, count_flops
+from torchfast import FlopReport, ModelEMA, Throughput, count_flops
 from torchfast.common import _checks
 from torchfast.common._extras import needing
 from torchfast.integrations.managed import FORMAT, ManagedEMA
@@ -169,7 +169,7 @@ class MFUCallback(Callback):
     Args:
         peak: The dense FLOP/s of one device, or "auto" to look them up by the name of the GPU.
         cost: The FLOPs of a batch: a report of `count_flops`, a number, or a function of the
-            batch. By default the step is counted once for each shape of batch.
+            batch. By default a few batches are counted, and the others scaled from those.
         tokens: A function that gives the tokens in a batch, by default the size of `input_ids`.
     """
 
@@ -199,7 +199,7 @@ class MFUCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        def count() -> Flops:
+        def count() -> FlopReport:
             if not pl_module.automatic_optimization:
                 raise ValueError("with manual optimization, a count would step the optimizer")
             step = pl_module.training_step

@@ -37,8 +37,8 @@ def use_optimizer(
     Args:
         trainer: A Trainer, such as those of TRL and sentence-transformers, before `train()`.
         kind: A class of `torchfast.optim`. For `Muon`, `muon_groups` divides the parameters.
-        options: Further arguments of that class. `lr`, `weight_decay` and `max_grad_norm` are
-            written into `trainer.args`.
+        options: Further arguments of that class, or of `muon_groups`. `lr`, `weight_decay` and
+            `max_grad_norm` are written into `trainer.args`.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}")
@@ -49,13 +49,18 @@ def use_optimizer(
             "the Trainer has an optimizer already. Call use_optimizer before train(), and give the "
             "Trainer neither `optimizers` nor `optimizer_cls_and_kwargs`"
         )
+    if any(isinstance(options.get(name), torch.Tensor) for name in _ARGUMENTS):
+        raise TypeError(f"the Trainer keeps {', '.join(_ARGUMENTS)} as numbers, and not as tensors")
+    names = ("adamw", "muon", "split") if issubclass(kind, Muon) else ()
+    if grouping := {name: options.pop(name) for name in names if name in options}:
+        muon_groups(trainer.model, **grouping)  # type: ignore[arg-type]
     kind([torch.zeros(1, 1, device="cpu")], **options)  # a bad option fails before training
     for option, name in _ARGUMENTS.items():
         if option in options:
             setattr(trainer.args, name, options.pop(option) or 0.0)
     installed = getattr(trainer.create_optimizer, "__self__", None)
     swap = installed if isinstance(installed, _OptimizerSwap) else _OptimizerSwap(trainer)
-    swap.kind, swap.options = kind, options
+    swap.kind, swap.options, swap.grouping = kind, options, grouping
 
 
 class _OptimizerSwap:
@@ -63,6 +68,7 @@ class _OptimizerSwap:
 
     kind: Any
     options: dict[str, Any]
+    grouping: dict[str, Any]  # the options of `muon_groups`
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -95,7 +101,11 @@ class _OptimizerSwap:
             for group in stock.param_groups
         ]
         if is_muon:
-            groups = _divided_for_muon(trainer.model, groups, stock.param_groups)
+            groups = _divided_for_muon(
+                muon_groups(trainer.model, **self.grouping), groups, stock.param_groups
+            )
+            for group in groups if "adamw_betas" in self.options else ():
+                group.pop("betas", None)
         keys += ["fused"] * ("fused" in inspect.signature(self.kind).parameters)
         defaults = {key: stock.defaults[key] for key in keys if key in stock.defaults}
         trainer.optimizer = self._optimizer = self.kind(groups, **defaults | self.options)
@@ -152,10 +162,10 @@ class _OptimizerSwap:
 
 
 def _divided_for_muon(
-    model: Any, groups: list[dict[str, Any]], stock_groups: list[dict[str, Any]]
+    chosen: list[dict[str, Any]], groups: list[dict[str, Any]], stock_groups: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
     """Splits each group by rule. The Trainer's choice of what decays holds."""
-    divided, chosen = [], muon_groups(model)
+    divided = []
     for (group, stock), choice in product(zip(groups, stock_groups, strict=True), chosen):
         members = {parameter for _, parameter in choice["params"]}
         if own := [parameter for parameter in group["params"] if parameter in members]:

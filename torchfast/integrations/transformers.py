@@ -12,6 +12,7 @@ import torch
 from torchfast import ModelEMA, Throughput, count_flops
 from torchfast.common import _files
 from torchfast.common._extras import needing
+from torchfast.flops.count import unsharded
 from torchfast.integrations.managed import FORMAT, KIND, ManagedEMA
 from torchfast.integrations.utilisation import BatchMeter, Cost
 
@@ -142,7 +143,7 @@ class MFUCallback(TrainerCallback):
     Args:
         peak: The dense FLOP/s of one device, or "auto" to look them up by the name of the GPU.
         cost: The FLOPs of a batch: a report of `count_flops`, a number, or a function of the
-            batch. By default the step is counted once for each shape of batch.
+            batch. By default a few batches are counted, and the others scaled from those.
         tokens: A function that gives the tokens in a batch, by default the size of `input_ids`.
     """
 
@@ -167,7 +168,8 @@ class MFUCallback(TrainerCallback):
         dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else dtype
         self._meter.start(trainer.model, args.device, dtype, devices=max(args.n_gpu, 1))
         # `compute_loss` is not counted itself, since it may log, or wait for other ranks.
-        if self._counts and type(trainer).compute_loss is not Trainer.compute_loss:
+        has_own_loss = type(trainer).compute_loss is not Trainer.compute_loss
+        if self._counts and has_own_loss and not hasattr(trainer, "collect_features"):
             warnings.warn(
                 f"{type(trainer).__name__} has its own compute_loss, and MFUCallback counts one "
                 "pass of model(**inputs); if a step runs more than that, give it `cost=`",
@@ -189,7 +191,15 @@ class MFUCallback(TrainerCallback):
     ) -> Any:
         def count() -> Any:
             model.train()  # as the step itself does; only then are checkpoints in use
-            return count_flops(trainer.model, (), dict(inputs), backward=True)
+            plain = unsharded(trainer.model)
+            if not hasattr(trainer, "collect_features"):
+                return count_flops(plain, (), dict(inputs), backward=True)
+            columns, _ = trainer.collect_features(dict(inputs))  # of sentence-transformers
+            return count_flops(
+                lambda columns: [plain(each)["sentence_embedding"] for each in columns],
+                (columns,),
+                backward=True,
+            )
 
         if self in trainer.callback_handler.callbacks:
             self._meter.add(inputs, count)

@@ -136,7 +136,10 @@ class FusedOptimizer(FusingOptimizer):
 
     @property
     def skipped(self) -> Tensor:
-        """Whether the last step was skipped, as a boolean tensor on the parameters' device."""
+        """Whether the last step was skipped, as a boolean tensor on the parameters' device.
+
+        A GradScaler that skips does not call `step` at all, unless the optimizer has `fused=True`.
+        """
         return self._stepper.skipped()
 
     def grad_norms(self) -> Tensor | None:

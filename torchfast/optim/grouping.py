@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchfast.common import _text
+from torchfast.common import _sharding, _text
 from torchfast.common._contents import require_initialised
+from torchfast.common._reach import leaves_in
 from torchfast.common._wrappers import named_modules, require_module, unwrap
 
 _CONVS = nn.modules.conv._ConvNd
-_HEAD = re.compile(r"(^|[._])(heads?|classifier|score)($|\.)")
+_HEAD = re.compile(r"(^|[._])(heads?|classifier|score)($|[._])")
 # In the name of a parameter that belongs to no layer, these mean a table and no linear map.
-_TABLE = re.compile(r"emb|pos(?!t)|token|table|quer(y|ies)$|latents|bias|A_log", re.IGNORECASE)
+_TABLE = re.compile(r"emb|pos(?!t)|token|table|quer(y|ies)$|latents", re.IGNORECASE)
 
 
 class _Choice(NamedTuple):
@@ -63,6 +64,7 @@ def muon_groups(
     """
     require_module(model)
     require_initialised(model := unwrap(model))
+    _sharding.refuse_fsdp1(model)
     modules = named_modules(model)
     owners: dict[Tensor, list[nn.Module]] = defaultdict(list)
     names: dict[Tensor, list[str]] = defaultdict(list)
@@ -84,6 +86,8 @@ def muon_groups(
             choice = choice._replace(rule="adamw", reason="named in adamw=")
         elif parameter in for_muon and not _is_vector(parameter):
             choice = _Choice("muon", "named in muon=", stacked=choice.stacked)
+        if parameter in splits and choice.rule != "muon" and not _is_vector(parameter):
+            raise ValueError(f"{name} is to be split, but goes to AdamW as {choice.reason}")
         options = _options(choice, splits.get(parameter), owners[parameter][0])
         members[tuple(options.items())].append((name, parameter))
         note = f", split into {options['split']}" if "split" in options else ""
@@ -99,8 +103,14 @@ def _choose(
     parameter: Tensor, name: str, owners: list[nn.Module], outputs: set[nn.Module]
 ) -> _Choice:
     """A tied weight has several owners, and any of them can send it to AdamW."""
-    key = name.rpartition(".")[2]
-    if _is_vector(parameter) or "bias" in key or isinstance(owners[0], nn.LayerNorm | nn.RMSNorm):
+    is_listed = isinstance(owners[0], nn.ParameterDict | nn.ParameterList)
+    key = ".".join(name.split(".")[-1 - is_listed :])
+    if (
+        _is_vector(parameter)
+        or "bias" in key
+        or key == "A_log"
+        or isinstance(owners[0], nn.LayerNorm | nn.RMSNorm)
+    ):
         return _Choice("adamw", "a bias, a scale or another vector", decays=False)
     if any(isinstance(owner, nn.Embedding | nn.EmbeddingBag) for owner in owners):
         return _Choice("adamw", "an embedding")
@@ -151,13 +161,19 @@ def _layer_of(module: nn.Module, path: str, modules: Mapping[nn.Module, list[str
 
 
 def _output_layers(model: Any, modules: Mapping[nn.Module, list[str]]) -> set[nn.Module]:
-    """What transformers or timm say; otherwise the last layer in a head, or the last of all."""
+    """What transformers or timm say; otherwise the last layer of each head, or the last of all."""
     for method in ("get_output_embeddings", "get_classifier"):
-        if isinstance(found := getattr(model, method, lambda: None)(), nn.Module):
-            return set(found.modules())
+        found = getattr(model, method, lambda: None)()
+        if named := [each for each in leaves_in(found) if isinstance(each, nn.Module)]:
+            return {part for each in named for part in each.modules()}
     layers = [m for m in modules if isinstance(m, nn.Linear | _CONVS) or _is_transposed_linear(m)]
-    in_heads = [layer for layer in layers if _HEAD.search(modules[layer][0])]
-    return set((in_heads or layers)[-1:])
+    heads = {
+        path[: match.start(2)] + path[match.start(2) :].partition(".")[0]: layer
+        for layer in layers
+        if (match := _HEAD.search(path := modules[layer][0]))
+    }
+    is_bare = getattr(model, "base_model", None) is model  # a model of transformers without a head
+    return set(heads.values() or ([] if is_bare else layers[-1:]))
 
 
 def _matching(patterns: Iterable[str], names: Mapping[Tensor, list[str]]) -> dict[Tensor, str]:

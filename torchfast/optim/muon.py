@@ -1,5 +1,6 @@
 """Muon, with AdamW for the groups that are no hidden matrices."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,10 +15,19 @@ from torchfast.ops.optim.rules.muon import MatrixOptions
 from torchfast.optim.adam import adam_rule
 from torchfast.optim.base import FusedOptimizer
 from torchfast.optim.formats import FormatName
+from torchfast.optim.internals import is_built_for_a_shard
 
-_ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "maximize": False}
-# These describe the model or the machine, so a loaded state does not change them.
-_KEPT_ON_LOADING = "stacked", "split", "split_dim", "product_dtype", "scratch_bytes", "distributed"
+_ADAMW_DEFAULTS = {"eps": 1e-8, "amsgrad": False, "maximize": False, "decoupled_weight_decay": True}
+# Those of MatrixOptions that torch lacks. They describe the model or the machine, so a loaded state
+# does not change them.
+_OWN_MATRIX_OPTIONS = (
+    "stacked",
+    "split",
+    "split_dim",
+    "product_dtype",
+    "scratch_bytes",
+    "distributed",
+)
 _PRODUCT_DTYPES = None, torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
@@ -37,6 +47,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
       weight apart. `"split_dim": 1` splits the columns and not the rows.
 
     Args:
+        adamw_betas: The `betas` of the groups with AdamW's rule that have none of their own.
         max_grad_norm: Clips the gradients to this global 2-norm, and leaves `.grad` as it is.
         skip_nonfinite: Skips a step in which any gradient is not finite.
         skip_grad_norm: Skips a step whose global norm is larger than this, or not finite.
@@ -62,6 +73,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
+        adamw_betas: tuple[float, float] | None = None,
         max_grad_norm: float | Tensor | None = None,
         skip_nonfinite: bool = False,
         skip_grad_norm: float | Tensor | None = None,
@@ -77,14 +89,21 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             _checks.real(name, float(value))
         defaults |= {"nesterov": nesterov, "ns_coefficients": ns_coefficients, "eps": eps}
         defaults |= {"ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
-        own = {
-            "cautious_weight_decay": cautious_weight_decay,
-            "fused": fused,
-            "distributed": distributed,
-        }
-        own_too = {"product_dtype": product_dtype, "scratch_bytes": scratch_bytes}
-        defaults |= {name: value for name, value in (own | own_too).items() if value}
+        flags = {"cautious_weight_decay": cautious_weight_decay, "distributed": distributed}
+        defaults |= {name: True for name, is_on in flags.items() if is_on}
+        own = {"fused": fused, "product_dtype": product_dtype, "scratch_bytes": scratch_bytes}
+        defaults |= {name: value for name, value in own.items() if value is not None}
+        defaults |= {} if adamw_betas is None else {"adamw_betas": adamw_betas}
         torch.optim.Optimizer.__init__(self, params, defaults)
+        if any(
+            isinstance(rule, rules.Muon) and adjust_lr_fn not in (None, rule.matrices.adjust_lr_fn)
+            for rule in map(self._rule, self.param_groups)
+        ):
+            warnings.warn(
+                f"adjust_lr_fn={adjust_lr_fn!r} does not apply to groups that have their own, as "
+                "those of muon_groups do; change it there",
+                stacklevel=2,
+            )
         self._configure(max_grad_norm, skip_nonfinite, moments, skip_grad_norm)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -94,11 +113,20 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             param_group: The parameters and their options.
         """
         if isinstance(param_group, dict) and param_group.get("rule") == "adamw":
-            param_group.update(_ADAMW_DEFAULTS | {"decoupled_weight_decay": True} | param_group)
+            param_group.setdefault("betas", self.defaults.get("adamw_betas", (0.9, 0.999)))
+            param_group.update(_ADAMW_DEFAULTS | param_group)
+        if isinstance(param_group, dict) and (
+            keys := {"use_muon", "use_fallback"} & {*param_group}
+        ):
+            raise ValueError(f'a group has {min(keys)}; write "rule": "muon" or "adamw" instead')
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         if isinstance(rule := self._rule(group), rules.Muon):
             _check(rule.matrices)
+            if rule.matrices.distributed and is_built_for_a_shard():
+                raise ValueError(
+                    "ZeroRedundancyOptimizer divides the work itself; drop distributed=True"
+                )
             first = sum(len(each["params"]) for each in self.param_groups)
             for i, parameter in enumerate(group["params"]):
                 name = (
@@ -113,7 +141,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             return adam_rule(group, is_cautious)
         if name != "muon":
             raise ValueError(f'the rule of a group must be "muon" or "adamw", not {name!r}')
-        given = {key: group[key] for key in _KEPT_ON_LOADING if key in group}
+        given = {key: group[key] for key in _OWN_MATRIX_OPTIONS if key in group}
         if isinstance(given.get("split"), list):
             given["split"] = tuple(given["split"])
         iteration = tuple(group["ns_coefficients"]), group["ns_steps"], group["eps"]
@@ -133,9 +161,15 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         """
         groups = [dict(group) for group in state_dict["param_groups"]]
         for index, (saved, own) in enumerate(zip(groups, self.param_groups, strict=False)):
-            if (found := saved.get("rule", "muon")) != (needed := own.get("rule", "muon")):
+            found = (
+                saved.setdefault("rule", "adamw")
+                if "ns_steps" not in saved and "betas" in saved
+                else saved.get("rule", "muon")
+            )
+            if found != (needed := own.get("rule", "muon")):
                 raise ValueError(f"group {index} of the state has the rule {found}, not {needed}")
-            for key in _KEPT_ON_LOADING:
+            saved.update({key: own[key] for key in own.keys() - saved.keys() - {"param_names"}})
+            for key in _OWN_MATRIX_OPTIONS:
                 saved.pop(key, None)
                 saved.update({key: own[key]} if key in own else {})
         super().load_state_dict({**state_dict, "param_groups": groups})

@@ -110,6 +110,8 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
             group.pop(formats.OPTION, None)
             if own:
                 group[formats.OPTION] = own
+            if optimizer.defaults.get("cautious_weight_decay"):  # a state of torch's lacks it
+                group.setdefault("cautious_weight_decay", True)
 
     with (
         optimizer.register_load_state_dict_pre_hook(take_moments),

@@ -11,8 +11,8 @@ from torch.utils.data import TensorDataset
 from torchfast.common import _text
 from torchfast.common._contents import all_tensors, require_initialised
 from torchfast.common._copying import copy_model
+from torchfast.common._reach import owner_of, refers_to
 from torchfast.common._wrappers import require_module, wrapped_child
-from torchfast.flops.reach import owner_of, refers_to
 from torchfast.optim.base import FusedOptimizer
 from torchfast.optim.options import NAMES, is_on
 from torchfast.train.desc import TrainerDesc

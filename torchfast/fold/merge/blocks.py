@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common._contents import public_attributes
-from torchfast.common._running import Example, leaves_in, state_restored
+from torchfast.common._reach import leaves_in
+from torchfast.common._running import Example, state_restored
 from torchfast.fold import probe
 from torchfast.fold.affine import Weights
 from torchfast.fold.calls import python_calls_watched

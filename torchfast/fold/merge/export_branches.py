@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfast.common._running import Example, state_restored, tensors_in
+from torchfast.common._reach import tensors_in
+from torchfast.common._running import Example, state_restored
 from torchfast.fold.calls import python_calls_watched
 from torchfast.fold.verify import same_results
 

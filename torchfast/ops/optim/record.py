@@ -42,7 +42,8 @@ class StepOptions(NamedTuple):
     def on(self, device: torch.device) -> "StepOptions":
         if _WITHOUT_TENSORS.issuperset(map(type, self)):
             return self
-        scale, found = (None if t is None else t.to(device, torch.float32) for t in self[3:5])
+        of_scaler = self.grad_scale, self.found_inf
+        scale, found = (None if t is None else t.to(device, torch.float32) for t in of_scaler)
         most, skip = (_limit_on(limit, device) for limit in (self.max_norm, self.skip_norm))
         return self._replace(max_norm=most, skip_norm=skip, grad_scale=scale, found_inf=found)
 

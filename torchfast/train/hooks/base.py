@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchfast.common import _sharding
 from torchfast.common._config import choose
-from torchfast.common._running import tensors_in
+from torchfast.common._reach import tensors_in
 from torchfast.common._wrappers import unwrap
 
 Self = TypeVar("Self", bound="Hook")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common import _checks, _ranks
-from torchfast.common._running import leaves_in
+from torchfast.common._reach import leaves_in
 from torchfast.train.hooks.base import ReadingHook, Step
 
 log = logging.getLogger("torchfast.train")

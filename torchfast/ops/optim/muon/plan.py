@@ -1,6 +1,5 @@
 """A step in which some groups take Muon's rule. It is composed of ordinary plans."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice, repeat
@@ -34,9 +33,16 @@ class _Pass(NamedTuple):
     plan: OptimPlan
 
 
+class _Round(NamedTuple):
+    work: rounds.Round
+    first: _Pass  # writes the directions into scratch memory
+    second: _Pass  # moves the weights
+
+
 class MuonStep(NamedTuple):
     gradients: list[Any]
-    steps: list[DecidedStep]  # of each pass
+    others: DecidedStep
+    halves: list[tuple[DecidedStep, DecidedStep]]  # of each round
 
 
 class MuonPlan:
@@ -65,10 +71,9 @@ class MuonPlan:
 
         found = map(_item, range(len(parameters)), parameters, wholes, repeat(rules))
         items = [item for item in found if item is not None]
-        self._rounds = list(rounds.divide(items))
-        scratch = _allocated(self._rounds)
-        for each in self._rounds:
-            each.bind(scratch)
+        divided = list(rounds.divide(items))
+        sizes = rounds.scratch_sizes(divided).items()
+        scratch = {key: torch.zeros(size, device=key[0], dtype=key[1]) for key, size in sizes}
 
         def plan(members: dict[int, Parameter], rules: list[Rule], record: Tensor) -> _Pass:
             indices = sorted(members)
@@ -76,16 +81,17 @@ class MuonPlan:
             return _Pass(indices, OptimPlan(own, rules, [()] * len(own), [()], record, exact))
 
         others = {i: p for i, p in enumerate(parameters) if not isinstance(rules[p.group], Muon)}
-        self._passes = [plan(others, rules, record)]
+        self._others, self._rounds = plan(others, rules, record), list[_Round]()
         # Both halves count the step, to seed their noise, so the second gets copies of the counts.
         self._counts: list[Tensor] = []
         self._copies: list[Tensor] = []
-        for each in self._rounds:
+        for each in divided:
+            each.bind(scratch)
             first = {i: self._first_half(parameters[i], slot) for i, slot in each.slots.items()}
             second = {i: self._second_half(parameters[i]) for i in each.slots}
-            self._passes.append(plan(first, rules, record))
-            self._passes.append(plan(second, _second_halves(rules), self._unscaled))
-        self._moving = [each.plan for each in self._passes[::2]]  # those that write the weights
+            moving = plan(second, _second_halves(rules), self._unscaled)
+            self._rounds.append(_Round(each, plan(first, rules, record), moving))
+        self._moving = [self._others.plan, *(each.second.plan for each in self._rounds)]
         self.native = [part for plan in self._moving for part in plan.native]
 
     @staticmethod
@@ -110,40 +116,38 @@ class MuonPlan:
         def read(each: _Pass) -> DecidedStep:
             return each.plan.read([gradients[i] for i in each.indices], rules, options)
 
-        steps, halves = [read(self._passes[0])], _second_halves(rules)
-        for each, first, second in self._rounds_with(self._passes):
-            directions = [None if gradients[i] is None else each.slots[i] for i in second.indices]
-            steps += [read(first), second.plan.read(directions, halves, options)]
+        step, updates = MuonStep(gradients, read(self._others), []), _second_halves(rules)
+        for work, first, second in self._rounds:
+            directions = [None if gradients[i] is None else work.slots[i] for i in second.indices]
+            step.halves.append((read(first), second.plan.read(directions, updates, options)))
         self._norm.write_record(self._norm.read(gradients, [_ANY_RULE], options))
-        return MuonStep(gradients, steps)
-
-    def _rounds_with(self, of_passes: list[Any]) -> "zip[tuple[rounds.Round, Any, Any]]":
-        """Each round, with what the list has for its two passes."""
-        return zip(self._rounds, of_passes[1::2], of_passes[2::2], strict=True)
+        return step
 
     def writes(
         self, step: MuonStep, tables: Sequence["_cpu.DividedAverages | None"], ema: EmaStep
     ) -> Call:
-        calls, unused_tables = [], iter(tables)
-        for (_, plan), own in zip(self._passes, step.steps, strict=True):
-            count = len(plan.native) if plan in self._moving else 0
-            calls.append(plan.writes(own, list(islice(unused_tables, count)), ema))
-        return partial(self._write, step.gradients, calls)
+        unused_tables = iter(tables)  # they are in the order of `native`
 
-    def _write(self, gradients: list[Any], passes: list[Call]) -> None:
+        def moving(plan: OptimPlan, own: DecidedStep) -> Call:
+            return plan.writes(own, list(islice(unused_tables, len(plan.native))), ema)
+
         is_skipped = records.host_can_read(self.record) and bool(self.skip_flag)
+        calls = [moving(self._others.plan, step.others)]
+        for (work, first, second), halves in zip(self._rounds, step.halves, strict=True):
+            calls += [first.plan.writes(halves[0], (), ema), *work.before]
+            for indices, products in () if is_skipped else work.products:
+                if any(step.gradients[i] is not None for i in indices):
+                    calls += products
+            calls += [*work.after, moving(second.plan, halves[1])]
+        return partial(self._write, calls)
+
+    def _write(self, calls: list[Call]) -> None:
         with memory.writing(inference=False):
             self._unscaled.copy_(self.record).masked_fill_(self._is_factor, 1)
             if self._counts:
                 internals.copy_all_(self._copies, self._counts)
-            for each, first, second in self._rounds_with(passes):
-                calls = [first, *each.before]
-                for indices, products in () if is_skipped else each.products:
-                    if any(gradients[i] is not None for i in indices):
-                        calls += products
-                for call in (*calls, *each.after, second):
-                    call()
-        passes[0]()
+            for call in calls:
+                call()
 
 
 def _item(index: int, parameter: Parameter, whole: Tensor, rules: list[Rule]) -> rounds.Item | None:
@@ -159,11 +163,3 @@ def _item(index: int, parameter: Parameter, whole: Tensor, rules: list[Rule]) ->
 
 def _second_halves(rules: list[Rule]) -> list[Rule]:
     return [rule.second_half() if isinstance(rule, Muon) else _ANY_RULE for rule in rules]
-
-
-def _allocated(all_rounds: list[rounds.Round]) -> dict[rounds.ScratchKey, Tensor]:
-    """The rounds come one after the other, and so share their memory."""
-    sizes: dict[rounds.ScratchKey, int] = defaultdict(int)
-    for key, size in (need for each in all_rounds for need in each.needs()):
-        sizes[key] = max(sizes[key], size)
-    return {key: torch.zeros(size, device=key[0], dtype=key[1]) for key, size in sizes.items()}

@@ -52,6 +52,14 @@ def divide(items: list[Item]) -> Iterator["Round"]:
         yield Round(owned)
 
 
+def scratch_sizes(rounds: list["Round"]) -> dict[ScratchKey, int]:
+    """The rounds come one after the other, and so share their memory."""
+    sizes: dict[ScratchKey, int] = defaultdict(int)
+    for key, size in (need for each in rounds for need in each.needs()):
+        sizes[key] = max(sizes[key], size)
+    return sizes
+
+
 class Round:
     """Knows first how much scratch memory it `needs`, and is then bound to that memory.
 

@@ -1,0 +1,311 @@
+"""count_memory against the CPU allocator's real peak, and against sizes worked out by hand."""
+
+import collections
+import copy
+import json
+from functools import partial
+
+import memory_models
+import pytest
+import torch
+import torch.distributed as dist
+from allocator import steady_peak
+from hypothesis import given
+from hypothesis import strategies as st
+from support import conv_net, run_python, snapshot, unchanged
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional as F
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.checkpoint import checkpoint
+
+import torchfast
+from torchfast import count_memory, largest_batch
+from torchfast.memory.batches import largest_fitting
+
+MIB = 2**20
+
+
+class Block(nn.Module):
+    def __init__(self, recompute=None):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(64, 4, 256, 0.0, batch_first=True)
+        self.recompute = recompute
+
+    def forward(self, x):
+        if self.recompute is None:
+            return self.layer(x)
+        return checkpoint(self.layer, x, use_reentrant=self.recompute == "reentrant")
+
+
+class Tied(nn.Module):
+    def __init__(self, recompute=None, frozen=0):
+        super().__init__()
+        self.words = nn.Embedding(3000, 64)
+        self.blocks = nn.Sequential(*(Block(recompute) for _ in range(4)))
+        self.blocks[:frozen].requires_grad_(False)
+
+    def forward(self, ids):
+        hidden = self.blocks(self.words(ids)).relu_()[:, ::4]
+        return F.cross_entropy(
+            F.linear(hidden, self.words.weight).flatten(0, 1), ids[:, ::4].flatten()
+        )
+
+
+def ids(length=64):
+    return torch.randint(3000, (4, length))
+
+
+def real_peak(make_model, make_optimizer, x, autocast=None, accumulate=1, wrap=lambda model: model):
+    def make_step():
+        model, batch = wrap(make_model()), x.clone()
+        optimizer = make_optimizer(model.parameters())
+
+        def step():
+            optimizer.zero_grad()
+            for _ in range(accumulate):
+                with torch.autocast("cpu", autocast, enabled=autocast is not None):
+                    loss = model(batch).sum()
+                loss.backward()
+            optimizer.step()
+
+        return step
+
+    return steady_peak(make_step)
+
+
+ADAMW = torch.optim.AdamW
+
+
+@pytest.mark.parametrize(
+    ("model", "optimizer", "length", "options"),
+    [
+        ({}, ADAMW, 64, {}),
+        ({}, ADAMW, 4, {}),
+        ({}, partial(ADAMW, foreach=True, amsgrad=True), 4, {}),
+        ({}, torch.optim.SGD, 4, {"accumulate": 2}),
+        ({}, torch.optim.RMSprop, 64, {"autocast": torch.bfloat16}),
+        ({"frozen": 2}, partial(torchfast.optim.AdamW, moments="packed"), 64, {}),
+        ({"recompute": "plain"}, torchfast.optim.Lion, 128, {"autocast": torch.bfloat16}),
+        ({"recompute": "reentrant"}, torchfast.optim.SGD, 128, {}),
+    ],
+)
+def test_the_count_of_a_meta_model_is_within_a_percent_of_the_real_peak(
+    model, optimizer, length, options
+):
+    with torch.device("meta"):
+        outline = Tied(**model)
+    report = count_memory(
+        outline, ids(length), optimizer=optimizer(outline.parameters()), device="cpu", **options
+    )
+    assert report.peak == pytest.approx(
+        real_peak(partial(Tied, **model), optimizer, ids(length), **options), rel=0.01
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", memory_models.CASES)
+def test_public_architectures(name):
+    pytest.importorskip("peft"), pytest.importorskip("timm")
+    counted, real = memory_models.counted_and_real(case := memory_models.CASES[name])
+    assert counted == pytest.approx(real, rel=case.limit)
+
+
+def test_the_parts_of_a_small_step_by_hand():
+    with torch.device("meta"):
+        model = nn.Sequential(
+            nn.Linear(512, 512, bias=False), nn.ReLU(), nn.Linear(512, 512, bias=False)
+        )
+    optimizer, x = torchfast.optim.AdamW(model.parameters()), torch.empty(2048, 512)
+    for ema in (True, torchfast.ModelEMA(model)):
+        report = count_memory(model, x, optimizer=optimizer, ema=ema)
+        assert (report.weights, report.optimizer_state, report.averages) == (
+            2 * MIB,
+            4 * MIB,
+            2 * MIB,
+        )
+    assert report.device == "cuda" and report.peak_at.phase == "backward"
+    assert report.activations == pytest.approx(
+        8 * MIB, abs=1024
+    )  # the input, and the ReLU's result
+    parts = report.to_dict()
+    assert report.peak == report.by_module[""] == sum(parts[kind] for kind in report.history)
+    assert json.dumps(parts) and "CUDA context" in str(report) and "2048x512" in str(report)
+    assert count_memory(model, x, ema=torchfast.ModelEMA(model, device="meta")).peak == 16 * MIB
+    pytest.importorskip("matplotlib").use("agg")
+    assert "Peak of" in report.plot().axes[0].get_title()
+
+
+def test_a_gpu_keeps_no_scores_and_boolean_masks_for_dropout():
+    class Attention(nn.MultiheadAttention):
+        def forward(self, x):
+            return checkpoint(super().forward, x, x, x, need_weights=False, use_reentrant=False)[0]
+
+    def peak(model, x, device):
+        return count_memory(model, x, optimizer=torch.optim.SGD(model.parameters()), device=device)
+
+    scores, attention = 4 * 2048**2 * 4, (Attention(64, 4, dropout=0.1), torch.zeros(2048, 1, 64))
+    assert peak(*attention, "cuda").peak < scores / 8 and peak(*attention, "cpu").peak > 2 * scores
+    dropping = nn.Sequential(nn.Linear(1, 1024), nn.Dropout()), torch.zeros(1024, 1)
+    saved = [max(peak(*dropping, device).history["activations"]) for device in ("cuda", "cpu")]
+    assert saved == pytest.approx([MIB, 4 * MIB], rel=0.01)
+
+
+def test_nothing_changes_and_the_next_real_step_is_the_same():
+    model, x = conv_net(), torch.randn(2, 3, 64, 64)
+    model.seen = collections.deque()
+    model.register_forward_hook(lambda module, args, output: module.seen.append(output))
+    optimizer = ADAMW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.register_step_post_hook(lambda *_: scheduler.step())
+    model(x).sum().backward(), optimizer.step()
+    before = (
+        snapshot(model),
+        copy.deepcopy([optimizer.state_dict()["state"], [p.grad for p in model.parameters()]]),
+    )
+    random = torch.get_rng_state()
+    count_memory(model, x, optimizer=optimizer, accumulate=2, shards=2)
+    assert unchanged(model, before[0]) and len(model.seen) == scheduler.last_epoch == 1
+    torch.testing.assert_close(
+        [optimizer.state_dict()["state"], [p.grad for p in model.parameters()]],
+        before[1],
+        rtol=0,
+        atol=0,
+    )
+    assert torch.equal(random, torch.get_rng_state())
+
+
+def test_values_that_are_guessed_are_named():
+    def selecting(x):
+        return x[x > 0].clone() if not x.isnan().any() else None
+
+    report = count_memory(selecting, torch.empty(MIB, device="meta"), device="cpu")
+    assert report.peak == 12 * MIB and "aten::index" in report.notes[0]
+
+
+@pytest.fixture
+def eight_ranks():
+    """This backend sends nothing. gloo would add copies of its own, and free them unseen."""
+    dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    yield
+    dist.destroy_process_group()
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (8,))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def replicated(model, **options):
+    model = nn.parallel.DistributedDataParallel(model, **options)
+    model.register_comm_hook(None, noop_hook)
+    return model
+
+
+@pytest.mark.usefixtures("eight_ranks")
+@pytest.mark.parametrize("length", [4, 64])
+@pytest.mark.parametrize(
+    ("wrap", "options"),
+    [
+        (sharded, {"shards": 8}),
+        (sharded, {"shards": 8, "accumulate": 2}),
+        (replicated, {"ddp": True}),
+        (partial(replicated, gradient_as_bucket_view=True), {"ddp": "bucket_view"}),
+    ],
+)
+def test_one_rank_under_fsdp2_and_ddp(wrap, options, length):
+    model, wrapped, x, batches = Tied(), wrap(Tied()), ids(length), options.get("accumulate", 1)
+    report = count_memory(model, x, optimizer=ADAMW(model.parameters()), **options)
+    assert report.peak == pytest.approx(real_peak(Tied, ADAMW, x, None, batches, wrap), rel=0.01)
+    found = count_memory(wrapped, x, optimizer=ADAMW(wrapped.parameters()), accumulate=batches)
+    assert found.peak == report.peak
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(kind):
+    class Recurrent(kind):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    make, x = partial(Recurrent, 64, 128, 2), torch.randn(50, 16, 64)
+    report = count_memory(model := make(), x, optimizer=ADAMW(model.parameters()))
+    assert report.peak == pytest.approx(real_peak(make, ADAMW, x), rel=0.1)
+
+
+def test_flex_attention_keeps_no_scores():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    layer, x = nn.Linear(32, 32), torch.zeros(1, 2, 2048, 32)
+    report = count_memory(
+        lambda x: flex_attention(layer(x), x, x), x, optimizer=ADAMW(layer.parameters())
+    )
+    assert x.nbytes * 4 < report.peak < 2 * 2048**2
+
+
+def test_the_largest_batch_fits_and_the_next_does_not():
+    model, budget = conv_net(), 3 * 2**30
+    options = {"optimizer": ADAMW(model.parameters()), "device": "cuda"}
+    size = largest_batch(model, torch.zeros(2, 3, 64, 64), budget=budget, **options)
+    peaks = [
+        count_memory(model, torch.empty(n, 3, 64, 64, device="meta"), **options).peak
+        for n in (size, size + 1)
+    ]
+    assert peaks[0] <= budget < peaks[1]
+    assert largest_batch(model[0], torch.zeros(2, 3, 64, 64), budget=1000) == 0
+
+
+@given(
+    lines=st.lists(st.tuples(st.integers(0, 10**6), st.integers(1, 10**4)), min_size=1),
+    budget=st.integers(0, 10**7),
+    first=st.integers(1, 5000),
+)
+def test_the_search_is_exact_and_short_on_any_straight_pieces(lines, budget, first):
+    asked = []
+
+    def peak_of(size):
+        asked.append(size)
+        return max(base + slope * size for base, slope in lines)
+
+    expected = max(0, min((budget - base) // slope for base, slope in lines))
+    assert largest_fitting(peak_of, budget, first) == expected and len(asked) < 20
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"optimizer": torch.optim.SGD([torch.ones(1)])}, "not the model's"),
+        ({"device": "mps"}, 'must be "cuda" or "cpu"'),
+        ({"autocast": True}, "autocast must be"),
+        ({"shards": 0}, "shards must be at least 1"),
+        ({"shards": 2, "ddp": True}, "False with shards"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        count_memory(conv_net(), torch.zeros(2, 3, 8, 8), **options)
+
+
+def test_a_terabyte_is_counted_without_being_allocated():
+    output = run_python("""
+        import resource, torch, torchfast
+        model = torch.nn.Sequential(*(torch.nn.Linear(2**16, 2**16, 0, "meta") for _ in range(17)))
+        optimizer = torch.optim.AdamW(model.parameters())
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        report = torchfast.count_memory(model, torch.empty(9, 2**16), optimizer=optimizer)
+        print(report.peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    """)
+    peak, kibibytes = map(int, output.split())
+    assert peak > 2**40 and kibibytes < 300_000
+
+
+@pytest.mark.slow
+def test_inference_counts_the_kv_cache():
+    pytest.importorskip("transformers")
+    with torch.device("meta"):
+        model = memory_models.language_model("LlamaForCausalLM", **memory_models.DECODER).eval()
+    report = count_memory(model, (), memory_models.tokens(with_labels=False))
+    assert report.kv_cache == 3 * 2 * (4 * 128) * (2 * 32) * 4 and not report.gradients

@@ -1,0 +1,50 @@
+"""Attention by the operators of a fused kernel, for tensors on which torch would not choose one."""
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def fused(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    even_in_float32: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention`, which keeps a matrix of scores only where a GPU would.
+
+    That is without four axes, in float64, and for grouped queries in float32.
+    """
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(
+            ~attn_mask, -torch.inf
+        )
+    is_grouped = query.ndim == key.ndim == 4 and query.shape[1] != key.shape[1]
+    has_kernel = (
+        query.ndim == key.ndim == 4 and query.dtype != torch.float64 and len(query) == len(key)
+    )
+    if not has_kernel or (
+        is_grouped and not (enable_gqa and (query.itemsize < 4 or even_in_float32))
+    ):
+        arguments = query, key, value, attn_mask, dropout_p, is_causal
+        return aten._scaled_dot_product_attention_math(
+            *arguments, scale=scale, enable_gqa=enable_gqa
+        )[0]
+    is_plain = query.shape[-1] == value.shape[-1] and not dropout_p
+    if is_plain and not (attn_mask is not None and attn_mask.requires_grad):
+        flash = aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    if is_grouped:
+        key, value = (
+            each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value)
+        )
+    bias = None if attn_mask is None else attn_mask.expand(*query.shape[:-1], key.shape[-2])
+    efficient = aten._scaled_dot_product_efficient_attention
+    return efficient(query, key, value, bias, True, dropout_p, is_causal, scale=scale)[0]

@@ -1,0 +1,151 @@
+"""Runs operators on *hollow* tensors: ordinary CPU tensors whose memory is never touched.
+
+On meta tensors autocast does nothing, and attention is decomposed; on fake ones, libraries take
+their paths for tracing. A hollow tensor meets the very code that a real one does. Each has a
+storage of its own, but all of those lie on one sparse file, and no operator is allowed to compute
+on them.
+
+Small tensors with known values stay real, because models branch on masks, lengths and positions.
+"""
+
+import mmap
+import tempfile
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchfast.common._internals import named_arguments, operands, schema_of, undispatched
+from torchfast.flops.shapes import META, on_meta, to_meta
+
+CPU = torch.device("cpu")
+_MOST_KNOWN_FLOATS, _MOST_KNOWN_INTEGERS = 1 << 12, 1 << 20
+_CHOOSING = {"aten::topk": 1, "aten::argmax": 0, "aten::argmin": 0}  # the result with the indices
+_READING = "aten::_local_scalar_dense", "aten::equal", "aten::allclose"
+_SELECTING = "aten::nonzero", "aten::masked_select", "aten::index"
+
+
+def _mapped(function: Any, value: Any) -> Any:
+    """Applies `function` to the tensors among an operator's arguments or results."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([_mapped(function, item) for item in value])
+    return {k: _mapped(function, v) for k, v in value.items()} if type(value) is dict else value
+
+
+def is_small(tensor: Tensor) -> bool:
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.numel() <= (_MOST_KNOWN_FLOATS if is_float else _MOST_KNOWN_INTEGERS)
+
+
+class Hollow:
+    """Makes hollow tensors, and runs operators on them.
+
+    Attributes:
+        guesses: How often each operator needed values that were unknown.
+    """
+
+    def __init__(self) -> None:
+        self.guesses = Counter[str]()
+        self._unknown = weakref.WeakSet[torch.UntypedStorage]()
+        self._memory = torch.UntypedStorage(0, device=CPU)
+
+    def like(self, tensor: Tensor) -> Tensor:
+        shape, strides = tensor.shape, tensor.stride()
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        size = (last + 1) * tensor.itemsize if tensor.numel() else 0
+        if size > self._memory.nbytes():
+            with tempfile.TemporaryFile() as file:
+                file.truncate(2 * size)
+                mapping = mmap.mmap(file.fileno(), 2 * size)
+            self._memory = torch.frombuffer(mapping, dtype=torch.uint8).untyped_storage()
+        with undispatched():
+            self._unknown.add(storage := self._memory[:size])
+            return torch.empty(0, dtype=tensor.dtype, device=CPU).set_(storage, 0, shape, strides)
+
+    def is_any_alive(self) -> bool:
+        return bool(self._unknown)
+
+    def has(self, tensor: Tensor) -> bool:
+        """Whether the tensor is hollow, or its values have been lost to a write from one."""
+        return not tensor.is_cpu or tensor.untyped_storage() in self._unknown
+
+    def run(self, op: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        name = schema_of(op).name
+        if op.is_view or "unsafe_" in name.replace("_unsafe_index", ""):
+            return op(*args, **kwargs)
+        if torch.Tag.inplace_view in op.tags and not name.startswith("aten::resize"):
+            return op(*args, **kwargs)
+        tensors = operands(*args, *kwargs.values())
+        if kwargs.get("device") is not None:
+            kwargs = kwargs | {"device": CPU}
+        if kwargs.get("pin_memory"):
+            kwargs = kwargs | {"pin_memory": False}
+        is_known = not any(map(self.has, tensors))
+        if is_known and (written or (not tensors and "device" not in kwargs)):
+            return op(*args, **kwargs)
+        if written and name.endswith("_") and not name.startswith("aten::resize"):
+            self._unknown.update(tensor.untyped_storage() for tensor in written)
+            return args[0] if schema_of(op).returns else None
+        if not is_known and name in _READING:
+            self.guesses[name] += 1
+            is_answer = name != "aten::_local_scalar_dense" or args[0].dtype == torch.bool
+            return False if is_answer else 1.0 if args[0].is_floating_point() else 1
+
+        try:
+            shapes = self._shapes(op, args, kwargs)
+        except RuntimeError:  # the shape depends on the values
+            if is_known:
+                return op(*args, **kwargs)
+            if name not in _SELECTING:
+                raise
+            return _mapped(self.like, self._selection(name, *args))
+        if is_known and all(map(is_small, operands(shapes))):
+            return op(*args, **kwargs)
+        if "out" in kwargs:
+            return self._as_out(kwargs["out"], shapes)
+        self._unknown.update(tensor.untyped_storage() for tensor in written)
+        if name in _CHOOSING and is_small(indices := operands(shapes)[_CHOOSING[name]]):
+            chosen = _evenly_chosen(indices, named_arguments(op, args, kwargs))
+            return (self.like(shapes[0]), chosen) if _CHOOSING[name] else chosen
+        return _mapped(self.like, shapes)
+
+    def _shapes(self, op: Any, args: Any, kwargs: Any) -> Any:
+        kwargs = _mapped(to_meta, kwargs) | ({"device": META} if "device" in kwargs else {})
+        if op is torch.ops.aten._pack_padded_sequence.default:  # it reads its lengths
+            return op(to_meta(args[0]), *args[1:])
+        return on_meta(op, _mapped(to_meta, args), kwargs)
+
+    def _as_out(self, out: Tensor, shape: Tensor) -> Tensor:
+        if out.shape != shape.shape:
+            out.set_(self.like(shape).untyped_storage(), 0, shape.shape, shape.stride())
+        self._unknown.add(out.untyped_storage())
+        return out
+
+    def _selection(self, name: str, source: Tensor, masks: Any = None) -> Tensor:
+        """The result of selecting by a mask. One without known values is taken to be all true."""
+
+        def positions(mask: Tensor) -> Tensor:
+            self.guesses[name] += self.has(mask)
+            count = mask.numel() if self.has(mask) else int(mask.count_nonzero())
+            return torch.empty(count, mask.ndim, dtype=torch.long, device=META)
+
+        if name == "aten::nonzero":
+            return positions(source)
+        if name == "aten::masked_select":
+            return to_meta(source).new_empty(len(positions(masks.expand_as(source))))
+        indices: list[Any] = []
+        for index in masks:
+            is_mask = index is not None and index.dtype == torch.bool
+            indices += positions(index).unbind(1) if is_mask else [_mapped(to_meta, index)]
+        return torch.ops.aten.index.Tensor(to_meta(source), indices)
+
+
+def _evenly_chosen(like: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """Indices that take all candidates in turn, as a balanced router chooses its experts."""
+    source, axis = arguments["self"], arguments["dim"]
+    candidates = source.numel() if axis is None or not source.ndim else source.shape[axis]
+    return torch.arange(like.numel(), device=CPU).remainder_(candidates).view(like.shape)

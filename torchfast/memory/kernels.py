@@ -1,0 +1,113 @@
+"""Where a device's kernels use other memory than their operators show on the CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from torchfast.common import _attention, _internals
+from torchfast.common._internals import operands
+from torchfast.flops import internals
+
+# CUDA's autocast runs these in float32, and the CPU's does not.
+_FLOAT32_ON_CUDA = """
+    acos asin cosh erfinv exp expm1 log log10 log1p log2 pow __pow__ __rpow__ reciprocal rsqrt sinh
+    tan softplus layer_norm group_norm norm normalize cosine_similarity dist pdist renorm logsumexp
+    softmax softmin log_softmax sum prod cumsum cumprod interpolate
+""".split()  # noqa: SIM905
+# These kernels begin with a dense copy of each operand that is not dense.
+_NEED_DENSE = """
+    mm addmm bmm baddbmm _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
+    native_layer_norm native_layer_norm_backward embedding_dense_backward
+""".split()  # noqa: SIM905
+
+
+def hidden_bytes(name: str, args: Any, result: Any, device: str) -> int:
+    """What an operator allocates and frees again inside its kernel."""
+    if name in _NEED_DENSE:
+        is_product = name.endswith("mm")
+        tensors = operands(*args[-2:]) if is_product else operands(*args)
+        usable = (
+            (lambda t: 1 in t.stride()[-2:] and all(t.stride()[-2:]))
+            if is_product
+            else Tensor.is_contiguous
+        )
+        return sum(t.numel() * t.itemsize for t in tensors if not usable(t))
+    if device == "cpu" and name in ("convolution", "convolution_backward"):
+        return _onednn_copies(name, args, result)
+    if name.startswith("mkldnn_rnn_layer"):  # an LSTM's four gates
+        return args[0].shape[:2].numel() * len(args[1]) * 4
+    return 0
+
+
+def lstm_workspace(input: Tensor, output: Tensor) -> Tensor:
+    """What oneDNN keeps for the backward pass, as measured. torch's meta kernel leaves it empty."""
+    per_token = 9 * output.shape[-1] + 19 * max(input.shape[-1], output.shape[-1]) // 3
+    size = output.shape[:2].numel() * per_token * output.itemsize
+    return torch.empty(size, dtype=torch.uint8, device="meta")
+
+
+def _onednn_copies(name: str, args: Any, result: Any) -> int:
+    """oneDNN convolves in a blocked layout of its own, unless the channels come last."""
+    output, input, weight = (result, *args[:2]) if name == "convolution" else args[:3]
+    if input.ndim == 4 and input.stride(1) == 1 < input.shape[1]:
+        # For the gradient of a large depthwise filter, each thread has many partial sums.
+        is_summed = name != "convolution" and weight.shape[1] == 1 and weight.shape[-1] > 3
+        return weight.nbytes * (128 * torch.get_num_threads() if is_summed else 1)
+    return (
+        max(input.nbytes, output.nbytes) + weight.nbytes
+        if name == "convolution"
+        else input.nbytes + output.nbytes + weight.nbytes
+    )
+
+
+class DeviceFunctions(TorchFunctionMode):
+    """Gives functions the operators that they have on the device.
+
+    It stays active inside attention, and in the backward pass, where checkpoints recompute.
+    """
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self._is_cuda = device == "cuda"
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if func is F.multi_head_attention_forward:
+            with self:
+                return _internals.transparent(func)(*args, **kwargs)
+        if (device := internals.device_for_flex_attention(func)) is not None:
+            return device
+        if name == "flex_attention":
+            output = _attention.fused(*args[:3], enable_gqa=True, even_in_float32=True)
+            return output, *(
+                output.new_empty(output.shape[:-1], dtype=torch.float32) for _ in range(2)
+            )
+        if not self._is_cuda:
+            return func(*args, **kwargs)
+        is_autocast = torch.is_autocast_enabled("cpu")
+        if func is F.scaled_dot_product_attention:
+            if is_autocast:
+                args, kwargs = _cast((args, kwargs), torch.get_autocast_dtype("cpu"))
+            return _attention.fused(*args, **kwargs)
+        if (
+            func is F.dropout
+            and kwargs["training"]
+            and 0 < kwargs["p"] < 1
+            and not kwargs["inplace"]
+        ):
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]  # its mask is boolean
+        if func is F.rms_norm:  # CUDA has one kernel for it, which saves what LayerNorm's does
+            return F.layer_norm(args[0], args[1], kwargs.get("weight"))
+        if is_autocast and name in _FLOAT32_ON_CUDA:
+            args, kwargs = _cast((args, kwargs), torch.float32)
+        return func(*args, **kwargs)
+
+
+def _cast(arguments: Any, dtype: torch.dtype) -> Any:
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() and tensor.itemsize <= 4 else tensor
+
+    return _internals.tree_map_only(Tensor, cast, arguments)

@@ -1,0 +1,121 @@
+"""The state and the scratch memory of an optimizer, and the averages of an EMA."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchfast.ema import ModelEMA
+from torchfast.memory.hollow import CPU
+from torchfast.memory.timeline import Timeline
+from torchfast.ops.optim.muon import rounds
+from torchfast.ops.optim.muon.matrices import matrices_of
+from torchfast.ops.optim.rules import Muon
+from torchfast.optim import formats
+from torchfast.optim.base import FusedOptimizer
+
+
+def count_step(
+    optimizer: Optimizer,
+    stand_ins: Mapping[Tensor, Tensor],
+    names: Mapping[Tensor, str],
+    timeline: Timeline,
+    device: str,
+) -> None:
+    """Adds a steady step. The parameters' stand-ins have their gradients, and have `names`."""
+    if isinstance(optimizer, FusedOptimizer):
+        timeline.advance("", "step")
+        _count_ours(optimizer, stand_ins, names, timeline, device)
+        return
+    twin, first = _twin(optimizer, stand_ins, device), len(timeline.moments)
+    twin.step()
+    for block in timeline.live_since(first):
+        block.kind = "optimizer_state"
+    for weights, state in twin.state.items():
+        for key, value in state.items() if weights in names else ():
+            for block in timeline.blocks_of([value] if isinstance(value, Tensor) else []):
+                block.name, block.module = f"{key} of {names[weights]}", _module_of(names[weights])
+                block.bytes *= value.ndim > 0 or device == "cpu"  # a count stays on the host
+    timeline.forget_since(first)
+    twin.step()
+    timeline.advance("", "step")
+
+
+def _twin(optimizer: Any, stand_ins: Mapping[Tensor, Tensor], device: str) -> Optimizer:
+    """The optimizer without its state and its hooks. A scheduler has put a `step` on the object."""
+    twin = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name != "step":
+            vars(twin)[name] = type(value)() if name.endswith("_hooks") else value
+    twin.state, twin.param_groups = defaultdict(dict), []
+    for group in optimizer.param_groups:
+        own = group | {"params": [stand_ins[parameter] for parameter in group["params"]]}
+        is_unset = group.get("foreach", False) is None and not group.get("fused")
+        if is_unset and device == "cuda" and not isinstance(optimizer, torch.optim.Adafactor):
+            own["foreach"] = True  # torch's choice there, whose temporaries span all parameters
+        twin.param_groups.append(own | ({"capturable": False} if "capturable" in own else {}))
+    return twin
+
+
+def _count_ours(
+    optimizer: FusedOptimizer,
+    stand_ins: Mapping[Tensor, Tensor],
+    names: Mapping[Tensor, str],
+    timeline: Timeline,
+    device: str,
+) -> None:
+    """Its kernels allocate nothing, so the state follows from the rule and the format."""
+    items: list[rounds.Item] = []
+    for group, chosen in zip(optimizer.param_groups, formats.chosen_names(optimizer), strict=True):
+        rule = optimizer._rule(group)
+        for weights in (stand_ins[parameter] for parameter in group["params"]):
+            if weights.grad is None:
+                continue
+            name, format = (
+                names[weights],
+                formats.format_for(weights, formats.format_of(chosen, rule)),
+            )
+            for key in format.keys(rule.moments):
+                dtype = format.dtype(weights)
+                size = weights.numel() * dtype.itemsize
+                block = timeline.reserve(
+                    size, "optimizer_state", f"{key} of {name}", _module_of(name)
+                )
+                block.shape, block.dtype = tuple(weights.shape), dtype
+            if isinstance(rule, Muon) and weights.numel():
+                placed = weights if device == "cpu" else torch.empty_like(weights, device="meta")
+                options = rule.matrices._replace(split=1)  # a shard's rows may not divide
+                items.append(
+                    rounds.Item(
+                        0,
+                        placed,
+                        weights.shape,
+                        matrices_of(weights.shape, options, placed, name),
+                        None,
+                    )
+                )
+    for (_, dtype, purpose), size in rounds.scratch_sizes(list(rounds.divide(items))).items():
+        timeline.reserve(size * dtype.itemsize, "optimizer_state", f"Muon's {purpose}", "")
+
+
+def averages_of(
+    ema: ModelEMA | bool, model: nn.Module, weights: list[Any], device: str
+) -> Iterator[tuple[str, Tensor]]:
+    """The names and the shapes of the tensors that an EMA keeps on the device."""
+    if ema is True:
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            wide = torch.promote_types(tensor.dtype, torch.float32)
+            dtype = wide if tensor.is_floating_point() else tensor.dtype
+            yield name, torch.empty(tensor.shape, dtype=dtype, device="meta")
+    elif isinstance(ema, ModelEMA):
+        shared = set(weights)
+        for average in () if device == "cuda" and ema._engine.device == CPU else ema.emas:
+            tensors = *average.named_parameters(), *average.named_buffers()
+            yield from ((name, tensor) for name, tensor in tensors if tensor not in shared)
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]

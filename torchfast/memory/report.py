@@ -1,0 +1,173 @@
+"""What `count_memory` found."""
+
+import heapq
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchfast.common import _text
+from torchfast.memory.timeline import Timeline
+
+_KINDS = {
+    "weights": "Weights and buffers",
+    "averages": "Averages",
+    "optimizer_state": "Optimizer state",
+    "gradients": "Gradients",
+    "kv_cache": "KV cache",
+    "activations": "Saved activations",
+    "temporaries": "Temporaries",
+}
+_LEFT_OUT = {
+    "cuda": "Left out: the CUDA context, the workspaces of cuBLAS, cuDNN and NCCL, fragmentation.",
+    "cpu": "Left out: Python, the libraries and their workspaces, the batches in a loader.",
+}
+
+
+class Place(NamedTuple):
+    phase: str  # "forward", "backward" or "optimizer"
+    module: str
+    operator: str
+
+
+class Allocation(NamedTuple):
+    name: str  # of the tensor, or of the operator that made it
+    module: str
+    kind: str  # the field of the report that it is part of
+    bytes: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """The peak of a step in bytes. The next seven fields are its parts at that moment."""
+
+    peak: int
+    weights: int
+    gradients: int
+    optimizer_state: int
+    averages: int
+    activations: int  # the inputs, and what the forward pass leaves for the backward pass
+    kv_cache: int
+    temporaries: int
+    peak_at: Place
+    device: str
+    is_training: bool
+    notes: tuple[str, ...]  # what was left out or guessed
+    by_module: Mapping[str, int] = field(
+        repr=False
+    )  # at the peak, with its children; the model is ""
+    largest: tuple[Allocation, ...] = field(repr=False)  # the ten largest tensors at the peak
+    # For each part, its bytes at each operator of the step; and the phase of each operator.
+    history: Mapping[str, Sequence[int]] = field(repr=False, compare=False)
+    phases: Sequence[str] = field(repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self, name) for name in ("peak", *_KINDS, "device")},
+            "peak_at": self.peak_at._asdict(),
+            "notes": list(self.notes),
+            "by_module": dict(self.by_module),
+            "largest": [each._asdict() | {"dtype": str(each.dtype)} for each in self.largest],
+        }
+
+    def __str__(self) -> str:
+        phase, module, operator = self.peak_at
+        place = "the optimizer's step" if phase == "optimizer" else f"the {phase} pass"
+        place += f" of {module}" * bool(module) + f", at {operator}" * bool(operator)
+        work = "A training step" if self.is_training else "Inference"
+        titles = _KINDS | ({} if self.is_training else {"activations": "Inputs and outputs"})
+        parts = [
+            (title, in_units(now), f"{now / max(self.peak, 1):.0%}", in_units(most))
+            for kind, title in titles.items()
+            for now, most in [(getattr(self, kind), max(self.history[kind]))]
+            if most
+        ]
+        parents = {name.rpartition(".")[0] for name in self.by_module if name}
+        leaves = Counter({k: v for k, v in self.by_module.items() if k not in parents})
+        tensors = [
+            (each.name, each.module, "x".join(map(str, each.shape)), in_units(each.bytes))
+            for each in self.largest[:5]
+        ]
+        title = f"{work} on {self.device} peaks at {in_units(self.peak)}, in {place}"
+        tables = (
+            _text.table(("Part", "At the peak", "Share", "At its most"), parts, title),
+            _text.table(
+                ("Heaviest modules", "At the peak"),
+                [(k, in_units(v)) for k, v in leaves.most_common(3)],
+            ),
+            _text.table(("Largest tensors", "Module", "Shape", "Size"), tensors),
+        )
+        return "\n\n".join([*tables, "\n".join(self.notes)])
+
+    def plot(self, axes: Any = None) -> Any:
+        """Draws the memory over the step. It needs matplotlib.
+
+        Args:
+            axes: Where to draw; by default a new figure.
+
+        Returns:
+            The figure.
+        """
+        from matplotlib import pyplot
+
+        axes = axes or pyplot.subplots(figsize=(9, 4), layout="constrained")[1]
+        unit, name = _unit_for(self.peak)
+        shown = {
+            title: self.history[kind] for kind, title in _KINDS.items() if any(self.history[kind])
+        }
+        axes.stackplot(
+            range(len(self.phases)), np.array([*shown.values()]) / unit, labels=shown, step="post"
+        )
+        starts = {phase: self.phases.index(phase) for phase in dict.fromkeys(self.phases)}
+        axes.set_xticks(list(starts.values()), list(starts), horizontalalignment="left")
+        axes.axhline(self.peak / unit, color="black", linewidth=0.8, linestyle="--")
+        axes.set(ylabel=name, xlabel="operators", title=f"Peak of {in_units(self.peak)}")
+        axes.margins(x=0)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), reverse=True, frameon=False)
+        return axes.figure
+
+
+def _unit_for(size: float) -> tuple[int, str]:
+    return (2**30, "GiB") if size >= 2**30 else (2**20, "MiB") if size >= 2**20 else (2**10, "KiB")
+
+
+def in_units(size: float) -> str:
+    unit, name = _unit_for(size)
+    return f"{size / unit:,.2f} {name}"
+
+
+def report_of(timeline: Timeline, device: str, is_training: bool, notes: list[str]) -> MemoryReport:
+    end = len(timeline.moments)
+    changes = {kind: np.zeros(end + 1, dtype=np.int64) for kind in _KINDS}
+    for block in timeline.blocks:
+        changes[block.kind][block.born] += block.bytes
+        changes[block.kind][end if block.freed is None else block.freed] -= block.bytes
+    history = {kind: each[:end].cumsum() for kind, each in changes.items()}
+    totals = np.sum([*history.values()], 0)
+    moment = int(totals.argmax())
+    live = [b for b in timeline.blocks if b.born <= moment < (end if b.freed is None else b.freed)]
+    by_module = Counter[str]()
+    for block in live:
+        path = block.module.split(".") if block.module else []
+        for depth in range(len(path) + 1):
+            by_module[".".join(path[:depth])] += block.bytes
+    return MemoryReport(
+        int(totals[moment]),
+        **{kind: int(each[moment]) for kind, each in history.items()},
+        peak_at=Place(*timeline.moments[moment]),
+        device=device,
+        is_training=is_training,
+        notes=(*notes, _LEFT_OUT[device]),
+        by_module=dict(by_module.most_common()),
+        largest=tuple(
+            Allocation(b.name, b.module, b.kind, b.bytes, b.shape, b.dtype)
+            for b in heapq.nlargest(10, live, key=lambda block: block.bytes)
+        ),
+        history={kind: each.tolist() for kind, each in history.items()},
+        phases=[phase for phase, _, _ in timeline.moments],
+    )
