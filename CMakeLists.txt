@@ -16,8 +16,20 @@ find_package(pybind11 CONFIG REQUIRED)
 include_directories(csrc)
 # Without fused multiply-adds every instruction set gives the same bits. The two other flags
 # change no value; they let loops with selects and square roots vectorise.
-add_compile_options(
-  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-trapping-math;-fno-math-errno;-Wall;-Wextra>")
+set(flags -ffp-contract=off -fno-trapping-math -fno-math-errno -Wall -Wextra)
+if(MSVC)
+  # It compiles for one instruction set, so the build takes that of the machine that it runs on.
+  include(CheckCXXSourceRuns)
+  check_cxx_source_runs("#include \"${CMAKE_SOURCE_DIR}/csrc/core/compiler.h\"
+    int main() { return !torchfast::this_processor().has_avx2; }" HAS_AVX2)
+  set(flags /fp:precise /Zc:preprocessor /permissive- /utf-8 /bigobj)
+  if(HAS_AVX2)
+    list(APPEND flags /arch:AVX2)
+  endif()
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
+# The expression keeps Visual Studio from adding a folder for the configuration.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "$<1:${CMAKE_BINARY_DIR}>")
 
 add_library(bindings OBJECT csrc/bindings/gate.cpp csrc/bindings/jobs.cpp csrc/bindings/optim.cpp)
 target_link_libraries(bindings PUBLIC pybind11::module)
@@ -38,10 +50,11 @@ if(TORCHFAST_CUDA)
     csrc/cuda/fold.cu csrc/cuda/optim.cu csrc/cuda/rnn.cu)
   target_link_libraries(_cuda PRIVATE bindings CUDA::cudart_static)
   # The runtime's symbols stay private, so that they never meet those of torch's runtime.
-  target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")
+  target_link_options(_cuda PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>")
   target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--threads=0>")
 endif()
 
 if(TORCHFAST_TESTS)
+  unset(CMAKE_LIBRARY_OUTPUT_DIRECTORY)
   add_subdirectory(tests/native)
 endif()

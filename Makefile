@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE := setup.py pyproject.toml CMakeLists.txt $(shell find csrc cmake -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test check lint bench gpu-check gpu-deps
+.PHONY: demo test check lint bench docs platforms gpu-check gpu-deps
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -35,8 +35,16 @@ bench: $(VENV)/.dev
 	$(BIN)/pytest -q benchmarks -k "not cuda" --benchmark-quiet --benchmark-json build/benchmarks.json
 	$(BIN)/python benchmarks/report.py build/benchmarks.json --docs
 
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict --site-dir build/site
+
+# Each recipe names the packages that it needs. PLATFORMS chooses among them.
+PLATFORMS ?= clang python arm windows
+platforms: $(VENV)/.dev
+	for name in $(PLATFORMS); do VENV=$(abspath $(VENV)) bash scripts/platforms/$$name.sh || exit; done
+
 # Offline, with the torch, nvcc, pybind11, CMake and ninja that are installed.
-# STEPS chooses among: build load tests trainers memcheck checks benchmarks speed.
+# STEPS chooses among: build load tests trainers memcheck checks memory benchmarks speed.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py $(STEPS)
 

@@ -63,12 +63,14 @@ class CMakeBuild(build_ext):
             raise CompileError("nvcc is not on PATH, and CUDACXX is not set")
         folder = self.cmake_folder()
         run(
-            *("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja"),
+            *("cmake", "-S", ROOT, "-B", folder),
+            # CMake's default on Windows finds Visual Studio, also outside a developer's prompt.
+            *(() if os.name == "nt" else ("-G", "Ninja")),
             f"-DTORCHFAST_CUDA={module == '_cuda'}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
         )
-        run("cmake", "--build", folder, "--target", module)
+        run("cmake", "--build", folder, "--target", module, "--config", "Release")
         return folder / filename
 
 

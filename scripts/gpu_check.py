@@ -105,6 +105,11 @@ def memcheck() -> Job:
     return Job("memcheck", [sanitizer + command], 0.6, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
+def memory() -> Job:
+    """`count_memory` beside the CUDA allocator's peak. Models of missing libraries are left out."""
+    return Job("memory", [[*python(ROOT / "benchmarks/memory_models.py"), "--device=cuda"]], 0.6)
+
+
 def benchmarks(results: Path) -> Job:
     command = pytest("benchmarks/test_cuda.py", "-k", "cuda", "--benchmark-json", results)
     return Job("benchmarks", [command], 0.3)
@@ -118,7 +123,7 @@ def plan(steps: list[str], out: Path, checks: Path) -> list[list[Job]]:
     stages = [
         [build()],
         [load()],
-        [tests(), trainers(), memcheck(), *others],
+        [tests(), trainers(), memcheck(), memory(), *others],
         [benchmarks(out / "benchmarks.json")],
         *([Job("speed", [python(path)], 0.3, script=path.stem)] for path in timed),
     ]

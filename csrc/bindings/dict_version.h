@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "core/compiler.h"
+
 namespace torchfast {
 
 class DictVersion {
@@ -20,7 +22,7 @@ class DictVersion {
 
   // False only if the dict is certainly as it was at the last `mark`.
   bool may_have_changed() const { return word_ == nullptr || *word_ != marked_; }
-  void prefetch() const { __builtin_prefetch(word_); }
+  void prefetch() const { torchfast::prefetch(uintptr_t(word_)); }
   void mark() { marked_ = word_ != nullptr ? *word_ : 0; }
 
   // A number that stays the same for as long as no dict with a version changes. Where that is not

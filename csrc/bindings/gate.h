@@ -30,7 +30,8 @@ class Gate {
   void prefetch(py::handle tensor) const {
     if (!shortcuts_ || !is_plain(tensor)) return;
     const char* implementation = static_cast<const char*>(*Shortcuts::handle_of(tensor.ptr()));
-    for (const int offset : {0, 64, 128, 175}) __builtin_prefetch(implementation + offset);
+    for (const int offset : {0, 64, 128, 175})
+      torchfast::prefetch(uintptr_t(implementation + offset));
   }
 
   // The unvalidated view of a plain Tensor or Parameter. Its data must not be dereferenced.

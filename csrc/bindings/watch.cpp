@@ -193,7 +193,7 @@ void Watch::prefetch(const Tensor& tensor) {
        {uintptr_t(tensor.object.ptr()), uintptr_t(tensor.weak_storage.ptr()), implementation,
         implementation + 64, implementation + 128, implementation + 175, tensor.storage_hints[0],
         tensor.storage_hints[1] + 16, tensor.storage_hints[1] + 64}) {
-    __builtin_prefetch(reinterpret_cast<void*>(address));
+    torchfast::prefetch(address);
   }
 }
 

@@ -6,11 +6,7 @@
 #include <cstring>
 #include <type_traits>
 
-#ifdef __CUDACC__
-#define TF_INLINE __host__ __device__ __forceinline__
-#else
-#define TF_INLINE inline __attribute__((always_inline))
-#endif
+#include "core/compiler.h"
 
 namespace torchfast {
 

@@ -7,14 +7,15 @@
 namespace torchfast {
 
 std::vector<std::string> available_isas() {
-#if defined(__x86_64__)
-  __builtin_cpu_init();
-  if (!__builtin_cpu_supports("avx2")) return {"sse2"};
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (!avx512) return {"sse2", "avx2"};
+#if defined(TF_KERNEL_FOR)
+  if (!this_processor().has_avx2) return {"sse2"};
+  if (!this_processor().has_avx512) return {"sse2", "avx2"};
   return {"sse2", "avx2", "avx512"};
-#elif defined(__aarch64__)
+#elif defined(__AVX2__)
+  return {"avx2"};
+#elif defined(TF_X86)
+  return {"sse2"};
+#elif defined(TF_ARM)
   return {"neon"};
 #else
   return {"portable"};

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "core/compiler.h"
+
 namespace torchfast {
 
 enum class Isa { kBaseline, kAvx2, kAvx512 };
@@ -19,19 +21,20 @@ void set_isa(const std::string& name);
 namespace detail {
 
 template <class F>
-__attribute__((flatten, noinline)) auto on_baseline(F f) {
+TF_KERNEL auto on_baseline(F f) {
   return f();
 }
 
-#ifdef __x86_64__
+#ifdef TF_KERNEL_FOR
 template <class F>
-__attribute__((flatten, noinline, target("avx2"))) auto on_avx2(F f) {
+TF_KERNEL_FOR("avx2")
+auto on_avx2(F f) {
   return f();
 }
 
 template <class F>
-__attribute__((flatten, noinline, target("avx512f,avx512bw,avx512dq,avx512vl"))) auto on_avx512(
-    F f) {
+TF_KERNEL_FOR("avx512f,avx512bw,avx512dq,avx512vl")
+auto on_avx512(F f) {
   return f();
 }
 #endif
@@ -40,7 +43,7 @@ __attribute__((flatten, noinline, target("avx512f,avx512bw,avx512dq,avx512vl")))
 
 template <class F>
 auto vectorised(F f) {
-#ifdef __x86_64__
+#ifdef TF_KERNEL_FOR
   const Isa isa = current_isa();
   if (isa == Isa::kAvx512) return detail::on_avx512(f);
   if (isa == Isa::kAvx2) return detail::on_avx2(f);

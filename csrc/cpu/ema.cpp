@@ -14,7 +14,7 @@ constexpr int64_t kBlock = 64;
 template <class T>
 TF_INLINE void prefetch_block(const T* block, uintptr_t ahead) {
   for (uintptr_t line = 0; line < kBlock * sizeof(T); line += 64) {
-    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(block) + ahead + line));
+    prefetch(uintptr_t(block) + ahead + line);
   }
 }
 
@@ -50,12 +50,7 @@ void update_range(const EmaSegment& segment, const EmaStep& step, int averages, 
 
 }  // namespace
 
-Walk best_walk() {
-#ifdef __x86_64__
-  if (__builtin_cpu_init(), __builtin_cpu_is("intel")) return kInterleaved;
-#endif
-  return kStraight;
-}
+Walk best_walk() { return this_processor().is_intel ? kInterleaved : kStraight; }
 
 Ema::Ema(std::vector<EmaSegment> segments, int averages, Walk walk)
     : segments_(std::move(segments)), averages_(averages), walk_(walk) {

@@ -23,7 +23,7 @@ constexpr uintptr_t kPrefetchBytes = 512;
 template <class T>
 TF_INLINE void prefetch_tile(const T* tile) {
   for (uintptr_t line = 0; line < kTile * sizeof(T); line += 64) {
-    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(tile) + kPrefetchBytes + line));
+    prefetch(uintptr_t(tile) + kPrefetchBytes + line);
   }
 }
 
@@ -32,8 +32,8 @@ TF_INLINE double sum_of_squares(const P* values, int64_t count) {
   double lanes[kLanes] = {}, sum = 0;
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
-    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(values + i) + 4 * kPrefetchBytes));
-#pragma GCC unroll 1  // unrolled first, the lanes would become scalars
+    prefetch(uintptr_t(values + i) + 4 * kPrefetchBytes);
+    TF_KEEP_LOOP
     for (int lane = 0; lane < kLanes; ++lane) {
       const double value = widen(values[i + lane]);
       lanes[lane] += value * value;
@@ -71,7 +71,7 @@ void step_tiles(const Step step, const OptimSegment& segment,
   Stored* first = static_cast<Stored*>(segment.moments[0]);
   Stored* second = static_cast<Stored*>(segment.moments[1]);
   vectorised([=] {
-    const auto step_tile = [&](int64_t i, int64_t count) __attribute__((always_inline)) {
+    const auto step_tile = [&](int64_t i, int64_t count) TF_INLINE_LAMBDA {
       step(weights + i, gradients + i, Step::kArrays >= 1 ? first + i : nullptr,
            Step::kArrays >= 2 ? second + i : nullptr, i, count);
       if (average == nullptr) return;

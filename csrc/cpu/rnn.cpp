@@ -26,7 +26,7 @@ class Tile {
     const RnnCell cell = job_.cell;
     int64_t *macs = job_.macs + begin, *elementwise = job_.elementwise + begin;
     int64_t faults = 0, large = 0;
-#pragma GCC ivdep
+    TF_INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < size; ++i) {
       const RnnCase one{o[0][i], o[1][i], o[2][i], o[3][i], o[4][i], o[5][i], o[6][i]};
       large |= !one.is_small();

@@ -13,7 +13,7 @@ struct Pack {
   using Word = std::conditional_t < kChunkBytes<4, uint16_t, uint32_t>;
   struct alignas(kChunkBytes) Chunk {
     Word words[kChunkBytes / sizeof(Word)];
-  } __attribute__((may_alias));
+  } TF_MAY_ALIAS;
 
   T values[kCount];
 

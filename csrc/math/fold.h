@@ -48,7 +48,7 @@ TF_INLINE void for_each_value(const T* values, int64_t count, F f) {
   constexpr uintptr_t kPrefetchBytes = 2048;
   for (; i + kTile <= count; i += kTile) {
     for (uintptr_t line = 0; line < 256; line += 64) {
-      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(values + i) + kPrefetchBytes + line));
+      prefetch(uintptr_t(values + i) + kPrefetchBytes + line);
     }
     for (int64_t k = 0; k < kTile; ++k) f(i + k);
   }

@@ -20,12 +20,7 @@ struct Saturating {
   }
 
   TF_INLINE friend Saturating operator*(Saturating a, Saturating b) {
-#ifdef __CUDA_ARCH__
-    return __umul64hi(a.value, b.value) != 0 ? UINT64_MAX : a.value * b.value;
-#else
-    uint64_t product;
-    return __builtin_mul_overflow(a.value, b.value, &product) ? UINT64_MAX : product;
-#endif
+    return product_overflows(a.value, b.value) ? UINT64_MAX : a.value * b.value;
   }
 };
 

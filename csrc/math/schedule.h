@@ -16,7 +16,7 @@ struct Schedule {
   TF_INLINE double operator()(double n) const {
     switch (kind) {
       case kExponential:
-        return decay * (1 - pow(M_E, -n / scale));
+        return decay * (1 - pow(2.718281828459045, -n / scale));
       case kRational:
         return lesser((1 + n) / (10 + n), decay);
       case kWarmup:

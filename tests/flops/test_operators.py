@@ -158,7 +158,7 @@ def test_a_statically_quantised_model():
 
 def test_solves_and_inverses():
     def macs(function, *args):
-        return torchfast.count_flops(function, args, strict=True).macs
+        return count_flops(function, args, strict=True).macs
 
     matrices, sides = torch.eye(6).repeat(2, 1, 1), torch.ones(2, 6, 4)
     substitution = 2 * 4 * sum(range(6))

@@ -119,7 +119,7 @@ def test_nested_containers_and_helpers_of_a_module_are_restored():
     model = Remembering(2, 2)
     model.recent, model.by_layer = collections.deque([1], maxlen=1), [{"outputs": [2]}]
     model.meter, model.seen, model.calls = Meter([]), set(), collections.Counter("a")
-    torchfast.count_flops(model, torch.zeros(3, 2))
+    count_flops(model, torch.zeros(3, 2))
     assert (list(model.recent), model.by_layer, model.meter) == ([1], [{"outputs": [2]}], Meter([]))
     assert not model.seen and model.calls == {"a": 1}
 
@@ -135,5 +135,5 @@ def test_another_thread_can_call_flex_attention_during_a_count():
         thread.join()
         return flex_attention(query, query, query)
 
-    assert torchfast.count_flops(model, x, method="shapes").macs == 2 * 8 * 8 * 16
+    assert count_flops(model, x, method="shapes").macs == 2 * 8 * 8 * 16
     torch.testing.assert_close(found, [nn.functional.scaled_dot_product_attention(x, x, x)])

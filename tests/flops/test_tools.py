@@ -1,5 +1,7 @@
 """profile, model_info and FlopMeter."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support import conv_net, snapshot, unchanged
@@ -54,7 +56,7 @@ def test_model_info_says_why_it_has_no_gflops():
 
 
 def test_the_meter_divides_work_by_time(monkeypatch):
-    monkeypatch.setattr(_clock, "now", iter([10.0, 12.0, 20.0, 21.0]).__next__)
+    monkeypatch.setattr(_clock, "now", mock.Mock(side_effect=[10.0, 12.0, 20.0, 21.0]))
     meter = FlopMeter(count_flops(nn.Linear(10, 10), torch.ones(1, 10), backward=True), peak=1000)
     meter.step()
     meter.step(100)
@@ -75,7 +77,7 @@ def test_the_meter_divides_work_by_time(monkeypatch):
 
 
 def test_the_meter_tells_mfu_from_hfu_and_leaves_out_a_pause(monkeypatch):
-    monkeypatch.setattr(_clock, "now", iter([10.0, 11.0, 15.0, 16.0]).__next__)
+    monkeypatch.setattr(_clock, "now", mock.Mock(side_effect=[10.0, 11.0, 15.0, 16.0]))
     meter = FlopMeter(Flops(100, 0, 300, 0, recomputed_macs=100), 1000, tokens=8, samples=2)
     meter.step()
     with meter.paused():
@@ -96,7 +98,7 @@ def test_the_meter_tells_mfu_from_hfu_and_leaves_out_a_pause(monkeypatch):
         ("NVIDIA H200", torch.float16, 989.4),
         ("Tesla V100-SXM2-16GB", torch.float16, 125),
         ("Tesla T4", torch.bfloat16, None),
-        ("NVIDIA A10G", torch.bfloat16, None),
+        ("NVIDIA A16", torch.bfloat16, None),
         ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", torch.bfloat16, None),
         ("NVIDIA GeForce RTX 4090 Laptop GPU", torch.bfloat16, None),
     ],
@@ -104,7 +106,7 @@ def test_the_meter_tells_mfu_from_hfu_and_leaves_out_a_pause(monkeypatch):
 def test_the_peak_is_looked_up_by_the_whole_name(name, dtype, teraflops, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
-    monkeypatch.setattr(_clock, "now", iter([0.0, 1.0]).__next__)
+    monkeypatch.setattr(_clock, "now", mock.Mock(side_effect=[0.0, 1.0]))
     if teraflops is None:
         with pytest.raises(ValueError, match=f"{name} .* is not known; give"):
             FlopMeter(1, "auto", dtype=dtype)

@@ -42,7 +42,7 @@ CASES = {
 
 
 def flat(output):
-    return list(torchfast.common._running.tensors_in(output))
+    return list(torchfast.common._reach.tensors_in(output))
 
 
 @pytest.mark.parametrize("case", CASES)

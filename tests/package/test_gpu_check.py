@@ -29,7 +29,7 @@ def verdicts(stages, folder, limit=30):
     [
         (
             gpu_check.STEPS,
-            "build; load; tests trainers memcheck checks-resume; benchmarks; speed-speed",
+            "build; load; tests trainers memcheck memory checks-resume; benchmarks; speed-speed",
         ),
         (["memcheck"], "build; load; memcheck"),
         (["benchmarks", "checks"], "build; load; checks-resume; benchmarks"),

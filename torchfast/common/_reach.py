@@ -27,8 +27,10 @@ def parts_of(value: Any) -> Parts:
         return enumerate(value)
     if isinstance(value, Tensor | nn.Module | type | ModuleType):
         return ()
-    slots = [(name, getattr(value, name, None)) for name in getattr(value, "__slots__", ())]
-    return [*getattr(value, "__dict__", {}).items(), *slots]
+    slots = [
+        (name, getattr(value, name, None)) for name in getattr(type(value), "__slots__", None) or ()
+    ]
+    return [*(getattr(value, "__dict__", None) or {}).items(), *slots]
 
 
 def _parts_with_code(value: Any) -> Iterator[tuple[Any, Any]]:

@@ -4,16 +4,24 @@ import io
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
+# Only ASCII, because a pipe on Windows has a code page without characters for lines.
+_RULE_UNDER_HEADER = 2 * "    \n" + " -- \n" + 5 * "    \n"
+
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> str:
     """Lays out rows as plain text. Numbers go to the right, and no cell is read as markup."""
-    from rich import box
+    from rich.box import Box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     rows = list(rows)
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(header))
+    grid = Table(
+        box=Box(_RULE_UNDER_HEADER, ascii=True),
+        show_edge=False,
+        pad_edge=False,
+        show_header=any(header),
+    )
     for column, name in enumerate(header):
         numeric = any(_is_number(row[column]) for row in rows)
         grid.add_column(Text(name), justify="right" if numeric else "left", overflow="fold")

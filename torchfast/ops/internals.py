@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -54,8 +55,9 @@ def torch_interface() -> TorchInterface:
 def address_of(function: str) -> int:
     """The address of a function of the torch in use, or 0."""
     try:
-        # A lookup in torch's extension module also searches the libraries that it links.
-        found = ctypes.CDLL(torch._C.__file__)[function]
+        # A lookup in torch's extension module also searches the libraries that it links, except
+        # on Windows.
+        found = ctypes.CDLL("torch_cpu.dll" if os.name == "nt" else torch._C.__file__)[function]
     except (OSError, AttributeError):
         return 0
     return ctypes.cast(found, ctypes.c_void_p).value or 0
