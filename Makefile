@@ -11,7 +11,7 @@ CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu
 .PHONY: demo test check lint bench docs platforms gpu-check gpu-deps
 
 demo: $(VENV)/.demo
-	$(BIN)/python examples/digits.py
+	$(BIN)/python examples/gains.py
 
 # With two workers, OpenMP threads that spin would take a core from the other one.
 test check: export OMP_WAIT_POLICY := PASSIVE

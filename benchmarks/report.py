@@ -1,23 +1,51 @@
-"""Turns pytest-benchmark's JSON into a table, and with --docs into the docs' table and chart."""
+"""Turns pytest-benchmark's JSON into a table, and with --docs into the tables of the docs."""
 
 import argparse
 import json
 import re
 from pathlib import Path
 
-DOCS = Path(__file__).parents[1] / "docs"
-# For each row of the README: the work, its fastest peer, and the peer that most people use.
-FUSED, LERP, TIMM = "clip, fused step, `_foreach_lerp_`", "`_foreach_lerp_`", "timm `ModelEmaV3`"
-USUAL_STEP, TORCHS_COUNTER = "clip, default AdamW, timm's EMA", "`FlopCounterMode`"
-HEADLINE = [
-    ("AdamW step, MobileNetV3-small", FUSED, USUAL_STEP),
-    ("AdamW step, ResNet-50", FUSED, USUAL_STEP),
-    ("EMA, MobileNetV3-small", LERP, TIMM),
-    ("EMA, ResNet-50", LERP, TIMM),
-    ("`fuse_model`, ResNet-50", "torch.fx `fuse`", "torch.fx `fuse`"),
-    ("`count_flops`, ResNet-50, batch 1", "ultralytics-thop", "ultralytics-thop"),
-    ("`count_flops`, Llama-3-8B with backward on meta, first call", TORCHS_COUNTER, TORCHS_COUNTER),
-]
+ROOT = Path(__file__).parents[1]
+# The rows of the manual, by job: the work, and a part of the name of its peer.
+FUSED, USUAL, LERP = "clip, fused step", "default AdamW", "`_foreach_lerp_`"
+BFLOAT16 = "AdamW step, ResNet-50, bfloat16 weights"
+LLAMA = "`count_flops`, Llama-3-8B with backward on meta, first call"
+JOBS = {
+    "A step with clipping and an EMA": [
+        ("AdamW step, MobileNetV3-small", FUSED),
+        ("AdamW step, ResNet-50", FUSED),
+        ("AdamW step, ResNet-50", USUAL),
+        ("SGD step, ResNet-50", FUSED),
+        (f'{BFLOAT16}, `"bfloat16"` moments', FUSED),
+        (f'{BFLOAT16}, `"packed"` moments', FUSED),
+        ('AdamW step, 25M bfloat16 weights, `"packed"` moments', "bitsandbytes"),
+        ("Muon step with float32 products, GPT-2 small", "torch's Muon"),
+        ("host time of 1 AdamW step, ResNet-50", FUSED),
+        ("host time of a Muon step, GPT-2 small", "torch's Muon"),
+        ("AdamW step on the torch backend, ResNet-50", FUSED),
+        ("whole training step, ResNet-50, 4 x 112 x 112", FUSED),
+    ],
+    "An EMA by itself": [
+        ("EMA, ResNet-50", LERP),
+        ("EMA, ResNet-50", "timm"),
+        ("host time of `update`, ResNet-50", LERP),
+    ],
+    "Inference": [
+        ("reparameterized mobileone_s0, one image", "unfolded"),
+        ("reparameterized mobileone_s0 in ONNX Runtime", "unfolded"),
+        ("reparameterized repvgg_a0, one image", "unfolded"),
+        ("reparameterized fastvit_t8, one image", "unfolded"),
+        ("folded ResNet-50, one image", "unfolded"),
+        ("`fuse_model`, ResNet-50", "torch.fx"),
+    ],
+    "Counts": [
+        ("`count_memory`, Llama-3-8B, first call", "MemTracker"),
+        (LLAMA, "FlopCounterMode"),
+        ("`count_flops`, ResNet-50, batch 1", "thop"),
+    ],
+}
+STEPS, _, INFERENCE, COUNTS = JOBS.values()
+HEADLINE = [*STEPS[1:3], STEPS[5], INFERENCE[0], *COUNTS[:2]]
 
 
 def verdict(ratio, must, aim):
@@ -49,33 +77,32 @@ def rows(results):
             }
 
 
-def markdown(results):
+def setting(results):
     machine, setup = results["machine_info"], results["machine_info"]["torchfast"]
-    body = list(rows(results))
-    lines = [
+    return (
         f"{setup.get('gpu') or machine['cpu']['brand_raw']}, {setup['threads']} threads, "
         f"{setup['isa']}, torch {setup['torch']}, Python {machine['python_version']}. "
-        f"`Tensor.copy_` moves {setup['copy'] / 1e9:.0f} GB/s there.",
-        "",
-        "| " + " | ".join(body[0]) + " |",
-        "| --- | ---: | ---: | --- | ---: | ---: | --- |",
+        f"`Tensor.copy_` moves {setup['copy'] / 1e9:.0f} GB/s there."
+    )
+
+
+def table(body, columns):
+    rule = ["---" if name in ("Work", "Peer", "Target") else "---:" for name in columns]
+    lines = [columns, rule, *([row[name] for name in columns] for row in body)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def markdown(results):
+    body = list(rows(results))
+    return f"{setting(results)}\n\n{table(body, list(body[0]))}"
+
+
+def chosen(results, wanted):
+    body = [
+        next(row for row in rows(results) if row["Work"] == work and peer in row["Peer"])
+        for work, peer in wanted
     ]
-    return "\n".join(lines + ["| " + " | ".join(row.values()) + " |" for row in body])
-
-
-def headline(results):
-    found = {(row["Work"], row["Peer"]): row for row in rows(results)}
-    lines = ["| Work | ms | Fastest peer | Usual peer |", "| --- | ---: | --- | --- |"]
-    for work, *peers in HEADLINE:
-        fastest, usual = (f"{found[work, peer]['Speed-up']} {peer}" for peer in peers)
-        cells = (
-            work,
-            found[work, peers[0]]["ms"],
-            fastest,
-            "the same" if usual == fastest else usual,
-        )
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+    return table(body, ["Work", "ms", "Peer", "Speed-up"])
 
 
 def fill(page, text):
@@ -111,9 +138,11 @@ def main():
     results = json.loads(options.results.read_text())
     print(text := markdown(results))
     if options.docs:
-        fill(DOCS / "performance.md", text)
-        fill(DOCS.parent / "README.md", headline(results))
-        chart(results, DOCS / "speed.svg")
+        jobs = (f"## {job}\n\n{chosen(results, wanted)}" for job, wanted in JOBS.items())
+        fill(ROOT / "docs/performance.md", "\n\n".join([setting(results), *jobs]))
+        fill(ROOT / "README.md", chosen(results, HEADLINE))
+        fill(ROOT / "benchmarks/README.md", text)
+        chart(results, ROOT / "benchmarks/speed.svg")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def test_the_loop_beside_a_hand_written_one(benchmark):
     def ours():
         return 44 * 32 / fit(TrainerDesc(ema={}), *job).samples_per_second
 
-    work = "`fit`'s loop, an epoch of the demo"
+    work = "`fit`'s loop, an epoch of the digits example"
     race_reported(benchmark, work, ours, "a hand-written loop", by_hand, must=0.9524, rounds=100)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torchmetrics.classification import MulticlassJaccardIndex
 
 import torchfast
 from torchfast import loop
@@ -37,24 +38,21 @@ class Segmenter(nn.Module):
 
 @torch.no_grad()
 def mean_iou(model, loader):
-    confusion = torch.zeros(CLASSES, CLASSES, dtype=torch.int64)
+    """By the published protocol: the scores are resized to each mask, and background is ignored."""
+    metric = MulticlassJaccardIndex(CLASSES, ignore_index=-1, validate_args=False)
     for images, masks in loader:
-        pairs = (masks * CLASSES + model(images).argmax(1))[masks >= 0]
-        confusion += pairs.bincount(minlength=CLASSES**2).view_as(confusion).cpu()
-    if torch.distributed.is_initialized():
-        torch.distributed.all_reduce(confusion)
-    hits = confusion.diagonal()
-    return (hits / (confusion.sum(0) + confusion.sum(1) - hits)).nanmean().item()
+        scores = nn.functional.interpolate(model(images), masks.shape[1:], mode="bilinear")
+        metric.to(masks.device).update(scores.argmax(1), masks)
+    return metric.compute().item()  # over all ranks
 
 
 def main(options, say):
     device = loop.select_device(options.device)
     source = {"datadir": options.datadir, "use_synthetic": not options.datadir}
-    training, validation = (
-        ADE20kConfig(**source, split=split, base_size=options.size, final_size=options.size).loader(
-            options.batch_size, options.workers, device=device
-        )
-        for split in ("train", "val")
+    source |= {"base_size": options.size, "final_size": options.size}
+    training = ADE20kConfig(**source).loader(options.batch_size, options.workers, device=device)
+    validation = ADE20kConfig(**source, split="val", keep_aspect=True).loader(
+        1, options.workers, device=device
     )
 
     torch.manual_seed(0)

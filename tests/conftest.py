@@ -50,6 +50,13 @@ def device(request):
         yield place
 
 
+def pytest_collection_modifyitems(config, items):
+    """A test of waits alone has nothing to check on the CPU's backends."""
+    idle = [i for i in items if i.get_closest_marker("waits") and "-cpu" in i.name]
+    config.hook.pytest_deselected(items=idle)
+    items[:] = [item for item in items if item not in idle]
+
+
 @pytest.fixture
 def emulated():
     """For what only the emulation can show: launches, waits, and the order of streams."""

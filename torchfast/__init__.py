@@ -1,4 +1,4 @@
-"""Fused optimizers with a weight EMA, conv-BN folding and exact FLOP counting for PyTorch."""
+"""Fused optimizers with a weight EMA, conv-BN folding, and counts of FLOPs and memory."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from torchfast.graph import export_graphs
     from torchfast.memory import MemoryReport, count_memory, largest_batch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FlopMeter",

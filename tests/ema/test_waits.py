@@ -56,6 +56,7 @@ def test_the_emulation_fails_on_a_wait(emulated, wait):
 
 
 @pytest.mark.parametrize("options", [{}, {"skip_nonfinite": True}, {"dtype": torch.bfloat16}])
+@pytest.mark.waits
 def test_updates_do_not_wait_even_if_a_buffer_is_reassigned(device, options):
     model = conv_net(device)
     ema = ModelEMA(model, 0, tau=0, **options)
@@ -70,6 +71,7 @@ def test_updates_do_not_wait_even_if_a_buffer_is_reassigned(device, options):
     assert torch.equal(ema.ema[1].running_mean, model[1].running_mean.to(ema.ema[0].weight.dtype))
 
 
+@pytest.mark.waits
 def test_new_lists_do_not_wait(device):
     pairs = [(torch.zeros(n, device=device), torch.ones(n, device=device)) for n in range(300)]
     torchfast.backend(device)
@@ -78,6 +80,7 @@ def test_new_lists_do_not_wait(device):
     assert all((average == 0.25).all() for average, _ in pairs)
 
 
+@pytest.mark.waits
 def test_a_scaler_and_a_fused_optimizer_do_not_wait(device):
     model, x = nn.Linear(3, 3, device=device), torch.randn(2, 3, device=device)
     optimizer = torch.optim.AdamW(model.parameters(), 0.1, fused=True)

@@ -1,13 +1,14 @@
 import re
+import subprocess
+import sys
 
 import pytest
-import torch
-from support import ROOT, conv_net
+from support import ROOT
 
 import torchfast
 from torchfast.compat import yolov5
 
-SLOW_PAGES = "lightning", "transformers", "accelerate", "deploy", "mfu"
+SLOW_PAGES = "lightning", "transformers", "accelerate", "deploy", "mfu", "tutorial"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -27,9 +28,6 @@ def test_the_code_of_each_page_runs(page, tmp_path, monkeypatch):
     pytest.importorskip("torchvision")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    if page.name != "README.md":  # what the manual takes for granted
-        namespace |= {"torch": torch, "torchfast": torchfast, "model": conv_net()}
-        namespace["images"] = torch.randn(2, 3, 16, 16)
     for block in code_of(page):
         exec(compile(block, page.name, "exec"), namespace)
 
@@ -38,6 +36,15 @@ def test_every_link_leads_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.slow
+def test_the_site_builds_without_a_broken_link_or_anchor(tmp_path):
+    pytest.importorskip("mkdocstrings")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "max_grad_norm" in (tmp_path / "search/search_index.json").read_text()
 
 
 def test_every_public_name_is_documented():

@@ -16,7 +16,7 @@ SEGMENTATION = [
 ]
 
 
-def test_the_demo_learns_and_folds():
+def test_the_digits_example_learns_and_folds():
     pytest.importorskip("sklearn")
     output = run_python(f"""
         import runpy, sys
@@ -25,6 +25,22 @@ def test_the_demo_learns_and_folds():
     """)
     raw, averaged, folded = map(float, re.findall(r"accuracy, \w+\D+([\d.]+)%", output))
     assert min(raw, averaged) > 85 and folded == averaged
+
+
+def test_the_demo_prints_sizes_and_counts_that_agree():
+    output = run_python(f"""
+        import runpy, sys
+        sys.argv = ["gains.py", "--width", "32", "--rounds", "1"]
+        runpy.run_path({str(ROOT / "examples/gains.py")!r}, run_name="__main__")
+    """)
+
+    def figures(title):
+        line = next(line for line in output.splitlines() if title in line)
+        return [float(each) for each in re.findall(r"\d+\.\d+", line)]
+
+    assert figures("bytes a parameter") == pytest.approx([20, 10], rel=0.05)
+    for title in ("GFLOPs", "MiB"):
+        assert figures(title)[0] == pytest.approx(figures(title)[1], rel=0.1)
 
 
 def test_the_language_model_learns_with_muon():

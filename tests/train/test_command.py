@@ -22,7 +22,9 @@ DESC = TrainerDesc(workers=2, epochs=2, ema=jobs.EMA, checkpoint_dir="run", chec
 def train(folder, desc, *options, launcher=(sys.executable,), trouble=""):
     desc.to_file(folder / "desc.toml")
     command = [*launcher, "-m", "torchfast", "train", "desc.toml", "jobs:troubled", *options]
-    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(ROOT / "tests/helpers"), os.environ.get("PYTHONPATH")])
+    )
     environment = os.environ | {"PYTHONPATH": path, "TROUBLE": trouble}
     # A shell ignores Ctrl-C in its background jobs, and their children inherit that.
     listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)

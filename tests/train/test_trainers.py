@@ -40,8 +40,12 @@ def assert_matches(settings, job, reference=None):
     close(result.state_dict, dict(model.state_dict()))
     close(result.ema_state_dict, dict(average.state_dict()))
     assert result.losses == pytest.approx(losses)
-    each = [jobs.loss(model.eval()(x), y) for x, y in jobs.batches(seed=1)]
-    assert result.validation_losses[-1] == pytest.approx(torch.cat(each).mean().item())
+    for weights, found in (
+        (model, result.validation_losses),
+        (average, result.ema_validation_losses),
+    ):
+        each = [jobs.loss(weights.eval()(x), y) for x, y in jobs.batches(seed=1)]
+        assert found[-1] == pytest.approx(torch.cat(each).mean().item())
 
 
 def assert_matches_with_class_weights(settings):
@@ -284,3 +288,31 @@ def test_early_stopping_follows_the_validation_loss():
     assert result.to_dict()["flops_per_second"] == pytest.approx(
         per_sample * result.samples_per_second
     )
+
+
+def test_a_loss_that_does_not_ignore_the_background_is_told_to():
+    data = ADE20kConfig(use_synthetic=True, split="val", final_size=8).loader(4)
+    model = nn.Conv2d(3, 150, 1)
+    with pytest.raises(ValueError, match="ignore_index=-1"):
+        fit(TrainerDesc(), model, torch.optim.SGD(model.parameters()), nn.CrossEntropyLoss(), data)
+
+
+def hogwild_validates_its_average():
+    job = jobs.sequential()
+    result = fit(
+        TrainerDesc(trainer="hogwild", epochs=2, ema=jobs.EMA),
+        **job,
+        validation=jobs.batches(seed=1),
+    )
+    for state, losses in (
+        (result.state_dict, result.validation_losses),
+        (result.ema_state_dict, result.ema_validation_losses),
+    ):
+        job["model"].load_state_dict(state)
+        each = [jobs.loss(job["model"](x), y) for x, y in jobs.batches(seed=1)]
+        assert losses[-1] == pytest.approx(torch.cat(each).mean().item())
+    assert "Of the average" in str(result)
+
+
+def test_hogwilds_workers_validate_the_average_and_get_their_weights_back():
+    in_ranks(2, hogwild_validates_its_average)

@@ -39,6 +39,8 @@ class ADE20kConfig(Sizes):
         shuffle: Shuffle each epoch. By default this is done only for training.
         drop_last: Drop an incomplete last batch. By default this is done only for training.
         seed: The seed of the order, the augmentations and the synthetic samples.
+        keep_aspect: Validate as published results do: `final_size` is the images' shorter side, and
+            the masks keep their own size. A batch then has one sample.
     """
 
     split: Literal["train", "val", "test"] = "train"
@@ -52,6 +54,7 @@ class ADE20kConfig(Sizes):
     shuffle: bool | None = None
     drop_last: bool | None = None
     seed: int = 0
+    keep_aspect: bool = False
 
     def __post_init__(self) -> None:
         official = {folder: split for split, folder in ade20k.FOLDERS.items()}
@@ -61,6 +64,8 @@ class ADE20kConfig(Sizes):
         _checks.integer("seed", self.seed)
         if bool(self.datadir) + self.use_synthetic + bool(self.remote or self.local) != 1:
             raise ValueError("give one source: datadir, use_synthetic=True, or remote and local")
+        if self.keep_aspect and self.split == "train":
+            raise ValueError("keep_aspect is for validation and testing; training takes crops")
         if self.remote and not self.local:
             raise ValueError("remote needs local, the folder in which its shards are cached")
 
@@ -86,6 +91,10 @@ class ADE20kConfig(Sizes):
             A `Loader` that yields `(images, masks)`.
         """
         training = self.split == "train"
+        if self.keep_aspect and batch_size != 1:
+            raise ValueError(
+                f"with keep_aspect the sizes differ, so batch_size must be 1, not {batch_size}"
+            )
         return Loader(
             self._samples(),
             _checks.integer("batch_size", batch_size, 1),
@@ -112,7 +121,7 @@ class ADE20kConfig(Sizes):
             source = Shards(self.remote, str(self.local), self.split, self.mask_orientation)
         if self.split != "train":
             return samples.Samples(
-                source, transforms.EvalTransform(final_size=self.final_size), self.seed
+                source, transforms.EvalTransform(self.final_size, self.keep_aspect), self.seed
             )
         sizes = {name: getattr(self, name) for name in Sizes.__dataclass_fields__}
         return samples.Samples(source, transforms.TrainTransform(**sizes), self.seed)

@@ -66,3 +66,10 @@ def pixels_in(image: Picture, window: Window) -> Pixels:
         resized = F.interpolate(whole, (size, size), mode="bilinear", antialias=True)
         return resized[0].permute(1, 2, 0).contiguous().numpy()
     return np.array(image.resize((side, side), Image.Resampling.BILINEAR, box))
+
+
+def with_shorter_side(image: Picture, side: int) -> torch.Tensor:
+    """As mmsegmentation resizes for validation: bilinearly, without antialiasing."""
+    scale = min(side / min(image.size), 4 * side / max(image.size))
+    width, height = (max(1, int(length * scale + 0.5)) for length in image.size)
+    return torch.from_numpy(cv2.resize(np.asarray(image), (width, height))).permute(2, 0, 1)

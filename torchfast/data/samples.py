@@ -30,16 +30,12 @@ class Samples:
         cv2.setNumThreads(0)
 
     def __getitem__(self, request: Request) -> Batch:
-        (epoch, indices), size = request, self._transform.final_size
-        images, masks = (
-            torch.empty(len(indices), size, size, *channels, dtype=torch.uint8, device="cpu")
-            for channels in ([3], [])
-        )
-        for row, index in enumerate(indices):
-            # The final 1 keeps this seed distinct from the one that shuffles the epoch.
-            random = np.random.default_rng([self._seed, epoch, index, 1])
-            image, mask = self._transform(*self._source[index], random)
-            images[row] = image.permute(1, 2, 0)
-            if mask is not None:
-                masks[row] = mask
-        return images, None if mask is None else masks
+        epoch, indices = request
+        # The final 1 keeps these seeds distinct from the one that shuffles the epoch.
+        pairs = [
+            self._transform(*self._source[i], np.random.default_rng([self._seed, epoch, i, 1]))
+            for i in indices
+        ]
+        masks = [mask for _, mask in pairs if mask is not None]
+        images = torch.stack([image.permute(1, 2, 0) for image, _ in pairs]).contiguous()
+        return images, torch.stack(masks) if masks else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchfast.common import _checks
 from torchfast.data import colour
 from torchfast.data.colour import cv2
-from torchfast.data.geometry import Window, choose_window, labels_in, pixels_in
+from torchfast.data.geometry import Window, choose_window, labels_in, pixels_in, with_shorter_side
 from torchfast.data.images import Pixels, as_labels, as_photo
 from torchfast.data.sizes import Sizes
 
@@ -88,15 +88,18 @@ class TrainTransform(Sizes):
 
 @dataclass(frozen=True)
 class EvalTransform:
-    """Resizes an image and its mask to a square, without augmentation.
+    """Resizes an image and its mask without augmentation: to a square, or as ADE20K's results do.
 
         image, mask = EvalTransform(64)(np.zeros((50, 70, 3), np.uint8))
 
     Args:
         final_size: The side of the square.
+        keep_aspect: Give that length to the image's shorter side instead, unless the longer would
+            exceed four times as much, and leave the mask at its own size.
     """
 
     final_size: int = 512
+    keep_aspect: bool = False
 
     def __post_init__(self) -> None:
         Sizes(final_size=self.final_size)
@@ -110,9 +113,13 @@ class EvalTransform:
             random: Ignored. It is accepted so that both transforms can be called alike.
 
         Returns:
-            uint8 tensors of (3, S, S) and (S, S). The second is None if no mask was given.
+            uint8 tensors of (3, S, S) and (S, S), unless the aspect is kept. The second is None if
+            no mask was given.
         """
         photo, whole = as_photo(image), Window(self.final_size, 0, 0, self.final_size)
+        if self.keep_aspect:
+            own = None if mask is None else torch.from_numpy(np.array(as_labels(mask, photo)))
+            return with_shorter_side(photo.upright, self.final_size), own
         labels = None if mask is None else labels_in(as_labels(mask, photo), whole)
         return _padded(pixels_in(photo.upright, whole), labels, self.final_size)
 

@@ -1,4 +1,7 @@
-"""A run's state, through torch.distributed.checkpoint. A folder is whole once it has its name."""
+"""A run's state, through torch.distributed.checkpoint.
+
+A checkpoint is written into a folder named `partial`, which is renamed when all is on the disk.
+"""
 
 import io
 import re

@@ -18,7 +18,7 @@ class Criterion:
         self._function, self._counter, self._infers = function, counter, desc.infer
         self._raises_weights = bool(desc.counters and desc.counters.rare_below)
         self._label_weight: Tensor | None = None  # of all the samples of the step
-        self._samples = 0
+        self._samples, self._has_seen_labels = 0, False
         self._whole_target: Any = None  # set if one target holds all labels of the step
 
     def begin(self, shares: Sequence[Share], spans_ranks: bool) -> Tensor | bool:
@@ -47,7 +47,15 @@ class Criterion:
         known = known or function is F.cross_entropy or function is F.nll_loss
         if not known or not isinstance(target, Tensor) or target.is_floating_point():
             return None
-        counts = target != getattr(function, "ignore_index", -100)
+        ignored = getattr(function, "ignore_index", -100)
+        counts = target != ignored
+        # On a GPU this would wait, so there only the first labels are checked.
+        if ignored != -1 and (target.is_cpu or not self._has_seen_labels) and (target == -1).any():
+            raise ValueError(
+                "the labels include -1, as ADE20K's do for the background; give the loss "
+                "ignore_index=-1"
+            )
+        self._has_seen_labels = True
         if (weight := getattr(function, "weight", None)) is None:
             return counts.sum()
         return (weight[target.long() * counts] * counts).sum()

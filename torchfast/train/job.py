@@ -122,6 +122,7 @@ class Result:
     validation_losses: tuple[float, ...]
     samples_per_second: float
     flops_per_second: float | None  # None if the model cannot be counted
+    ema_validation_losses: tuple[float, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The figures, without the tensors."""
@@ -130,10 +131,15 @@ class Result:
         }
 
     def __str__(self) -> str:
-        validation = self.validation_losses or [None] * len(self.losses)
-        rows = [(n, *pair) for n, pair in enumerate(zip(self.losses, validation, strict=True), 1)]
+        columns = {"Loss": self.losses, "Validation loss": self.validation_losses}
+        columns |= (
+            {"Of the average": self.ema_validation_losses} if self.ema_validation_losses else {}
+        )
+        # After a resume from version 0.1, the first epochs have no loss of the average.
+        full = ((None,) * (len(self.losses) - len(each)) + each for each in columns.values())
+        rows = [(n, *losses) for n, losses in enumerate(zip(*full, strict=True), 1)]
         title = speed(self.samples_per_second, self.flops_per_second)
-        return _text.table(("Epoch", "Loss", "Validation loss"), rows, title) if rows else title
+        return _text.table(("Epoch", *columns), rows, title) if rows else title
 
 
 def speed(samples: float, flops: float | None) -> str:

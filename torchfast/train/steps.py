@@ -28,6 +28,7 @@ class Position:
     samples: Any = 0
     losses: list[float] = field(default_factory=list)
     validation_losses: list[float] = field(default_factory=list)
+    ema_validation_losses: list[float] = field(default_factory=list)
 
 
 class Loop:
@@ -63,6 +64,9 @@ class Loop:
                 meter.end_epoch()
                 if parts.validation:
                     at.validation_losses += self._validate(parts.validation)
+                if parts.validation and parts.ema:
+                    with self._strategy.averaged(parts.ema):
+                        at.ema_validation_losses += self._validate(parts.validation)
                 at.epoch, at.batch, at.loss_sum, at.samples = at.epoch + 1, 0, 0.0, 0
                 self._save()
         _ranks.total(0)
@@ -74,6 +78,7 @@ class Loop:
             tuple(at.losses),
             tuple(at.validation_losses),
             *meter.rates(),
+            tuple(at.ema_validation_losses),
         )
 
     def _should_stop(self) -> bool:

@@ -1,4 +1,4 @@
-// Lets tests/emulation.py, through ctypes, decide when each emulated launch runs.
+// Lets tests/helpers/emulation.py, through ctypes, decide when each emulated launch runs.
 #include <vector>
 
 #include "cuda/runtime.h"

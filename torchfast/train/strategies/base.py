@@ -114,6 +114,10 @@ class Strategy:
         """The number of ranks over which the gradients are then averaged."""
         return 1
 
+    def averaged(self, ema: ModelEMA) -> AbstractContextManager[Any]:
+        """The model has the average's weights for a block. All workers enter it."""
+        return ema.applied()
+
     def average(self, ema: ModelEMA) -> None:
         ema.update()
 

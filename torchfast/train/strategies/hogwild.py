@@ -1,6 +1,7 @@
 """Workers that step one shared model, without locks and without waiting (Niu et al., 2011)."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -47,6 +48,14 @@ class Hogwild(Strategy):
     def shares(self, batches: Iterator[Batch], are_own: bool) -> Iterator[Share]:
         own = batches if are_own else islice(batches, _ranks.rank(), None, _ranks.world_size())
         return super().shares(own, True)
+
+    @contextmanager
+    def averaged(self, ema: ModelEMA) -> Iterator[None]:
+        """The weights are shared, so one worker exchanges them while the others wait."""
+        with ema.applied() if _ranks.rank() == 0 else nullcontext():
+            _ranks.total(0)
+            yield
+        _ranks.total(0)
 
     def average(self, ema: ModelEMA) -> None:
         if self._shared is None:
