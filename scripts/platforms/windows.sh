@@ -7,6 +7,7 @@ export WINEPREFIX=$work/prefix WINEDEBUG=-all KMP_AFFINITY=disabled
 export WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe=d;ucrtbase=n,b"
 # Its output goes into a pipe, whose encoding is cp1252.
 windows_python() { wine "$work/py/python.exe" "$@" </dev/null 2>&1 | cat; }
+CORE_TESTS+=(-p scripts.platforms.wine_plugin --tb=short)
 
 if [ ! -d "$work/py/Lib/site-packages/torch" ]; then
   micromamba create -qy -p "$work/py" -c conda-forge --platform win-64 python=3.12

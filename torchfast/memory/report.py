@@ -120,11 +120,16 @@ class MemoryReport:
         shown = {
             title: self.history[kind] for kind, title in _KINDS.items() if any(self.history[kind])
         }
-        axes.stackplot(
-            range(len(self.phases)), np.array([*shown.values()]) / unit, labels=shown, step="post"
+        # An optimizer may step in a few operators, so each phase gets a tenth of the width at
+        # least.
+        counts = Counter(self.phases)
+        edges = np.cumsum(
+            [0, *(max(1, len(self.phases) / 10 / counts[each]) for each in self.phases)]
         )
-        starts = {phase: self.phases.index(phase) for phase in dict.fromkeys(self.phases)}
-        axes.set_xticks(list(starts.values()), list(starts), horizontalalignment="left")
+        levels = np.array([[*each, each[-1]] for each in shown.values()]) / unit
+        axes.stackplot(edges, levels, labels=shown, step="post")
+        starts = [edges[self.phases.index(phase)] for phase in counts]
+        axes.set_xticks(starts, list(counts), horizontalalignment="left")
         axes.axhline(self.peak / unit, color="black", linewidth=0.8, linestyle="--")
         axes.set(ylabel=name, xlabel="operators", title=f"Peak of {in_units(self.peak)}")
         axes.margins(x=0)
