@@ -114,7 +114,7 @@ TF_INLINE bool source_is_finite(const EmaSegment& segment, int64_t begin, int64_
     if (!bad) return true;
     bad = 0;
     for (int64_t i = begin; i < end; ++i) {
-      bad |= !is_finite(source[i]) & (widen(source[i]) != widen(average[i]));
+      bad |= int(!is_finite(source[i])) & (widen(source[i]) != widen(average[i]));
     }
   }
   return !bad;

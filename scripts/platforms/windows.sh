@@ -8,6 +8,9 @@ export WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe=d;ucrtbase=n,b"
 # Its output goes into a pipe, whose encoding is cp1252.
 windows_python() { wine "$work/py/python.exe" "$@" </dev/null 2>&1 | cat; }
 CORE_TESTS+=(-p scripts.platforms.wine_plugin --tb=short)
+# An exception inside torch's C++ corrupts the heap of wine 8, so only tests without one can run.
+KERNELS=(tests/optim/test_{step,long_runs,moment_formats}.py tests/ema/test_model_ema.py)
+chosen="(long_run or round_alike or float64 or limit or cautious)"
 
 if [ ! -d "$work/py/Lib/site-packages/torch" ]; then
   micromamba create -qy -p "$work/py" -c conda-forge --platform win-64 python=3.12
@@ -19,7 +22,7 @@ fi
 rm -f torchfast/ops/_cpu.pyd
 sed -n '/^```python/,/^```$/{/^```/!p}' README.md >readme_example.py
 windows_python readme_example.py
-windows_python "${CORE_TESTS[@]}" -k torch-cpu "${KERNELS[@]}"
+windows_python "${CORE_TESTS[@]}" -k "torch-cpu and $chosen" "${KERNELS[@]}"
 
 compiler=x86_64-w64-mingw32-g++-posix
 pybind11=$("$host_python" -c "import pybind11; print(pybind11.get_include())")
@@ -30,4 +33,4 @@ $compiler -shared -static csrc/*/*.o "$work/py/python312.dll" -o torchfast/ops/_
 windows_python -m torchfast info | tee ../info.txt
 grep -q "(torch's)" ../info.txt  # the kernels have found torch's threads
 compare_bits windows_python
-windows_python "${CORE_TESTS[@]}" -k native-cpu "${KERNELS[@]}"
+windows_python "${CORE_TESTS[@]}" -k "native-cpu and $chosen" "${KERNELS[@]}"

@@ -26,11 +26,19 @@ version_of = attrgetter("_version")
 # The functions of csrc/bindings/shortcuts.h, in its order. The getters belong to torch's stable C
 # interface, and the other three are mangled C++ names.
 _GETTERS = "data_ptr", "dim", "storage_size", "storage_offset", "sizes", "strides", "dtype"
-SHORTCUTS = (
-    *(f"aoti_torch_get_{name}" for name in _GETTERS),
+_MANGLED_BY_GCC = (
     "_ZN2at6native6is_negERKNS_6TensorE",
     "_ZN2at6native12is_inferenceERKNS_6TensorE",
     "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
+)
+_MANGLED_BY_MSVC = (
+    "?is_neg@native@at@@YA_NAEBVTensor@2@@Z",
+    "?is_inference@native@at@@YA_NAEBVTensor@2@@Z",
+    "?bump_version@impl@autograd@torch@@YAXAEBVTensor@at@@@Z",
+)
+SHORTCUTS = (
+    *(f"aoti_torch_get_{name}" for name in _GETTERS),
+    *(_MANGLED_BY_MSVC if os.name == "nt" else _MANGLED_BY_GCC),
 )
 
 

@@ -50,7 +50,8 @@ TF_INLINE T with_coupled_decay(T gradient, T weight, T decay) {
 // Shrinks a weight by a fraction of itself. An infinite one, such as a mask of -inf, stays.
 template <class T>
 TF_INLINE T with_decoupled_decay(T weight, T fraction) {
-  return (fraction != 0) & (std::fabs(weight) != HUGE_VALF) ? weight - fraction * weight : weight;
+  const bool shrinks = (fraction != 0) & (std::fabs(weight) != HUGE_VALF);
+  return shrinks ? weight - fraction * weight : weight;
 }
 
 // Cautious weight decay (Chen et al., 2025) spares a weight that the step moves away from 0.
