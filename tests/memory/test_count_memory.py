@@ -26,6 +26,7 @@ from torchfast import count_memory, largest_batch
 from torchfast.memory.batches import largest_fitting
 
 MIB = 2**20
+pytestmark = pytest.mark.filterwarnings("error:a hook or a cache")
 
 
 class Block(nn.Module):
@@ -177,6 +178,53 @@ def test_nothing_changes_and_the_next_real_step_is_the_same():
     assert torch.equal(random, torch.get_rng_state())
 
 
+def test_no_cache_keeps_a_tensor_without_values_unnoticed():
+    closed = {}
+
+    class Caching(nn.Linear):
+        tables = {}  # noqa: RUF012
+
+        def forward(self, x, cache=None):
+            table = (self.tables if cache is None else cache()).setdefault(
+                0, torch.ones(10**5).sin()
+            )
+            return super().forward(x) * table
+
+    count_memory(Caching(2, 1), torch.ones(2))
+    assert not Caching.tables
+    with pytest.warns(UserWarning, match="has kept a tensor"):
+        count_memory(Caching(2, 1), (torch.ones(2), lambda: closed))
+    assert closed[0].isnan().all()
+
+
+def test_tensors_that_the_model_does_not_name_count_and_no_layer_is_dropped():
+    table, layer = torch.ones(512, 512), nn.Linear(512, 512, bias=False)
+    report = count_memory(
+        lambda x: x if torch.rand([]) < 0.999 else layer(x @ table), torch.ones(256, 512)
+    )
+    assert (report.weights, report.peak) == (2 * MIB, 3.5 * MIB) and "Guessed" in report.notes[0]
+
+
+def test_packed_sequences_keep_their_lengths():
+    class Packed(nn.GRU):
+        def forward(self, x):
+            lengths = torch.linspace(len(x), 2, x.shape[1]).long()
+            return super().forward(nn.utils.rnn.pack_padded_sequence(x, lengths))[0].data
+
+    make, x = partial(Packed, 64, 64), torch.randn(24, 128, 64)
+    report = count_memory(model := make(), x, optimizer=ADAMW(model.parameters()))
+    assert report.peak == pytest.approx(real_peak(make, ADAMW, x), rel=0.05)
+
+
+def test_what_cannot_be_counted_is_named():
+    with pytest.raises(ValueError, match="unique2 cannot run without values"):
+        count_memory(torch.unique, torch.empty(9, device="meta"))
+    with pytest.raises(ValueError, match="sparse=True"):
+        count_memory(
+            table := nn.Embedding(3000, 2, sparse=True), ids(), optimizer=ADAMW(table.parameters())
+        )
+
+
 def test_values_that_are_guessed_are_named():
     def selecting(x):
         return x[x > 0].clone() if not x.isnan().any() else None
@@ -256,6 +304,7 @@ def test_the_largest_batch_fits_and_the_next_does_not():
     ]
     assert peaks[0] <= budget < peaks[1]
     assert largest_batch(model[0], torch.zeros(2, 3, 64, 64), budget=1000) == 0
+    assert largest_batch(nn.BatchNorm1d(4), lambda size: torch.zeros(size, 4), budget=10) == 0
 
 
 @given(

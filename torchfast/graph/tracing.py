@@ -14,12 +14,12 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from torchfast.common import _attention, _text
+from torchfast.common._caches import caches_restored
 from torchfast.common._contents import all_tensors
 from torchfast.common._internals import transparent
 from torchfast.common._reach import tensors_in
 from torchfast.common._running import Example, state_restored
 from torchfast.common._wrappers import unwrap
-from torchfast.graph.caches import caches_restored
 from torchfast.graph.constants import constant_name
 from torchfast.graph.internals import fake_mode, is_operator, storage_id
 from torchfast.graph.program import (

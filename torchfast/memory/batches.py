@@ -30,14 +30,20 @@ def largest_batch(
         model: As for `count_memory`.
         args: An example batch of any size. Each tensor that is as long as the first is taken to
             have the batch as its first axis, and is repeated or cut.
-        kwargs: The keyword arguments, which are treated in the same way.
+            Where that is wrong, give a function that makes the arguments for a number of samples.
+        kwargs: The keyword arguments, which are repeated or cut with an example batch.
         budget: The bytes that tensors may take. Leave room for what a count leaves out.
         options: Those of `count_memory`.
 
     Returns:
         The number of samples, or 0 if not even one fits.
     """
-    example, budget = Example.of(args, kwargs), _checks.real("budget", budget)
+    budget = _checks.real("budget", budget)
+    if callable(args):
+        return largest_fitting(
+            lambda n: count_memory(model, args(n), kwargs, **options).peak, budget, 2
+        )
+    example = Example.of(args, kwargs)
     length = next((len(each) for each in tensors_in(example) if each.ndim), 0)
     if not length:
         raise ValueError("the example has no tensor with a batch")
@@ -64,7 +70,12 @@ def largest_fitting(peak_of: Callable[[int], int], budget: float, first: int) ->
     fits, too_large, size = 0, _MOST, first
     last: tuple[int, int] | None = None
     while too_large - fits > 1:
-        peak = peak_of(size)
+        try:
+            peak = peak_of(size)
+        except ValueError:
+            if size > 1:
+                raise
+            peak = peak_of(2)  # a BatchNorm needs two samples
         fits, too_large = (size, too_large) if peak <= budget else (fits, size)
         guess = 2 * size if peak <= budget else (fits + size) // 2
         if last is not None and (slope := (peak - last[1]) / (size - last[0])) > 0:

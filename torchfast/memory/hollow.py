@@ -8,6 +8,7 @@ on them.
 Small tensors with known values stay real, because models branch on masks, lengths and positions.
 """
 
+import gc
 import mmap
 import tempfile
 import weakref
@@ -17,14 +18,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchfast.common import _text
 from torchfast.common._internals import named_arguments, operands, schema_of, undispatched
 from torchfast.flops.shapes import META, on_meta, to_meta
+from torchfast.ops.memory import is_plain
 
 CPU = torch.device("cpu")
-_MOST_KNOWN_FLOATS, _MOST_KNOWN_INTEGERS = 1 << 12, 1 << 20
+_MOST_KNOWN_FLOATS, _MOST_KNOWN_INTEGERS = 1 << 16, 1 << 20
+_MOST_SPOILED_BYTES = 1 << 26
 _CHOOSING = {"aten::topk": 1, "aten::argmax": 0, "aten::argmin": 0}  # the result with the indices
 _READING = "aten::_local_scalar_dense", "aten::equal", "aten::allclose"
-_SELECTING = "aten::nonzero", "aten::masked_select", "aten::index"
+_SELECTING = "aten::nonzero", "aten::masked_select", "aten::index", "torchvision::nms"
 
 
 def _mapped(function: Any, value: Any) -> Any:
@@ -51,6 +55,7 @@ class Hollow:
     def __init__(self) -> None:
         self.guesses = Counter[str]()
         self._unknown = weakref.WeakSet[torch.UntypedStorage]()
+        self._own = weakref.WeakSet[torch.UntypedStorage]()
         self._memory = torch.UntypedStorage(0, device=CPU)
 
     def like(self, tensor: Tensor) -> Tensor:
@@ -64,10 +69,22 @@ class Hollow:
             self._memory = torch.frombuffer(mapping, dtype=torch.uint8).untyped_storage()
         with undispatched():
             self._unknown.add(storage := self._memory[:size])
+            self._own.add(storage)
             return torch.empty(0, dtype=tensor.dtype, device=CPU).set_(storage, 0, shape, strides)
 
     def is_any_alive(self) -> bool:
-        return bool(self._unknown)
+        return bool(self._own)
+
+    def owns(self, tensor: Tensor) -> bool:
+        return is_plain(tensor) and tensor.untyped_storage() in self._own
+
+    def spoil_survivors(self) -> bool:
+        """Fills the hollow tensors that are still held with NaN, and tells if there are any."""
+        if self._own:
+            gc.collect()
+        for storage in self._own:
+            storage[:_MOST_SPOILED_BYTES].fill_(0xFF)
+        return bool(self._own)
 
     def has(self, tensor: Tensor) -> bool:
         """Whether the tensor is hollow, or its values have been lost to a write from one."""
@@ -84,7 +101,8 @@ class Hollow:
             kwargs = kwargs | {"device": CPU}
         if kwargs.get("pin_memory"):
             kwargs = kwargs | {"pin_memory": False}
-        is_known = not any(map(self.has, tensors))
+        # A draw is unknown too, so that LayerDrop skips no layer.
+        is_known = not any(map(self.has, tensors)) and name != "aten::rand"
         if is_known and (written or (not tensors and "device" not in kwargs)):
             return op(*args, **kwargs)
         if written and name.endswith("_") and not name.startswith("aten::resize"):
@@ -97,12 +115,14 @@ class Hollow:
 
         try:
             shapes = self._shapes(op, args, kwargs)
-        except RuntimeError:  # the shape depends on the values
+        except RuntimeError as error:  # the shape depends on the values
             if is_known:
                 return op(*args, **kwargs)
             if name not in _SELECTING:
-                raise
-            return _mapped(self.like, self._selection(name, *args))
+                raise ValueError(
+                    f"{name} cannot run without values: {_text.brief(error)}"
+                ) from error
+            return _mapped(self.like, self._selection(name, *args[:2]))
         if is_known and all(map(is_small, operands(shapes))):
             return op(*args, **kwargs)
         if "out" in kwargs:
@@ -111,7 +131,7 @@ class Hollow:
         if name in _CHOOSING and is_small(indices := operands(shapes)[_CHOOSING[name]]):
             chosen = _evenly_chosen(indices, named_arguments(op, args, kwargs))
             return (self.like(shapes[0]), chosen) if _CHOOSING[name] else chosen
-        return _mapped(self.like, shapes)
+        return _mapped(lambda each: self.like(each) if each.is_meta else each, shapes)
 
     def _shapes(self, op: Any, args: Any, kwargs: Any) -> Any:
         kwargs = _mapped(to_meta, kwargs) | ({"device": META} if "device" in kwargs else {})
@@ -133,6 +153,9 @@ class Hollow:
             count = mask.numel() if self.has(mask) else int(mask.count_nonzero())
             return torch.empty(count, mask.ndim, dtype=torch.long, device=META)
 
+        if name == "torchvision::nms":
+            self.guesses[name] += 1
+            return torch.empty(len(source), dtype=torch.long, device=META)
         if name == "aten::nonzero":
             return positions(source)
         if name == "aten::masked_select":

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torchfast.common import _attention, _internals
 from torchfast.common._internals import operands
 from torchfast.flops import internals
+from torchfast.memory.hollow import Hollow
 
 # CUDA's autocast runs these in float32, and the CPU's does not.
 _FLOAT32_ON_CUDA = """
@@ -69,9 +70,9 @@ class DeviceFunctions(TorchFunctionMode):
     It stays active inside attention, and in the backward pass, where checkpoints recompute.
     """
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, hollow: Hollow) -> None:
         super().__init__()
-        self._is_cuda = device == "cuda"
+        self._is_cuda, self._hollow = device == "cuda", hollow
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -80,6 +81,8 @@ class DeviceFunctions(TorchFunctionMode):
                 return _internals.transparent(func)(*args, **kwargs)
         if (device := internals.device_for_flex_attention(func)) is not None:
             return device
+        if name in ("tolist", "numpy") and self._hollow.has(args[0]):  # these read zeros
+            self._hollow.guesses[name] += 1
         if name == "flex_attention":
             output = _attention.fused(*args[:3], enable_gqa=True, even_in_float32=True)
             return output, *(

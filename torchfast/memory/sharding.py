@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import register_multi_grad_hook
+from torch.utils.hooks import RemovableHandle
 
 from torchfast.common import _sharding
 from torchfast.common._reach import tensors_in
@@ -56,6 +58,7 @@ class Sharding:
         self._shards, self._timeline = shards, timeline
         self.reduced: set[Tensor] = set()
         self._order: list[_Unit] = []
+        self._hooks: list[RemovableHandle] = []  # each is in a cycle that Python cannot see
         self._last_gather: Block | None = None  # each is freed only once the next has begun
         self._last_scatter: Block | None = None
         self._in_backward: _Unit | None = None
@@ -82,6 +85,8 @@ class Sharding:
         self._reduce(self._in_backward)
         self._reduce(self._root)
         self._in_backward, self._last_scatter = None, self._freed(self._last_scatter)
+        while self._hooks:
+            self._hooks.pop().remove()
         for unit in self._order:
             unit.arriving = self._freed(unit.arriving)
 
@@ -95,16 +100,15 @@ class Sharding:
             self._freed(self._last_gather)
             self._last_gather = flat
             if inputs := [each for each in tensors_in(args) if each.grad_fn is not None]:
-                torch.autograd.graph.register_multi_grad_hook(
-                    inputs, partial(self._after_backward, unit)
-                )
+                hook = partial(self._after_backward, unit)
+                self._hooks.append(register_multi_grad_hook(inputs, hook))
 
     def _after_forward(self, unit: _Unit, module: nn.Module, args: Any, output: Any) -> None:
         if self._timeline.phase == "forward":
             unit.whole = self._freed(unit.whole)
             if outputs := [each for each in tensors_in(output) if each.requires_grad]:
                 hook = partial(self._before_backward, unit, len(self._order) - 1)
-                torch.autograd.graph.register_multi_grad_hook(outputs, hook, mode="any")
+                self._hooks.append(register_multi_grad_hook(outputs, hook, mode="any"))
 
     def _before_backward(self, unit: _Unit, position: int, *_: Any) -> None:
         self._reduce(self._in_backward)

@@ -7,6 +7,7 @@ loss.backward()
 optimizer.step()
 """
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -16,9 +17,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchfast.common import _internals, _sharding
-from torchfast.common._contents import all_tensors, require_initialised
+from torchfast.common._caches import caches_restored
+from torchfast.common._contents import all_tensors, require_initialised, sparse_tables
 from torchfast.common._reach import owner_of, tensors_in
-from torchfast.common._running import Example, clear_caches, collector_paused, state_restored
+from torchfast.common._running import Example, collector_paused, state_restored
 from torchfast.common._wrappers import named_modules, unwrap
 from torchfast.ema import ModelEMA
 from torchfast.flops.count import unsharded, watch_modules
@@ -50,6 +52,8 @@ class Step:
     def __init__(self, model: Any, example: Example, options: Options) -> None:
         self._given = owner_of(model, example)
         require_initialised(self._given)
+        if options.optimizer is not None and sparse_tables(self._given):
+            raise ValueError("count_memory cannot follow the gradients of a table with sparse=True")
         self._given_parameters = list(self._given.parameters())
         self._model, self._example, self._options = unsharded(model), example, options
         self._owner = owner_of(self._model, example)
@@ -61,13 +65,29 @@ class Step:
             options.shards or (sharded is not None and sharded.device_mesh.shape[-1]) or None
         )
         self._hollow, self._ledger = Hollow(), Ledger()
+        self._sharding: Sharding | None = None
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._tensor_names: dict[Tensor, str] = {}  # of the stand-ins
 
     def run(self) -> Timeline:
+        with caches_restored(self._owner, self._hollow.owns, self._hollow.is_any_alive):
+            try:
+                self._run()
+            finally:
+                self._stand_ins.clear()
+                self._tensor_names.clear()
+                self._sharding = None
+        if self._hollow.spoil_survivors():
+            warnings.warn(
+                "a hook or a cache outside the model has kept a tensor of the count, which has no "
+                "values; clear it before the next real run",
+                stacklevel=3,
+            )
+        return self._timeline
+
+    def _run(self) -> None:
         options = self._options
         with ExitStack() as stack:
-            stack.callback(self._clear_caches)
             for context in (
                 collector_paused(),
                 torch.inference_mode(False),
@@ -89,7 +109,6 @@ class Step:
             else:
                 self._train(example, options.optimizer, originals)
             self._timeline.advance("", "the end")
-        return self._timeline
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         is_parameter = isinstance(tensor, nn.Parameter)
@@ -100,7 +119,7 @@ class Step:
         if is_small(tensor) and not (tensor.is_meta or is_parameter):
             made = tensor.detach().to(CPU, copy=True)
         else:
-            made = self._hollow.like(torch.empty_like(tensor, device="meta"))
+            made = self._hollow.like(tensor)
         made = (
             nn.Parameter(made, tensor.requires_grad)
             if is_parameter
@@ -132,7 +151,6 @@ class Step:
         if self._options.has_buckets and self._options.optimizer is not None:
             size = sum(each.nbytes for each in originals if each.requires_grad)
             timeline.reserve(size, "gradients", "DDP's buckets", "")
-        self._sharding = None
         if shards:
             given = {module: each[0] for module, each in named_modules(self._given).items()}
             chosen = unit_names(unwrap(self._given), given)
@@ -142,7 +160,10 @@ class Step:
     def _forward(self, example: Example, then: Callable[[Any], Any]) -> Any:
         self._timeline.phase, dtype = "forward", self._options.autocast
         model = unwrap(self._model) if isinstance(self._model, nn.Module) else self._model
-        with DeviceFunctions(self.device), torch.autocast("cpu", dtype, enabled=dtype is not None):
+        with (
+            DeviceFunctions(self.device, self._hollow),
+            torch.autocast("cpu", dtype, enabled=dtype is not None),
+        ):
             if self._sharding:
                 self._sharding.begin_forward()
             output = example.run(model)
@@ -169,7 +190,7 @@ class Step:
         if self._sharding:
             self._sharding.begin_backward()
         own = set(self._stand_ins.values())
-        with gradients_kept([loss], own), DeviceFunctions(self.device):
+        with gradients_kept([loss], own), DeviceFunctions(self.device, self._hollow):
             _backward_past_modes([loss], [torch.ones_like(loss)])
         if self._sharding:
             self._sharding.end_backward()
@@ -184,7 +205,10 @@ class Step:
             for given, own in zip(self._given_parameters, originals, strict=True)
         }
         if not all(p in stand_ins for group in optimizer.param_groups for p in group["params"]):
-            raise ValueError("the optimizer has parameters that are not the model's")
+            raise ValueError(
+                "the optimizer has parameters that are not the model's; "
+                "count a function that calls all modules, or a module that holds them"
+            )
         if self._options.accumulates:
             self._forward_and_backward(example)
             timeline.forget_since(1)
@@ -206,13 +230,6 @@ class Step:
         shard = nn.Parameter(self._hollow.like(shape), whole.requires_grad)
         shard.grad = self._hollow.like(shape) if has_gradient else None
         return shard
-
-    def _clear_caches(self) -> None:
-        self._stand_ins.clear()
-        self._tensor_names.clear()
-        self._sharding = None
-        if self._hollow.is_any_alive():
-            clear_caches(self._hollow.has)
 
 
 def _default_loss(output: Any) -> Any:

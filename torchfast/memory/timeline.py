@@ -56,7 +56,11 @@ class Timeline(OperatorMode):
         result = self.hollow.run(op, args, kwargs, written)
         if op is torch.ops.aten.mkldnn_rnn_layer.default and self._is_training:
             result = *result[:3], self.hollow.like(lstm_workspace(args[0], result[0]))
-        inputs = {id(tensor.untyped_storage()) for tensor in operands(*args, *kwargs.values())}
+        tensors = operands(*args, *kwargs.values())
+        inputs = {id(tensor.untyped_storage()) for tensor in tensors}
+        for tensor in () if inputs <= self._live.keys() else tensors:
+            if tensor.ndim and not self.hollow.owns(tensor):  # an attribute, or a teacher's weight
+                self.add(tensor, "weights", "a tensor that the model does not name", "")
         made = [t for t in operands(result) if id(t.untyped_storage()) not in inputs]
         if made:
             self._record(op, args, result, made)

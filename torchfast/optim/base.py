@@ -18,11 +18,10 @@ from torchfast.optim.wrapping import whole_step
 class FusedOptimizer(FusingOptimizer):
     """Replaces the step of the torch optimizer that follows it among the bases.
 
-    A subclass names its `_MOMENTS`, chooses each group's `_rule`, and ends its constructor with
-    `_configure`.
+    A subclass chooses each group's `_rule`, and ends its constructor with `_configure`.
     """
 
-    # The keys of all moments that a parameter's optimizer state may hold.
+    # The keys of moments that a state may hold although the groups' present rules have none such.
     _MOMENTS: ClassVar[tuple[str, ...]] = ()
 
     # What a subclass has set the shared options to before the constructor, whose arguments count.
@@ -49,6 +48,10 @@ class FusedOptimizer(FusingOptimizer):
     def _rule(self, group: Mapping[str, Any]) -> Rule:
         """The update rule of a parameter group, with its present hyperparameters."""
         raise NotImplementedError
+
+    def _moment_keys(self) -> tuple[str, ...]:
+        own = (key for group in self.param_groups for key in self._rule(group).moments)
+        return tuple(dict.fromkeys((*self._MOMENTS, *own)))
 
     def _add_default(self, name: str, value: Any) -> None:
         """Adds an option that torch's class lacks. While it is off, the groups stay torch's."""
@@ -217,7 +220,7 @@ class FusedOptimizer(FusingOptimizer):
         """Returns the state. torch's optimizer can load it too, unless its moments are packed."""
 
         def export(_: Any, saved: dict[str, Any]) -> None:
-            saving.export_(saved, self._MOMENTS)
+            saving.export_(saved, self._moment_keys())
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
@@ -238,7 +241,7 @@ class FusedOptimizer(FusingOptimizer):
                 format = formats.format_of(moments, self._rule(group))
                 for parameter in filter(self.state.get, group["params"]):
                     own = formats.format_for(parameter, format)
-                    conversion.convert_(self.state[parameter], self._MOMENTS, own, parameter)
+                    conversion.convert_(self.state[parameter], self._moment_keys(), own, parameter)
 
     def state_dict_for_torch(self, device: torch.device | str = "cpu") -> dict[str, Any]:
         """Returns a state that torch's optimizer can load, whatever the format of the moments.
@@ -257,7 +260,7 @@ class FusedOptimizer(FusingOptimizer):
             state_dict: A state of this optimizer, or of the torch optimizer of the same name. Its
                 moments are converted to the format that this optimizer has.
         """
-        with saving.loading(self, self._rule, self._MOMENTS):
+        with saving.loading(self, self._rule, self._moment_keys()):
             super().load_state_dict(state_dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -36,8 +36,6 @@ class Lion(FusedOptimizer):
         cautious_weight_decay: Decays only the weights that the update moves towards 0.
     """
 
-    _MOMENTS = rules.Lion.moments
-
     def __init__(
         self,
         params: ParamsT,

@@ -1,4 +1,4 @@
-"""Removes the fake tensors that a trace leaves in the caches that a model fills."""
+"""Removes the tensors without values that a run leaves in the caches that a model fills."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,11 +13,15 @@ from torchfast.common._running import clear_caches
 
 
 @contextmanager
-def caches_restored(model: nn.Module, is_stale: Callable[[Tensor], bool]) -> Iterator[None]:
+def caches_restored(
+    model: nn.Module,
+    is_stale: Callable[[Tensor], bool],
+    has_stale: Callable[[], bool] = lambda: True,
+) -> Iterator[None]:
     """On exit, undoes each cache entry that holds a tensor for which `is_stale` is true.
 
     It covers every `lru_cache`, and the variables and dicts of the model's classes and of the
-    Python modules that define them.
+    Python modules that define them. `has_stale` can spare the search for the `lru_cache`s.
     """
     classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
     owners = classes | {sys.modules[c.__module__] for c in classes if c.__module__ in sys.modules}
@@ -30,7 +34,8 @@ def caches_restored(model: nn.Module, is_stale: Callable[[Tensor], bool]) -> Ite
     try:
         yield
     finally:
-        clear_caches(is_stale)
+        if has_stale():
+            clear_caches(is_stale)
         for (table, assign, delete), before in zip(tables, copies, strict=True):
             changed = [key for key, value in table.items() if before.get(key) is not value]
             for key in changed:
