@@ -15,4 +15,5 @@ chmod +x "$python"
 build_with "$python" -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DPython_INCLUDE_DIR="$work/py/include/python3.12"
 compare_bits "$python"
-"$python" "${CORE_TESTS[@]}" -k native-cpu "${KERNELS[@]}"
+# Under emulation the long runs alone would take half an hour.
+"$python" "${CORE_TESTS[@]}" -k "native-cpu and not a_long_run" "${KERNELS[@]}"
