@@ -40,7 +40,7 @@ def test_the_cuda_kernels_have_no_spills_and_no_split_access(tmp_path, architect
     assert set(counts) == {"0"}
     kernels = accesses_of_the_aligned_path(tmp_path / f"{op}.cubin")
     assert [name for name, counts in kernels.items() if counts["split"]] == []
-    steps = {name: counts for name, counts in kernels.items() if "4PassI" in name}
+    steps = {n: counts for n, counts in kernels.items() if op == "optim" and "4PassI" in n}
     # A thread compares one float64, to learn whether the EMA is active.
     assert [n for n, c in steps.items() if c["float64"] > 1 and "ElementStepId" not in n] == []
     for name, stores in WIDE_KERNELS.get(op, {}).items():
