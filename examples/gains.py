@@ -113,7 +113,8 @@ def main():
         counted.peak / 2**20,
     )
 
-    merged, _ = torchfast.fuse_model(model.eval(), images, reparameterize=True)
+    model.eval()
+    merged, _ = torchfast.fuse_model(model, images, reparameterize=True)
     with torch.inference_mode():
         calls = [lambda: model(images), lambda: merged(images)]
         rows["Inference, ms: with branches; merged"] = milliseconds(calls, options.rounds)

@@ -44,7 +44,7 @@ class Crash(Hook):
 OPTIMIZERS = [partial(torch.optim.AdamW, fused=True), torch.optim.Adafactor, torch.optim.NAdam]
 
 
-def assert_resumes_within_an_epoch(optimizer, folder, device, trainer="single"):
+def assert_resumes_within_an_epoch(optimizer, folder, device, trainer="data_parallel"):
     job = jobs.sequential(optimizer=optimizer)
     job["model"].float()
     job["data"] = [(x, y.float()) for x, y in job["data"]]

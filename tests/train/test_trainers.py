@@ -291,16 +291,17 @@ def test_early_stopping_follows_the_validation_loss():
 
 
 def test_a_loss_that_does_not_ignore_the_background_is_told_to():
-    data = ADE20kConfig(use_synthetic=True, split="val", final_size=8).loader(4)
+    data = [(torch.randn(2, 3, 1, 2), torch.tensor([[[0, 149]], [[-1, 7]]]))]
     model = nn.Conv2d(3, 150, 1)
     with pytest.raises(ValueError, match="ignore_index=-1"):
         fit(TrainerDesc(), model, torch.optim.SGD(model.parameters()), nn.CrossEntropyLoss(), data)
 
 
-def hogwild_validates_its_average():
+@pytest.mark.slow
+def test_hogwilds_workers_validate_the_average_and_get_their_weights_back():
     job = jobs.sequential()
     result = fit(
-        TrainerDesc(trainer="hogwild", epochs=2, ema=jobs.EMA),
+        TrainerDesc(trainer="hogwild", workers=2, epochs=2, ema=jobs.EMA),
         **job,
         validation=jobs.batches(seed=1),
     )
@@ -312,7 +313,3 @@ def hogwild_validates_its_average():
         each = [jobs.loss(job["model"](x), y) for x, y in jobs.batches(seed=1)]
         assert losses[-1] == pytest.approx(torch.cat(each).mean().item())
     assert "Of the average" in str(result)
-
-
-def test_hogwilds_workers_validate_the_average_and_get_their_weights_back():
-    in_ranks(2, hogwild_validates_its_average)

@@ -136,7 +136,8 @@ class Run:
         )
 
     def _model(self, source: Source) -> nn.Module:
-        model = copy.deepcopy(source.model).to(self.dtype).train(self.is_training)
+        model = copy.deepcopy(source.model).to(self.dtype)
+        model.train(self.is_training)
         if self.checkpointing and getattr(model, "supports_gradient_checkpointing", False):
             model.gradient_checkpointing_enable({"use_reentrant": False})
         elif self.checkpointing:
