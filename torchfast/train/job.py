@@ -83,7 +83,7 @@ class Job(NamedTuple):
                 "give max_grad_norm to the description instead"
             )
         is_divided = any(group.get("distributed") for group in outer.param_groups)
-        if is_divided and desc.trainer not in ("single", "data_parallel", "fully_sharded"):
+        if is_divided and desc.trainer not in ("data_parallel", "fully_sharded"):
             raise ValueError(f"distributed=True needs equal workers, which {desc.trainer} has not")
         originals = [*self.model.modules(), *self.model.parameters(), outer, *wrapped]
         followers = [getattr(hook, "__self__", hook) for hook in hooks_of(outer)]
