@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 from support import conv_net, snapshot, unchanged
 from torch import nn
 
-from torchfast import count_flops, model_info, profile
+from torchfast import count_flops, count_memory, model_info, profile
 
 
 class Centring(nn.Linear):
@@ -137,3 +138,42 @@ def test_another_thread_can_call_flex_attention_during_a_count():
 
     assert count_flops(model, x, method="shapes").macs == 2 * 8 * 8 * 16
     torch.testing.assert_close(found, [nn.functional.scaled_dot_product_attention(x, x, x)])
+
+
+def compiled_with_a_log():
+    def backend(graph, inputs):
+        return lambda *args: calls.append(threading.get_ident()) or graph(*args)
+
+    calls = []
+    compiled = torch.compile(lambda x: x @ x, backend=backend, fullgraph=True)
+    compiled(torch.ones(2, 2)), calls.clear()
+    return compiled, calls
+
+
+@pytest.mark.parametrize("count", [count_flops, count_memory])
+def test_another_thread_runs_compiled_code_during_a_count(count):
+    compiled, calls = compiled_with_a_log()
+    thread = threading.Thread(target=compiled, args=[torch.ones(2, 2)])
+    count(lambda x: (thread.start(), thread.join(), compiled(x)), torch.ones(2, 2))
+    assert calls == [thread.ident]
+
+
+def test_counts_of_two_threads_may_end_in_any_order():
+    compiled, calls = compiled_with_a_log()
+    has_begun, may_end, x = threading.Event(), threading.Event(), torch.ones(2, 2)
+
+    def outlasting(x):
+        has_begun.set(), may_end.wait(10)
+        return compiled(x)
+
+    with ThreadPoolExecutor(1) as pool:
+        later = []
+
+        def ending_first(x):
+            later.append(pool.submit(count_flops, outlasting, torch.ones(2, 2)))
+            has_begun.wait(10)
+
+        count_flops(ending_first, x), may_end.set()
+        assert later[0].result().macs == 8 and not calls
+        compiled(x), pool.submit(compiled, x).result()
+    assert len(set(calls)) == 2

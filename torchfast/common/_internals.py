@@ -7,10 +7,11 @@ import functools
 import gc
 import operator
 import sys
+import threading
 import traceback
 import types
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -41,6 +42,34 @@ def call_uncompiled(function: Callable[..., Any], *args: Any) -> Any:
     `is_compiling` is false, although the functions that the caller calls are still compiled.
     """
     return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args)
+
+
+class _StanceOfThread(threading.local):
+    """Stands for the compiler's stance. What one thread sets on it, no other thread sees."""
+
+    def __init__(self, shared: Any) -> None:
+        self.shared = shared
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.shared, name)
+
+
+@contextmanager
+def eager_in_this_thread() -> Iterator[None]:
+    """As `torch.compiler.set_stance("force_eager")`, which would hold for all threads."""
+    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is None:  # nothing can have been compiled
+        yield
+        return
+    own = _StanceOfThread(frames._stance)
+    vars(own)["stance"] = "force_eager"
+    frames._set_stance(own)
+    try:
+        yield
+    finally:
+        del vars(own)["stance"]
+        if frames._stance is own:  # otherwise another thread's block is open, and refers to it
+            frames._set_stance(own.shared)
 
 
 def qualified_name(op: Any, default: Any) -> Any:

@@ -3,7 +3,6 @@
 import copy
 import functools
 import gc
-import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from torchfast.common import _random, _sharding
-from torchfast.common._internals import tree_map_only
+from torchfast.common._internals import eager_in_this_thread, tree_map_only
 from torchfast.common._reach import Parts, leaves_in, parts_of, reachable, tensors_within
 
 _TABLES = {dict, OrderedDict, defaultdict, Counter, list, deque, set}
@@ -108,8 +107,8 @@ def state_restored(
         raise TypeError("a model under fully_shard cannot be run here; use it before sharding")
     with ExitStack() as stack:
         stack.callback(_random.set_state, _random.get_state())
-        if eager and "torch._dynamo" in sys.modules:  # otherwise nothing can be compiled
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if eager:
+            stack.enter_context(eager_in_this_thread())
 
         saved: list[tuple[Any, Any]] = []
         empty: list[Any] = []  # most dicts of hooks are empty, and need no copy
