@@ -24,6 +24,8 @@ DECODER = {
     "vocab_size": WORDS,
 }
 DECODER |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
+SPEECH = {"hidden_size": 192, "intermediate_size": 384, "num_hidden_layers": 2, "layerdrop": 0.0}
+SPEECH |= {"conv_dim": (256,) * 7}
 
 
 class Case(NamedTuple):
@@ -71,6 +73,10 @@ def tokens(with_labels=True):
 
 def images(size=64, count=8):
     return {"x": torch.randn(count, 3, size, size)}
+
+
+def speech():
+    return {"input_values": torch.randn(4, 16000), "labels": torch.randint(1, 30, (4, 12))}
 
 
 def muon(model):
@@ -146,6 +152,10 @@ CASES = {
     "MobileNetV3-small": vision(vision_model, "mobilenet_v3_small", batch=partial(images, 128, 16)),
     "EfficientNet-B0": vision(timm_model, "efficientnet_b0"),
     "ConvNeXt-Atto": vision(timm_model, "convnext_atto", batch=partial(images, 128)),
+    "EdgeNeXt-XXS": vision(timm_model, "edgenext_xx_small", batch=partial(images, 128, 4)),
+    "wav2vec 2.0, CTC loss": Case(
+        partial(language_model, "Wav2Vec2ForCTC", **SPEECH), speech, on_all(torch.optim.AdamW)
+    ),
 }
 
 

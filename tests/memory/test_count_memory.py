@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import json
 from functools import partial
 
@@ -217,8 +218,8 @@ def test_packed_sequences_keep_their_lengths():
 
 
 def test_what_cannot_be_counted_is_named():
-    with pytest.raises(ValueError, match="unique2 cannot run without values"):
-        count_memory(torch.unique, torch.empty(9, device="meta"))
+    with pytest.raises(ValueError, match="bincount cannot run without values"):
+        count_memory(torch.bincount, torch.empty(9, dtype=torch.long, device="meta"))
     with pytest.raises(ValueError, match="sparse=True"):
         count_memory(
             table := nn.Embedding(3000, 2, sparse=True), ids(), optimizer=ADAMW(table.parameters())
@@ -231,6 +232,57 @@ def test_values_that_are_guessed_are_named():
 
     report = count_memory(selecting, torch.empty(MIB, device="meta"), device="cpu")
     assert report.peak == 12 * MIB and "aten::index" in report.notes[0]
+    report = count_memory(lambda x: [x + each for each in x.unique()], torch.ones(MIB))
+    assert "aten::_unique2" in report.notes[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_convolution_keeps_the_channels_last(device):
+    """So a LayerNorm over the channels needs no copy, and `view` accepts the permuted result."""
+    convolution, x = nn.Conv2d(16, 16, 1, bias=False), torch.empty(4, 64, 64, 16)
+
+    def model(x):
+        return convolution(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).contiguous().view(-1, 16)
+
+    assert model(x).shape == (4 * 64 * 64, 16)
+    assert count_memory(model, x, device=device).peak == pytest.approx(2 * MIB, rel=0.01)
+
+
+class Transcriber(nn.Linear):
+    def forward(self, x):
+        lengths = torch.full([16], len(x)), torch.full([16], 40)
+        return F.ctc_loss(super().forward(x).log_softmax(-1), torch.ones(16, 50).long(), *lengths)
+
+
+def stack_of(kind, *widths, **options):
+    return nn.Sequential(*(kind(*pair, **options) for pair in itertools.pairwise(widths)))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (partial(Transcriber, 8, 8), (200, 16, 8)),
+        (partial(stack_of, nn.Conv1d, 24, 40, 40, 1, kernel_size=5), (8, 24, 2000)),
+        (partial(stack_of, nn.Conv2d, 3, 24, 24, kernel_size=3, stride=2), (16, 3, 96, 96)),
+        (partial(stack_of, nn.Conv2d, 16, 16, 16, kernel_size=3), (1, 16, 32, 32)),
+        (partial(stack_of, nn.ConvTranspose2d, 64, 32, 3, kernel_size=4, stride=2), (32, 64, 8, 8)),
+    ],
+)
+def test_what_the_kernels_of_the_cpu_allocate_unseen(make, shape):
+    report = count_memory(
+        model := make(), x := torch.randn(shape), optimizer=ADAMW(model.parameters())
+    )
+    assert report.peak == pytest.approx(real_peak(make, ADAMW, x), rel=0.1)
+
+
+def test_the_fast_path_of_attention_holds_its_scores_on_the_cpu():
+    def make_step():
+        layer, x = nn.MultiheadAttention(32, 4, batch_first=True).eval(), torch.randn(2, 256, 32)
+        return torch.no_grad()(lambda: layer(x, x, x, need_weights=False))
+
+    layer, x = nn.MultiheadAttention(32, 4, batch_first=True).eval(), torch.randn(2, 256, 32)
+    report = count_memory(lambda x: layer(x, x, x, need_weights=False), x)
+    assert report.peak == pytest.approx(steady_peak(make_step), rel=0.05)
 
 
 @pytest.fixture

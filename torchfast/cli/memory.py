@@ -15,6 +15,7 @@ from torchfast.common import _checks, _text
 from torchfast.flops.peaks import Card, card_named
 from torchfast.memory.batches import largest_fitting
 from torchfast.memory.report import in_units
+from torchfast.ops.optim.moments import FORMATS
 
 _DTYPES = "float32", "bfloat16", "float16"
 _UNITS = {"gib": 2**30, "gb": 10**9, "mib": 2**20, "mb": 10**6}
@@ -34,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=_DTYPES, default="float32", help="of the weights")
     add("--autocast", choices=_DTYPES[1:])
     add("--optimizer", choices=OPTIMIZERS, default="adamw", help="none counts inference")
-    add("--moments", choices=("float32", "bfloat16", "packed"), default="float32")
+    add("--moments", choices=FORMATS, default="float32")
     add("--ema", action="store_true", help="keep a float32 average of the trained weights")
     add("--lora-rank", type=int, help="train a LoRA on all Linear layers")
     add("--checkpointing", action="store_true", help="recompute each block's activations")
@@ -57,12 +58,10 @@ def run(options: argparse.Namespace) -> None:
     card, budget = _card_and_budget(options.card, options.budget)
     mfu, source = _checks.real("--mfu", options.mfu, 0.001, 1), Source(options)
     settings = {each.name: getattr(options, each.name) for each in dataclasses.fields(Run)}
-    settings |= {
-        name: settings[name] and getattr(torch, settings[name]) for name in ("dtype", "autocast")
-    }
-    batch = settings["batch"] = _checks.integer(
-        "--batch", source.batch if options.batch is None else options.batch, 1
-    )
+    for name in ("dtype", "autocast"):
+        settings[name] = settings[name] and getattr(torch, settings[name])
+    batch = source.batch if options.batch is None else options.batch
+    settings["batch"] = _checks.integer("--batch", batch, 1)
     planned, memory_of = (
         Run(**settings),
         cache(partial(Run.memory, source=source)),
@@ -80,11 +79,10 @@ def run(options: argparse.Namespace) -> None:
         found["remedies"] = {name: peak for peak, name in peaks if peak < report.peak}
     if card and (seconds := planned.seconds(source, card, mfu)):
         found |= {"mfu": mfu, "seconds_per_step": seconds}
-    print(
-        json.dumps(report.to_dict() | found, indent=2)
-        if options.json
-        else f"{report}{_verdict(report.peak, found)}"
-    )
+    if options.json:
+        print(json.dumps(report.to_dict() | found, indent=2))
+    else:
+        print(f"{report}{_verdict(report.peak, found)}")
 
 
 def _card_and_budget(name: str | None, budget: int | None) -> tuple[Card | None, int | None]:

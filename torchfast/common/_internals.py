@@ -125,6 +125,17 @@ def operands(*values: Any) -> list[Tensor]:
     return found
 
 
+def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """As `tree_map_only` for the tensors among an operator's arguments, but faster."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([map_operands(function, item) for item in value])
+    if type(value) is dict:
+        return {key: map_operands(function, item) for key, item in value.items()}
+    return value
+
+
 def next_autograd_node() -> int:
     """The number that autograd will give to the next node that this thread makes."""
     return torch.autograd._get_sequence_nr()

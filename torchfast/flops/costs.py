@@ -143,9 +143,9 @@ def legacy_triangular_solve(args: Any, kwargs: Any, output: Any) -> Cost:
 
 def general_solve(args: Any, kwargs: Any, output: Any) -> Cost:
     """The n³/3 of an LU factorisation, and two substitutions."""
-    return args[0].numel() * args[0].shape[-1] // 3 + 2 * _substitution(args[0], output[0])[
-        0
-    ], output[0].numel()
+    matrix, solution = args[0], output[0]
+    substitution, _ = _substitution(matrix, solution)
+    return matrix.numel() * matrix.shape[-1] // 3 + 2 * substitution, solution.numel()
 
 
 def inverse(args: Any, kwargs: Any, output: Any) -> Cost:

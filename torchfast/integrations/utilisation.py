@@ -43,7 +43,8 @@ class BatchMeter:
         # Until a count says more, the filters' share of the weights stands for that of the FLOPs.
         filters = sum(each.numel() for each in self._parameters if each.ndim > 3)
         matrices = sum(each.numel() for each in self._parameters if each.ndim > 1)
-        self._convolutions = filters / max(matrices, 1)
+        self._share_of_filters = filters / max(matrices, 1)
+        self._latest_report: FlopReport | None = None
         try:
             peak = self._peak_now()
         except ValueError as error:
@@ -53,9 +54,9 @@ class BatchMeter:
         self.interrupt()
 
     def _peak_now(self) -> float:
-        return self._devices * (
-            self._peak or peak_of(self._device, self._dtype, self._convolutions)
-        )
+        report = self._latest_report
+        convolutions = self._share_of_filters if report is None else share_of_convolutions(report)
+        return self._devices * (self._peak or peak_of(self._device, self._dtype, convolutions))
 
     def interrupt(self) -> None:
         """Starts a new measurement at the next batch, which leaves out a validation or a save."""
@@ -94,7 +95,7 @@ class BatchMeter:
         else:
             return Work(float(cost), float(cost))
         if isinstance(cost, FlopReport):
-            self._convolutions = share_of_convolutions(cost)
+            self._latest_report = cost
         return work
 
     def _reset(self) -> None:

@@ -19,8 +19,15 @@ import torch
 from torch import Tensor
 
 from torchfast.common import _text
-from torchfast.common._internals import named_arguments, operands, schema_of, undispatched
-from torchfast.flops.shapes import META, on_meta, to_meta
+from torchfast.common._internals import (
+    map_operands,
+    named_arguments,
+    operands,
+    schema_of,
+    undispatched,
+)
+from torchfast.flops.shapes import META, to_meta
+from torchfast.memory.results import results_of
 from torchfast.ops.memory import is_plain
 
 CPU = torch.device("cpu")
@@ -29,15 +36,6 @@ _MOST_SPOILED_BYTES = 1 << 26
 _CHOOSING = {"aten::topk": 1, "aten::argmax": 0, "aten::argmin": 0}  # the result with the indices
 _READING = "aten::_local_scalar_dense", "aten::equal", "aten::allclose"
 _SELECTING = "aten::nonzero", "aten::masked_select", "aten::index", "torchvision::nms"
-
-
-def _mapped(function: Any, value: Any) -> Any:
-    """Applies `function` to the tensors among an operator's arguments or results."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)([_mapped(function, item) for item in value])
-    return {k: _mapped(function, v) for k, v in value.items()} if type(value) is dict else value
 
 
 def is_small(tensor: Tensor) -> bool:
@@ -114,15 +112,18 @@ class Hollow:
             return False if is_answer else 1.0 if args[0].is_floating_point() else 1
 
         try:
-            shapes = self._shapes(op, args, kwargs)
+            shapes = results_of(op, args, kwargs)
         except RuntimeError as error:  # the shape depends on the values
             if is_known:
                 return op(*args, **kwargs)
+            if name == "aten::_unique2":  # a loop over the distinct values then has one turn
+                self.guesses[name] += 1
+                return map_operands(self.like, _one_distinct_value(to_meta(args[0])))
             if name not in _SELECTING:
                 raise ValueError(
                     f"{name} cannot run without values: {_text.brief(error)}"
                 ) from error
-            return _mapped(self.like, self._selection(name, *args[:2]))
+            return map_operands(self.like, self._selection(name, *args[:2]))
         if is_known and all(map(is_small, operands(shapes))):
             return op(*args, **kwargs)
         if "out" in kwargs:
@@ -131,13 +132,7 @@ class Hollow:
         if name in _CHOOSING and is_small(indices := operands(shapes)[_CHOOSING[name]]):
             chosen = _evenly_chosen(indices, named_arguments(op, args, kwargs))
             return (self.like(shapes[0]), chosen) if _CHOOSING[name] else chosen
-        return _mapped(lambda each: self.like(each) if each.is_meta else each, shapes)
-
-    def _shapes(self, op: Any, args: Any, kwargs: Any) -> Any:
-        kwargs = _mapped(to_meta, kwargs) | ({"device": META} if "device" in kwargs else {})
-        if op is torch.ops.aten._pack_padded_sequence.default:  # it reads its lengths
-            return op(to_meta(args[0]), *args[1:])
-        return on_meta(op, _mapped(to_meta, args), kwargs)
+        return map_operands(lambda each: self.like(each) if each.is_meta else each, shapes)
 
     def _as_out(self, out: Tensor, shape: Tensor) -> Tensor:
         if out.shape != shape.shape:
@@ -163,8 +158,14 @@ class Hollow:
         indices: list[Any] = []
         for index in masks:
             is_mask = index is not None and index.dtype == torch.bool
-            indices += positions(index).unbind(1) if is_mask else [_mapped(to_meta, index)]
+            indices += positions(index).unbind(1) if is_mask else [map_operands(to_meta, index)]
         return torch.ops.aten.index.Tensor(to_meta(source), indices)
+
+
+def _one_distinct_value(source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The values, each element's index among them, and their counts."""
+    indices = source.new_empty(source.shape, dtype=torch.long)
+    return source.new_empty(1), indices, indices.new_empty(1)
 
 
 def _evenly_chosen(like: Tensor, arguments: dict[str, Any]) -> Tensor:

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torchfast.common import _attention, _internals
 from torchfast.common._internals import operands
 from torchfast.flops import internals
+from torchfast.memory import onednn
 from torchfast.memory.hollow import Hollow
 
 # CUDA's autocast runs these in float32, and the CPU's does not.
@@ -36,32 +37,19 @@ def hidden_bytes(name: str, args: Any, result: Any, device: str) -> int:
             else Tensor.is_contiguous
         )
         return sum(t.numel() * t.itemsize for t in tensors if not usable(t))
-    if device == "cpu" and name in ("convolution", "convolution_backward"):
-        return _onednn_copies(name, args, result)
-    if name.startswith("mkldnn_rnn_layer"):  # an LSTM's four gates
-        return args[0].shape[:2].numel() * len(args[1]) * 4
+    if name == "_ctc_loss_backward":  # a second table like the one of the forward pass
+        return args[6].nbytes
+    if device == "cpu" and name == "convolution":
+        return onednn.Convolution(args[0], args[1], result, args[3:9]).forward_scratch()
+    if device == "cpu" and name == "convolution_backward":
+        convolution = onednn.Convolution(args[1], args[2], args[0], args[4:10])
+        return convolution.backward_scratch(*args[10][:2])
+    if name == "mkldnn_rnn_layer":
+        trains = result[3] is not None and result[3].numel() > 0
+        return onednn.lstm_scratch(args[0], args[1:3], passes=1, trains=trains)
+    if name == "mkldnn_rnn_layer_backward":
+        return onednn.lstm_scratch(args[0], args[1:3], passes=2, trains=True)
     return 0
-
-
-def lstm_workspace(input: Tensor, output: Tensor) -> Tensor:
-    """What oneDNN keeps for the backward pass, as measured. torch's meta kernel leaves it empty."""
-    per_token = 9 * output.shape[-1] + 19 * max(input.shape[-1], output.shape[-1]) // 3
-    size = output.shape[:2].numel() * per_token * output.itemsize
-    return torch.empty(size, dtype=torch.uint8, device="meta")
-
-
-def _onednn_copies(name: str, args: Any, result: Any) -> int:
-    """oneDNN convolves in a blocked layout of its own, unless the channels come last."""
-    output, input, weight = (result, *args[:2]) if name == "convolution" else args[:3]
-    if input.ndim == 4 and input.stride(1) == 1 < input.shape[1]:
-        # For the gradient of a large depthwise filter, each thread has many partial sums.
-        is_summed = name != "convolution" and weight.shape[1] == 1 and weight.shape[-1] > 3
-        return weight.nbytes * (128 * torch.get_num_threads() if is_summed else 1)
-    return (
-        max(input.nbytes, output.nbytes) + weight.nbytes
-        if name == "convolution"
-        else input.nbytes + output.nbytes + weight.nbytes
-    )
 
 
 class DeviceFunctions(TorchFunctionMode):
@@ -77,6 +65,8 @@ class DeviceFunctions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is F.multi_head_attention_forward:
+            if not self._is_cuda:
+                _allocate_as_fast_attention(*args[:5], kwargs["training"])
             with self:
                 return _internals.transparent(func)(*args, **kwargs)
         if (device := internals.device_for_flex_attention(func)) is not None:
@@ -107,6 +97,20 @@ class DeviceFunctions(TorchFunctionMode):
         if is_autocast and name in _FLOAT32_ON_CUDA:
             args, kwargs = _cast((args, kwargs), torch.float32)
         return func(*args, **kwargs)
+
+
+def _allocate_as_fast_attention(
+    query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, is_training: bool
+) -> None:
+    """In inference `nn.MultiheadAttention` has a fast path, which it does not take under a mode.
+
+    On the CPU that path holds the three projections beside the whole matrix of scores.
+    """
+    is_inference = not (is_training or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    is_batch_first = query.ndim == 3 and query.stride(0) < query.stride(1)
+    if is_inference and is_batch_first and query is key is value:
+        length, batch = query.shape[:2]
+        query.new_empty(batch, length, 3 * width + heads * length)
 
 
 def _cast(arguments: Any, dtype: torch.dtype) -> Any:

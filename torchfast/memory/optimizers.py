@@ -71,32 +71,21 @@ def _count_ours(
     items: list[rounds.Item] = []
     for group, chosen in zip(optimizer.param_groups, formats.chosen_names(optimizer), strict=True):
         rule = optimizer._rule(group)
+        format_of_group = formats.format_of(chosen, rule)
         for weights in (stand_ins[parameter] for parameter in group["params"]):
             if weights.grad is None:
                 continue
-            name, format = (
-                names[weights],
-                formats.format_for(weights, formats.format_of(chosen, rule)),
-            )
+            name, format = names[weights], formats.format_for(weights, format_of_group)
+            dtype, module = format.dtype(weights), _module_of(name)
             for key in format.keys(rule.moments):
-                dtype = format.dtype(weights)
                 size = weights.numel() * dtype.itemsize
-                block = timeline.reserve(
-                    size, "optimizer_state", f"{key} of {name}", _module_of(name)
-                )
+                block = timeline.reserve(size, "optimizer_state", f"{key} of {name}", module)
                 block.shape, block.dtype = tuple(weights.shape), dtype
             if isinstance(rule, Muon) and weights.numel():
                 placed = weights if device == "cpu" else torch.empty_like(weights, device="meta")
                 options = rule.matrices._replace(split=1)  # a shard's rows may not divide
-                items.append(
-                    rounds.Item(
-                        0,
-                        placed,
-                        weights.shape,
-                        matrices_of(weights.shape, options, placed, name),
-                        None,
-                    )
-                )
+                matrices = matrices_of(weights.shape, options, placed, name)
+                items.append(rounds.Item(0, placed, weights.shape, matrices, None))
     for (_, dtype, purpose), size in rounds.scratch_sizes(list(rounds.divide(items))).items():
         timeline.reserve(size * dtype.itemsize, "optimizer_state", f"Muon's {purpose}", "")
 

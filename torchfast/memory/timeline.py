@@ -12,7 +12,8 @@ from torchfast.common._internals import OperatorMode, operands, schema_of, writt
 from torchfast.flops.ledger import Ledger
 from torchfast.flops.undo import Undo
 from torchfast.memory.hollow import Hollow
-from torchfast.memory.kernels import hidden_bytes, lstm_workspace
+from torchfast.memory.kernels import hidden_bytes
+from torchfast.memory.onednn import lstm_workspace
 
 _CUDA_BLOCK = 512  # torch's CUDA allocator rounds each request up to this
 

@@ -27,10 +27,8 @@ def unpack(words: Tensor) -> tuple[Tensor, Tensor]:
     root = _root_bits(code)
     size = _as_float(_SIZE_OFFSET_BITS + ((word & 63) << _DROPPED)) - _SIZE_OFFSET
     first = torch.where(word < 0, -size, size) * _as_float(root & _EXPONENT)
-    is_nan = code > _INFINITE_ROOT
-    return first.masked_fill_(is_nan, torch.nan), _as_float(root).square().masked_fill_(
-        is_nan, torch.nan
-    )
+    second, is_nan = _as_float(root).square(), code > _INFINITE_ROOT
+    return first.masked_fill_(is_nan, torch.nan), second.masked_fill_(is_nan, torch.nan)
 
 
 def pack(

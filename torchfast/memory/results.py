@@ -1,0 +1,60 @@
+"""The results of an operator as meta tensors, laid out as its real kernel would lay them out.
+
+A layout decides whether the next `reshape` or `contiguous` copies.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchfast.common._internals import map_operands, schema_of
+from torchfast.flops.shapes import META, on_meta, to_meta
+from torchfast.memory.internals import convolution_layout, suggest_memory_format
+
+# The layout of the first result, from the arguments, where torch's meta kernel gives another.
+_LAYOUTS: dict[str, Callable[[Any], torch.memory_format]] = {
+    "aten::convolution": lambda args: convolution_layout(args[0], args[1]),
+    "aten::native_batch_norm_backward": lambda args: suggest_memory_format(args[1]),
+    "aten::native_group_norm": lambda args: suggest_memory_format(args[0]),
+    "aten::native_layer_norm_backward": lambda args: torch.contiguous_format,
+    "aten::_log_softmax_backward_data": lambda args: torch.contiguous_format,
+    "aten::_softmax_backward_data": lambda args: torch.contiguous_format,
+}
+
+
+def results_of(op: Any, args: Any, kwargs: Any) -> Any:
+    """Raises `RuntimeError` if their shapes depend on values."""
+    name = schema_of(op).name
+    if name == "aten::_pack_padded_sequence":  # it reads its lengths
+        return op(to_meta(args[0]), *args[1:])
+    if name == "aten::_ctc_loss":
+        return _ctc_loss(args[0], args[1], args[3])
+    if name == "aten::_ctc_loss_backward":
+        return torch.empty_like(args[1], device=META)
+    kwargs = map_operands(to_meta, kwargs) | ({"device": META} if "device" in kwargs else {})
+    results = on_meta(op, map_operands(to_meta, args), kwargs)
+    if name not in _LAYOUTS:
+        return results
+    layout = _LAYOUTS[name](args)
+    if isinstance(results, Tensor):
+        return _laid_out(results, layout)
+    return _laid_out(results[0], layout), *results[1:]
+
+
+def _laid_out(result: Tensor | None, layout: torch.memory_format) -> Tensor | None:
+    if result is None:
+        return None
+    return torch.empty(result.shape, dtype=result.dtype, device=META, memory_format=layout)
+
+
+def _ctc_loss(scores: Tensor, targets: Tensor, lengths: Any) -> tuple[Tensor, Tensor]:
+    """The losses, and the table that is kept for the backward pass. There is no meta kernel.
+
+    Lengths without values read as zeros, and the targets are then taken to be equally long.
+    """
+    steps, batch = scores.shape[:2]
+    longest = max(lengths.tolist() if isinstance(lengths, Tensor) else lengths)
+    states = 2 * (longest or targets.numel() // batch) + 1
+    return to_meta(scores).new_empty(batch), to_meta(scores).new_empty(batch, steps, states)
