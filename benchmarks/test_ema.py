@@ -74,10 +74,8 @@ def test_update_grows_linearly(race, count):
 def test_two_averages(race):
     model = build("ResNet-50")
     lerps = [*foreach_peer(model).values(), *foreach_peer(model).values()]
-    ema, peers = (
-        torchfast.ModelEMA(model, [DECAY, 0.99], tau=0),
-        {"`_foreach_lerp_` twice": lambda: [lerp() for lerp in lerps]},
-    )
+    ema = torchfast.ModelEMA(model, [DECAY, 0.99], tau=0)
+    peers = {"`_foreach_lerp_` twice": lambda: [lerp() for lerp in lerps]}
     drift(model)
     moved = 5 * sum(tensor.nbytes for tensor in floats(model))
     race(

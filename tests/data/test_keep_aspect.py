@@ -15,10 +15,8 @@ Image = pytest.importorskip("PIL.Image")
 )
 def test_images_keep_their_aspect_and_masks_their_size(tmp_path, size, resized):
     random = np.random.default_rng(0)
-    photo, labels = (
-        random.integers(256, size=(*size, 3), dtype=np.uint8),
-        random.integers(151, size=size, dtype=np.uint8),
-    )
+    photo = random.integers(256, size=(*size, 3), dtype=np.uint8)
+    labels = random.integers(151, size=size, dtype=np.uint8)
     for folder, array in (("images", photo), ("annotations", labels)):
         (tmp_path / folder / "validation").mkdir(parents=True)
         Image.fromarray(array).save(tmp_path / folder / "validation/a.png")

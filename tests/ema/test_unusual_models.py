@@ -35,11 +35,9 @@ def test_quantisation_aware_training_from_its_first_step_and_through_a_resume(st
         model.qconfig = quantization.get_default_qat_qconfig("x86")
         return quantization.prepare_qat(model)
 
-    ema, resumed, x = (
-        ModelEMA(model := prepared(), 0.5, tau=0),
-        ModelEMA(prepared(), 0.5, tau=0),
-        torch.randn(2, 2, 5, 5),
-    )
+    ema = ModelEMA(model := prepared(), 0.5, tau=0)
+    resumed = ModelEMA(prepared(), 0.5, tau=0)
+    x = torch.randn(2, 2, 5, 5)
     expected = model[1].weight.detach().clone()
     for scale in (1, 3):
         model(scale * x).square().mean().backward()

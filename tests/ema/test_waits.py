@@ -105,10 +105,8 @@ def test_the_device_counts_and_skips_as_the_host_does(device, decays, start, eve
     model = conv_net(device)
     options = {"start": start, "every": every, "dtype": dtype, "skip_nonfinite": True}
     optimizer = Scaled(model.parameters())
-    ema, on_host = (
-        ModelEMA(model, decays, **options).attach(optimizer),
-        ModelEMA(model, decays, **options),
-    )
+    ema = ModelEMA(model, decays, **options).attach(optimizer)
+    on_host = ModelEMA(model, decays, **options)
     for event in events:
         perturb(model)
         model[0].bias.data[0] = torch.nan if event == "nan" else 0

@@ -109,11 +109,9 @@ def test_nested_containers_and_helpers_of_a_module_are_restored():
     class Remembering(nn.Linear):
         def forward(self, x):
             y = super().forward(x)
-            (
-                self.recent.append(y),
-                self.by_layer[0]["outputs"].append(y),
-                self.meter.values.append(y),
-            )
+            self.recent.append(y)
+            self.by_layer[0]["outputs"].append(y)
+            self.meter.values.append(y)
             self.seen.add(len(x)), self.calls.update("a")
             return y
 

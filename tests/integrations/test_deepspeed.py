@@ -26,10 +26,8 @@ class ZeroOptimizer:
             masters = [p.detach().clone() for p in group["params"]]
             for parameter, master in zip(group["params"], masters, strict=True):
                 parameter.data = parameter.data.clone()
-                parameter._hp_mapping, parameter._dp_group = (
-                    SimpleNamespace(hp=master),
-                    threading.Lock(),
-                )
+                parameter._hp_mapping = SimpleNamespace(hp=master)
+                parameter._dp_group = threading.Lock()
                 parameter.get_full_hp_param = MethodType(
                     lambda self: self._hp_mapping.hp, parameter
                 )
@@ -64,10 +62,8 @@ class DeepSpeedEngine(nn.Module):
         self.module(torch.randn(2, 3)).square().mean().backward()
         self.micro_steps += 1
         if self.micro_steps % 2 == 0:
-            self.global_steps, self.skipped_steps = (
-                self.global_steps + 1,
-                self.skipped_steps + overflows,
-            )
+            self.global_steps = self.global_steps + 1
+            self.skipped_steps = self.skipped_steps + overflows
             if not overflows:
                 self.optimizer.step()
 

@@ -162,10 +162,8 @@ def test_two_callbacks_are_refused(tmp_path):
 
 def test_format_1_of_the_callbacks_state_opens():
     """The weight was 0 and then 4, at a decay of 0.75."""
-    model, state = (
-        torch.nn.Linear(1, 1, bias=False),
-        _files.load(SAVED / "callback-1.pt", "EMA checkpoint", 1),
-    )
+    model = torch.nn.Linear(1, 1, bias=False)
+    state = _files.load(SAVED / "callback-1.pt", "EMA checkpoint", 1)
     ema = ManagedEMA({"decay": 0.75, "tau": 0}).load(model, state, live_weights=True)
     assert (model.weight.item(), ema.ema.weight.item(), ema.updates) == (4, 1, 1)
 

@@ -14,10 +14,8 @@ from torchfast.integrations.utilisation import BatchMeter
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.layer = (
-            nn.Embedding(9, 8),
-            nn.TransformerEncoderLayer(8, 2, batch_first=True),
-        )
+        self.words = nn.Embedding(9, 8)
+        self.layer = nn.TransformerEncoderLayer(8, 2, batch_first=True)
 
     def forward(self, input_ids, position_ids=None):
         return self.layer(self.words(input_ids))

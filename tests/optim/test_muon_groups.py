@@ -21,10 +21,8 @@ class Model(nn.Module):
         self.words, self.tied = nn.Embedding(9, 8), nn.Linear(8, 9, bias=False)
         self.tied.weight = self.words.weight
         self.pos_embed = nn.Parameter(torch.ones(1, 4, 8))
-        self.experts, self.experts_bias = (
-            nn.Parameter(torch.ones(3, 8, 8)),
-            nn.Parameter(torch.ones(3, 8)),
-        )
+        self.experts = nn.Parameter(torch.ones(3, 8, 8))
+        self.experts_bias = nn.Parameter(torch.ones(3, 8))
         self.attention, self.norm = nn.MultiheadAttention(8, 2), nn.LayerNorm((4, 8))
         self.conv = nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3))
         self.depthwise, self.frozen = nn.Conv2d(8, 8, 3, groups=8), nn.Linear(8, 8)

@@ -18,10 +18,8 @@ from torchfast import ModelEMA
 @pytest.mark.parametrize("how", ["scaler", "scaler after unscale_", "skip_nonfinite"])
 def test_a_skipped_step_changes_nothing(device, name, how):
     pair = Pair(name, parameters(device), 10, skip_nonfinite=how == "skip_nonfinite", fused=True)
-    optimizer, scaler = (
-        pair.optimizer,
-        torch.amp.GradScaler(device.type, 64, enabled="scaler" in how),
-    )
+    optimizer = pair.optimizer
+    scaler = torch.amp.GradScaler(device.type, 64, enabled="scaler" in how)
     ema = ModelEMA(nn.ParameterList(pair.ours), tau=2).attach(optimizer)
     for step, bad in enumerate([torch.inf, None, None, torch.nan, None]):
         pair.draw(scale=scaler.scale(torch.ones((), device=device)).item())

@@ -16,10 +16,8 @@ from torchfast.train import CopyHook, CounterHook, NanHook, ScaleHook, Step, Tra
 
 def hand_step(number, model, hooks, x, target=None, criterion=torch.mean):
     """A loop as a user writes it."""
-    optimizer, step = (
-        torch.optim.SGD(model.parameters(), 1),
-        Step(number, {"target": target}, len(x)),
-    )
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    step = Step(number, {"target": target}, len(x))
     optimizer.zero_grad()
     for hook in hooks:
         hook.before_batch(step)

@@ -217,10 +217,8 @@ def test_hooks_see_every_batch_but_only_real_steps():
 @pytest.mark.parametrize("weight", [None, torch.tensor([0.0, 1])])
 def test_a_batch_without_a_label_that_counts_adds_nothing(weight):
     model, x = nn.Linear(3, 2), torch.randn(4, 3)
-    labelled, void = (
-        (x, torch.tensor([0, 1, 1, -1])),
-        (x, torch.full([4], -1 if weight is None else 0)),
-    )
+    labelled = (x, torch.tensor([0, 1, 1, -1]))
+    void = (x, torch.full([4], -1 if weight is None else 0))
     job = (
         model,
         torch.optim.SGD(model.parameters(), 0.1),

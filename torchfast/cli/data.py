@@ -65,10 +65,8 @@ def _convert(options: argparse.Namespace) -> None:
 def _preview(options: argparse.Namespace) -> None:
     from torchfast.data.preview import write_preview
 
-    kind, count = (
-        torchfast.data.ADE20kConfig,
-        int(_checks.real("--count", options.count, 1, _MOST_TILES)),
-    )
+    kind = torchfast.data.ADE20kConfig
+    count = int(_checks.real("--count", options.count, 1, _MOST_TILES))
     is_file = Path(options.source).expanduser().is_file()
     config = kind.from_file(options.source) if is_file else kind(datadir=options.source)
     config = dataclasses.replace(

@@ -62,10 +62,8 @@ def run(options: argparse.Namespace) -> None:
         settings[name] = settings[name] and getattr(torch, settings[name])
     batch = source.batch if options.batch is None else options.batch
     settings["batch"] = _checks.integer("--batch", batch, 1)
-    planned, memory_of = (
-        Run(**settings),
-        cache(partial(Run.memory, source=source)),
-    )
+    planned = Run(**settings)
+    memory_of = cache(partial(Run.memory, source=source))
     report, found = memory_of(planned), dict[str, Any]()
 
     def peak_with(size: int) -> int:

@@ -115,11 +115,9 @@ def operator_cost(masks: Masks, name: str, op: Any, args: Any, kwargs: Any) -> C
 
     causal = bool(given("is_causal", "custom_mask_type"))
     is_top_left = name in _HEADS_FIRST or named.get("custom_mask_type") == _TOP_LEFT
-    left, right, window = (
-        given("window_size_left"),
-        given("window_size_right"),
-        given("window_size"),
-    )
+    left = given("window_size_left")
+    right = given("window_size_right")
+    window = given("window_size")
     if isinstance(window, int):
         left = window - 1 if window else None
     elif window:

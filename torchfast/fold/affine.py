@@ -90,10 +90,8 @@ def absorb(layer: Any, weights: Weights, before: Affine | None, after: Affine | 
         groups = getattr(layer, "groups", 1)
         grouped = rows.view(groups, len(weight) // groups, weight.size(1), -1)
         scale, shift = (x.view(groups, 1, -1, 1) for x in before.scale_and_shift())
-        rows, bias = (
-            (grouped * scale).view(rows.shape),
-            (grouped * shift).sum((2, 3)).flatten() + bias,
-        )
+        rows = (grouped * scale).view(rows.shape)
+        bias = (grouped * shift).sum((2, 3)).flatten() + bias
     if after is not None:
         scale, shift = after.scale_and_shift()
         rows, bias = rows * scale[:, None], bias * scale + shift

@@ -123,10 +123,8 @@ class _OptimizerSwap:
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
         if self._takes_clipping and "loss" in logs:
-            norm, was_skipped = (
-                self._optimizer.grad_norm,
-                self._trainer.accelerator.optimizer_step_was_skipped,
-            )
+            norm = self._optimizer.grad_norm
+            was_skipped = self._trainer.accelerator.optimizer_step_was_skipped
             logs["grad_norm"] = math.nan if norm is None or was_skipped else norm.item()
         return self._originals["log"](logs, *args, **kwargs)
 

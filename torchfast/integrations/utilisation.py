@@ -34,11 +34,9 @@ class BatchMeter:
     def start(
         self, model: nn.Module, device: torch.device, dtype: torch.dtype, devices: int = 1
     ) -> None:
-        self._parameters, self._costs, self._knows_flops = (
-            list(model.parameters()),
-            BatchCosts(),
-            True,
-        )
+        self._parameters = list(model.parameters())
+        self._costs = BatchCosts()
+        self._knows_flops = True
         self._device, self._dtype, self._devices = device, dtype, devices
         # Until a count says more, the filters' share of the weights stands for that of the FLOPs.
         filters = sum(each.numel() for each in self._parameters if each.ndim > 3)

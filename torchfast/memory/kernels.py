@@ -66,7 +66,7 @@ class DeviceFunctions(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is F.multi_head_attention_forward:
             if not self._is_cuda:
-                _allocate_as_fast_attention(*args[:5], kwargs["training"])
+                _allocate_as_fast_attention(args[:3], args[4], kwargs["training"])
             with self:
                 return _internals.transparent(func)(*args, **kwargs)
         if (device := internals.device_for_flex_attention(func)) is not None:
@@ -99,17 +99,16 @@ class DeviceFunctions(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _allocate_as_fast_attention(
-    query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, is_training: bool
-) -> None:
+def _allocate_as_fast_attention(inputs: tuple[Tensor, ...], heads: int, is_training: bool) -> None:
     """In inference `nn.MultiheadAttention` has a fast path, which it does not take under a mode.
 
     On the CPU that path holds the three projections beside the whole matrix of scores.
     """
+    query, key, value = inputs
     is_inference = not (is_training or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     is_batch_first = query.ndim == 3 and query.stride(0) < query.stride(1)
     if is_inference and is_batch_first and query is key is value:
-        length, batch = query.shape[:2]
+        length, batch, width = query.shape
         query.new_empty(batch, length, 3 * width + heads * length)
 
 

@@ -170,9 +170,8 @@ class Search:
 
     @property
     def refused(self) -> list[tuple[Merge, str]]:
-        kept: dict[
-            RecordedStep, tuple[Merge, str]
-        ] = {}  # a sum's last refusal covers the most terms
+        # A sum's last refusal covers the most terms.
+        kept: dict[RecordedStep, tuple[Merge, str]] = {}
         for merge, reason in self._refusals:
             owners = {self._merge_of.get(step) for step in merge.branch.steps}
             if None in owners or len(owners) > 1:

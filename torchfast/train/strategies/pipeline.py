@@ -78,10 +78,8 @@ class Pipeline(Strategy):
     def _new_schedule(self, batch: Batch, criterion: Criterion) -> Any:
         from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-        ranks, most = (
-            _ranks.world_size(),
-            self.desc.microbatches or max(_MICROBATCHES, _ranks.world_size()),
-        )
+        ranks = _ranks.world_size()
+        most = self.desc.microbatches or max(_MICROBATCHES, _ranks.world_size())
         if any(getattr(m, "running_var", None) is not None for m in self.job.model.modules()):
             most = max(min(most, batch.size // 2), 1)  # a BatchNorm needs two samples
         parts = max(n for n in range(1, most + 1) if batch.size % n == 0)

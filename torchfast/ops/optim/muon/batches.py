@@ -33,9 +33,8 @@ class Piece(NamedTuple):
     def view(self, memory: Tensor) -> Tensor:
         rows, columns = self.matrices.rows, self.matrices.columns
         stack = memory.narrow(0, self.offset, self.depth * rows * columns).view(-1, rows, columns)
-        return stack.split(list(self.matrices.parts), 1 + self.matrices.options.split_dim)[
-            self.part
-        ]
+        parts = stack.split(list(self.matrices.parts), 1 + self.matrices.options.split_dim)
+        return parts[self.part]
 
 
 def divide(numbered: list[tuple[int, Matrices]]) -> Iterator[list[Piece]]:

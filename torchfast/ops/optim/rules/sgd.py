@@ -48,10 +48,8 @@ class MomentumSgd(Rule):
     def apply(
         self, weight: Tensor, gradient: Tensor, moments: Sequence[Tensor], history: History
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        gradient, dampening = (
-            with_coupled_decay(gradient, weight, self.weight_decay),
-            self.dampening,
-        )
+        gradient = with_coupled_decay(gradient, weight, self.weight_decay)
+        dampening = self.dampening
         if history.started is not None:  # the first gradient is not dampened
             dampening = dampening * history.started.double()
             history.started.add_(self.momentum != 0).clamp_(max=1)
