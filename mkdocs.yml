@@ -26,5 +26,15 @@ nav:
   - Frameworks: [lightning.md, transformers.md, accelerate.md]
   - Deploy: [fold.md, deploy.md]
   - Count: [memory.md, flops.md, mfu.md, graph.md]
-  - Reference: [reference/core.md, reference/optim.md, reference/ema.md, reference/around.md]
+  - Reference:
+      - Optimizers: reference/optim.md
+      - EMA: reference/ema.md
+      - Folding: reference/fold.md
+      - Counts: reference/counts.md
+      - Callbacks: reference/callbacks.md
+      - The loop: reference/loop.md
+      - Trainers: reference/train.md
+      - Data: reference/data.md
+      - Graphs: reference/graph.md
+      - Backends: reference/backends.md
   - Inside: [performance.md, cuda.md, architecture.md]

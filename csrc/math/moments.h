@@ -62,7 +62,7 @@ struct BFloat16Moments {
   }
 };
 
-// Both of Adam's moments in one word of 16 bits. docs/moments.md describes the format:
+// Both of Adam's moments in one word of 16 bits. docs/reference/optim.md describes the format:
 //
 //   bit 15       the sign of the first moment
 //   bits 14-6    the code of the root of the second moment

@@ -1,3 +1,4 @@
+import importlib
 import re
 import subprocess
 import sys
@@ -5,11 +6,10 @@ import sys
 import pytest
 from support import ROOT
 
-import torchfast
 from torchfast.compat import yolov5
 
 SLOW_PAGES = "lightning", "transformers", "accelerate", "deploy", "mfu", "tutorial"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def code_of(page):
@@ -47,17 +47,13 @@ def test_the_site_builds_without_a_broken_link_or_anchor(tmp_path):
     assert "max_grad_norm" in (tmp_path / "search/search_index.json").read_text()
 
 
-def test_every_public_name_is_documented():
-    code = (re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL) for page in PAGES)
-    names = set(re.findall(r"\w+", " ".join(span for spans in code for span in spans)))
-    packages = (
-        torchfast,
-        torchfast.optim,
-        torchfast.ema,
-        torchfast.graph,
-        torchfast.loop,
-        torchfast.data,
-        torchfast.train,
-        yolov5,
-    )
-    assert [name for package in packages for name in package.__all__ if name not in names] == []
+@pytest.mark.parametrize("package", ["", ".optim", ".ema", ".graph", ".loop", ".data", ".train"])
+def test_every_public_name_is_in_the_reference(package):
+    text = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    listed = set(re.findall(r"^::: \S+\.(\w+)$", text, re.MULTILINE))
+    assert set(importlib.import_module(f"torchfast{package}").__all__) - listed == set()
+
+
+def test_every_name_of_yolov5_is_documented():
+    words = set(re.findall(r"\w+", (ROOT / "docs/migrating.md").read_text()))
+    assert set(yolov5.__all__) - words == set()

@@ -47,9 +47,12 @@ class ModelEMA:
         updates: The initial update count.
         start: Up to this update the average copies the model. The schedule begins after it.
         every: The average moves at every Nth update only, by the product of the N decays.
-        policy: "average", "copy" or "ignore" by name pattern, or as a function of name and tensor.
+        policy: "average", "copy" or "ignore" by the name of a tensor or module, as in
+            `{"*.running_*": "copy"}`; the first match holds. Or a function of name and tensor,
+            whose None keeps the default. `applied` and `copy_to` leave ignored tensors alone.
         trainable_only: Shares frozen parameters and buffers with the model instead of copying them.
-        skip_nonfinite: Skips an update if a weight is not finite, and counts it in `skipped`.
+        skip_nonfinite: Skips an update if a weight is not finite, and counts it in `skipped`. A
+            constant `-inf` mask does not count. The check reads the model once more.
         dtype: The averages' dtype: float32, float64, or bfloat16, which is rounded stochastically.
         device: Where the averages are kept. "cpu" offloads them if the model is on a GPU.
     """

@@ -9,13 +9,20 @@ from torchfast.common import _checks, _text
 
 @dataclass(frozen=True)
 class Flops:
-    """The cost of a module with all that it contains, or of an operator."""
+    """The cost of a module with all that it contains, or of an operator.
+
+    Attributes:
+        macs: The multiply-accumulates of the forward pass's products and convolutions.
+        elementwise: The forward pass's other operations.
+        backward_macs: Those of the backward pass, or 0 if that was not counted.
+        params: Tied parameters count once, and those of torch's quantised layers count too.
+        recomputed_macs: The part of `backward_macs` that checkpoints repeat, selective ones too.
+    """
 
     macs: int
     elementwise: int
-    backward_macs: int  # 0 unless the backward pass was counted
+    backward_macs: int
     params: int
-    # The part of `backward_macs` with which checkpoints repeat the forward pass.
     recomputed_macs: int = field(default=0, kw_only=True)
 
     @property
@@ -40,11 +47,20 @@ class Flops:
 
 @dataclass(frozen=True)
 class FlopReport(Flops):
-    method: Literal["shapes", "real"]  # whether only shapes flowed, or the model was really run
-    uncounted: Mapping[str, int]  # the number of calls of each operator that has no rule
-    by_module: Mapping[str, Flops] = field(repr=False)  # the model itself is ""
+    """The result of `count_flops`. It has the totals under the names of `Flops`.
+
+    Attributes:
+        method: Whether only "shapes" flowed, or the model had a "real" run.
+        uncounted: The number of calls of each operator that has no rule.
+        by_module: The cost of each module with its children. The model itself is "".
+        by_operator: The cost of each operator.
+        ignored_masks: For each reason, the calls of attention that were counted without their mask.
+    """
+
+    method: Literal["shapes", "real"]
+    uncounted: Mapping[str, int]
+    by_module: Mapping[str, Flops] = field(repr=False)
     by_operator: Mapping[str, Flops] = field(repr=False)
-    # For each reason, the number of attention calls that were counted without their mask.
     ignored_masks: Mapping[str, int] = field(default_factory=dict, kw_only=True)
 
     def to_dict(self) -> dict[str, Any]:

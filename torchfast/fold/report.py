@@ -38,20 +38,27 @@ class Merged(NamedTuple):
 class FoldReport:
     """The result of `fuse_model`. Each BatchNorm of the model is in `folded` or in `skipped`.
 
-    With `reparameterize=True`, `merged` lists the new layers, and `unmerged` the blocks whose
-    linear branches stay apart. Without it, `further_merges` and `further_folds` tell how many
-    merges that option would try, and how many of the `skipped` BatchNorms it would remove.
+    Attributes:
+        folded: The name of each folded BatchNorm, and the layers that absorbed it.
+        skipped: The name of each other BatchNorm, and the reason.
+        max_error: The largest absolute change of an output; None if it was not verified.
+        merged: With `reparameterize`, the new layers.
+        unmerged: With `reparameterize`, the blocks whose linear branches stay apart.
+        further_merges: Without it, how many merges that option would try.
+        further_folds: Without it, how many of the skipped BatchNorms it would remove.
+        verified_on: The inputs on which the outputs were compared.
+        changed_methods: The methods besides `forward` that now give other results.
     """
 
     folded: tuple[Folded, ...]
     skipped: tuple[Skipped, ...]
-    max_error: float | None  # the largest absolute change of an output; None if not verified
+    max_error: float | None
     merged: tuple[Merged, ...] = ()
     unmerged: tuple[Skipped, ...] = ()
     further_merges: int = 0
     further_folds: int = 0
-    verified_on: tuple[str, ...] = ()  # the inputs on which the outputs were compared
-    changed_methods: tuple[Skipped, ...] = ()  # methods besides `forward` with other results
+    verified_on: tuple[str, ...] = ()
+    changed_methods: tuple[Skipped, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as plain values that can be written as JSON."""

@@ -13,7 +13,7 @@ _GREY = 0.447  # the mean of ImageNet
 def scale_images(
     images: Tensor, ratio: float, *, same_shape: bool = False, multiple: int = 32
 ) -> Tensor:
-    """Resizes a batch bilinearly, and pads it with grey on the right and at the bottom.
+    """Resizes a batch bilinearly, and pads it with grey (0.447) on the right and at the bottom.
 
         smaller = scale_images(torch.rand(2, 3, 64, 64), 0.4)  # 25x25, padded to 32x32
 

@@ -22,6 +22,9 @@ _OPTIMIZERS: dict[str, tuple[str, Callable[[float], dict[str, Any]]]] = {
 def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     """Splits a model's parameters so that weight decay skips biases and normalisation weights.
 
+    A bias has `bias` in its name, as those of RNNs and attention do. A normalisation layer has
+    `Norm` in the name of its class.
+
         optimizer = torch.optim.AdamW(parameter_groups(model, 0.05), lr=1e-3)
 
     Args:

@@ -49,8 +49,10 @@ def count_memory(
         loss: Makes the loss from the output. By default that is the output's `loss`, or else the
             sum of all outputs.
         accumulate: The number of batches in a step. Above 1, the gradients exist throughout.
-        shards: Count one of this many ranks under FSDP2, with each of the model's blocks a unit.
-        ddp: Add DDP's buckets. "bucket_view" stands for its `gradient_as_bucket_view=True`.
+        shards: Count one of this many ranks under FSDP2, with what it gathers and prefetches. Each
+            block of a `ModuleList` or `Sequential` is a unit, unless the model is sharded already.
+        ddp: Add DDP's buckets. "bucket_view" stands for its `gradient_as_bucket_view=True`. A model
+            that is wrapped in DDP needs neither.
 
     Returns:
         The peak in bytes, what it consists of, and where it occurs.

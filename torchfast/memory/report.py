@@ -44,25 +44,41 @@ class Allocation(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryReport:
-    """The peak of a step in bytes. The next seven fields are its parts at that moment."""
+    """The peak of a step, and its parts at that moment, in bytes.
+
+    Attributes:
+        peak: The sum of the next seven.
+        weights: Parameters and buffers.
+        gradients: Those of the parameters, and DDP's buckets.
+        optimizer_state: The moments, and the scratch memory that an optimizer keeps.
+        averages: Those of an EMA.
+        activations: The inputs, and what the forward pass leaves for the backward pass.
+        kv_cache: In inference, the cache that the model returns.
+        temporaries: All else.
+        peak_at: The phase, the module and the operator of the peak.
+        device: Whose kernels were assumed.
+        is_training: Whether there was an optimizer.
+        notes: What was left out or guessed.
+        by_module: Each module's bytes at the peak, with its children's. The model itself is "".
+        largest: The ten largest tensors at the peak.
+        history: For each part, its bytes at each operator of the step.
+        phases: The phase of each of those operators.
+    """
 
     peak: int
     weights: int
     gradients: int
     optimizer_state: int
     averages: int
-    activations: int  # the inputs, and what the forward pass leaves for the backward pass
+    activations: int
     kv_cache: int
     temporaries: int
     peak_at: Place
     device: str
     is_training: bool
-    notes: tuple[str, ...]  # what was left out or guessed
-    by_module: Mapping[str, int] = field(
-        repr=False
-    )  # at the peak, with its children; the model is ""
-    largest: tuple[Allocation, ...] = field(repr=False)  # the ten largest tensors at the peak
-    # For each part, its bytes at each operator of the step; and the phase of each operator.
+    notes: tuple[str, ...]
+    by_module: Mapping[str, int] = field(repr=False)
+    largest: tuple[Allocation, ...] = field(repr=False)
     history: Mapping[str, Sequence[int]] = field(repr=False, compare=False)
     phases: Sequence[str] = field(repr=False, compare=False)
 

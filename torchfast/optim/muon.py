@@ -38,7 +38,8 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         model(images).sum().backward()
         optimizer.step()
 
-    It takes torch's arguments and those below. A parameter group may also have:
+    It takes torch's arguments, with their defaults, and those below. The states of matrices load
+    both ways. A parameter group may also have:
 
     - `"rule": "adamw"`, to take AdamW's step, with AdamW's `betas`, `eps` and `amsgrad`;
     - `"stacked": True`, if its parameters are stacks of matrices, as of experts. Otherwise all axes

@@ -114,14 +114,28 @@ class Job(NamedTuple):
 
 @dataclass(frozen=True)
 class Result:
-    state_dict: dict[str, Any] = field(repr=False)  # of the whole model, on the CPU
+    """What `fit` returns.
+
+    Attributes:
+        state_dict: That of the whole model, on the CPU.
+        ema_state_dict: The same for the average, if there is one.
+        counters: For each table, the shows and clicks of its rows, of shape (rows, 2).
+        outputs: With `infer` and no `dump`, the model's output for each batch.
+        losses: The mean training loss of each epoch.
+        validation_losses: The validation loss after each epoch.
+        samples_per_second: The speed of the training.
+        flops_per_second: The same in FLOPs, or None if the model cannot be counted.
+        ema_validation_losses: The validation loss of the average.
+    """
+
+    state_dict: dict[str, Any] = field(repr=False)
     ema_state_dict: dict[str, Any] | None = field(repr=False)
-    counters: dict[str, Tensor] = field(repr=False)  # by table: (rows, 2), shows and clicks
-    outputs: list[Any] = field(repr=False)  # with infer and no dump: the model's, for each batch
-    losses: tuple[float, ...]  # the mean of each epoch
+    counters: dict[str, Tensor] = field(repr=False)
+    outputs: list[Any] = field(repr=False)
+    losses: tuple[float, ...]
     validation_losses: tuple[float, ...]
     samples_per_second: float
-    flops_per_second: float | None  # None if the model cannot be counted
+    flops_per_second: float | None
     ema_validation_losses: tuple[float, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:

@@ -23,6 +23,25 @@ class Ema(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class Dump(Config):
+    """The keys of `dump`, which writes JSON Lines to `part-[<tag>-]<rank>-<n>`.
+
+    Each rank writes what it has: its samples, its stage's fields, its rows of a sharded table, and
+    its own mean `loss`. NaN and infinity are written as strings.
+
+    Args:
+        directory: Where the files go.
+        fields: The names of the values in each sample's line, which also has its `id`.
+        parameters: The names of those in a line for each batch.
+        files: The number of files over which a rank deals its lines.
+        decimals: Rounds the numbers.
+        mode: A resumed run appends, and so repeats the batches since its checkpoint.
+        tag: A part of the files' names.
+        values_only: Writes a list without names.
+        converter: A program and its arguments, such as `["gzip"]`, through which the lines pass.
+        interval: Keeps one sample in so many.
+        sampling: Chooses that one at random, or by a stable hash of its `id`.
+    """
+
     directory: str
     fields: tuple[str, ...] = ()
     parameters: tuple[str, ...] = ()
@@ -48,9 +67,23 @@ class Dump(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class Counters(Config):
+    """The keys of `counters`, which counts each row's shows and clicks into `Result.counters`.
+
+    A sample's clicks are its "click", or else its target. Every rank holds all the counts.
+    `fit(counters=)` starts from earlier ones, as inference with `cvm` must.
+
+    Args:
+        tables: The names of the tables.
+        cvm: Puts `ln(shows + 1)` and `ln(clicks + 1) - ln(shows + 1)` before each row, which
+            becomes 2 wider.
+        rare_below: For each of a sample's rows that was shown s times, fewer than this T, its
+            weight becomes `max(weight, ln(e + rare_ratio * (T - s) / T))`.
+        rare_ratio: The factor in that formula.
+    """
+
     tables: tuple[str, ...]
     cvm: bool = False
-    rare_below: int | None = None  # T of the instance weights
+    rare_below: int | None = None
     rare_ratio: float | None = None
 
     def __post_init__(self) -> None:
@@ -64,6 +97,15 @@ class Counters(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class Copy(Config):
+    """The keys of `copy`, which copies tables or tensors in the model, also at the end of a run.
+
+    Args:
+        sources: Their names.
+        destinations: For each, the name of the one to overwrite.
+        period: The number of batches between two copies.
+        touched_only: Copies only the rows that have had a gradient since the last copy.
+    """
+
     sources: tuple[str, ...]
     destinations: tuple[str, ...]
     period: int = 100

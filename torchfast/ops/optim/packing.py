@@ -1,8 +1,8 @@
 """Both of Adam's moments in one word of 16 bits. The twin of PackedMoments in csrc/math/moments.h.
 
-docs/moments.md describes the format. The words are held as bfloat16, because NCCL and gloo cannot
-send 16-bit integers. They are laid out so that a word is a finite bfloat16 unless its moments are
-NaN; so a cast to float32 and back, as in `torch.cat` with zeros, keeps them too.
+docs/reference/optim.md describes the format. The words are held as bfloat16, because NCCL and gloo
+cannot send 16-bit integers. They are laid out so that a word is a finite bfloat16 unless its
+moments are NaN; so a cast to float32 and back, as in `torch.cat` with zeros, keeps them too.
 """
 
 import torch
