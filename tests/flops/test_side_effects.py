@@ -156,22 +156,18 @@ def test_another_thread_runs_compiled_code_during_a_count(count):
     assert calls == [thread.ident]
 
 
-def test_counts_of_two_threads_may_end_in_any_order():
-    compiled, calls = compiled_with_a_log()
-    has_begun, may_end, x = threading.Event(), threading.Event(), torch.ones(2, 2)
+@pytest.mark.parametrize("count", [count_flops, count_memory])
+def test_threads_may_count_one_model_at_once(count):
+    (compiled, calls), model = compiled_with_a_log(), conv_net()
+    inputs, before = [torch.randn(n, 3, 8, 8) for n in range(2, 22)], snapshot(model)
+    with ThreadPoolExecutor(4) as pool:
+        reports = list(pool.map(functools.partial(count, model), inputs))
+    assert unchanged(model, before) and reports == [count(model, x) for x in inputs]
+    compiled(torch.ones(2, 2))
+    assert len(calls) == 1
 
-    def outlasting(x):
-        has_begun.set(), may_end.wait(10)
-        return compiled(x)
 
-    with ThreadPoolExecutor(1) as pool:
-        later = []
-
-        def ending_first(x):
-            later.append(pool.submit(count_flops, outlasting, torch.ones(2, 2)))
-            has_begun.wait(10)
-
-        count_flops(ending_first, x), may_end.set()
-        assert later[0].result().macs == 8 and not calls
-        compiled(x), pool.submit(compiled, x).result()
-    assert len(set(calls)) == 2
+def test_a_warning_of_a_count_names_the_callers_line():
+    with pytest.warns(UserWarning, match="no FLOP rule") as caught:
+        count_flops(torch.cdist, (torch.ones(4, 3), torch.ones(5, 3)))
+    assert caught[0].filename == __file__

@@ -254,6 +254,11 @@ class Transcriber(nn.Linear):
         return F.ctc_loss(super().forward(x).log_softmax(-1), torch.ones(16, 50).long(), *lengths)
 
 
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
 def stack_of(kind, *widths, **options):
     return nn.Sequential(*(kind(*pair, **options) for pair in itertools.pairwise(widths)))
 
@@ -262,6 +267,8 @@ def stack_of(kind, *widths, **options):
     ("make", "shape"),
     [
         (partial(Transcriber, 8, 8), (200, 16, 8)),
+        (partial(Recurrent, 1, 10), (200, 64, 1)),
+        (partial(Recurrent, 256, 64, 2), (3, 256, 256)),
         (partial(stack_of, nn.Conv1d, 24, 40, 40, 1, kernel_size=5), (8, 24, 2000)),
         (partial(stack_of, nn.Conv2d, 3, 24, 24, kernel_size=3, stride=2), (16, 3, 96, 96)),
         (partial(stack_of, nn.Conv2d, 16, 16, 16, kernel_size=3), (1, 16, 32, 32)),
@@ -275,14 +282,38 @@ def test_what_the_kernels_of_the_cpu_allocate_unseen(make, shape):
     assert report.peak == pytest.approx(real_peak(make, ADAMW, x), rel=0.1)
 
 
-def test_the_fast_path_of_attention_holds_its_scores_on_the_cpu():
-    def make_step():
-        layer, x = nn.MultiheadAttention(32, 4, batch_first=True).eval(), torch.randn(2, 256, 32)
-        return torch.no_grad()(lambda: layer(x, x, x, need_weights=False))
+@pytest.mark.parametrize(
+    ("layer", "call"),
+    [
+        ({}, {"need_weights": False}),
+        ({}, {}),
+        ({}, {"average_attn_weights": False}),
+        ({}, {"need_weights": False, "key_padding_mask": torch.zeros(2, 256, dtype=torch.bool)}),
+        ({}, {"need_weights": False, "key_padding_mask": torch.zeros(2, 256)}),
+        ({"bias": False}, {"need_weights": False}),
+    ],
+)
+def test_attention_in_inference_takes_the_path_that_torch_chooses(layer, call):
+    def parts():
+        attention = nn.MultiheadAttention(128, 8, batch_first=True, **layer).eval()
+        return attention, (torch.randn(2, 256, 128),) * 3
 
-    layer, x = nn.MultiheadAttention(32, 4, batch_first=True).eval(), torch.randn(2, 256, 32)
-    report = count_memory(lambda x: layer(x, x, x, need_weights=False), x)
-    assert report.peak == pytest.approx(steady_peak(make_step), rel=0.05)
+    def make_step():
+        attention, inputs = parts()
+        return torch.no_grad()(lambda: attention(*inputs, **call))
+
+    assert count_memory(*parts(), call).peak == pytest.approx(steady_peak(make_step), rel=0.1)
+
+
+def test_largest_batch_keeps_a_tensor_that_is_given_twice_as_one():
+    x = torch.empty(4, MIB // 4)
+    assert largest_batch(torch.add, (x, x), budget=20 * MIB) == 10
+
+
+def test_ctc_loss_takes_a_single_sequence():
+    scores, target = torch.empty(512, 4), torch.ones(255).long()
+    report = count_memory(F.ctc_loss, (scores, target, torch.tensor(512), torch.tensor(255)))
+    assert report.peak == pytest.approx(MIB, rel=0.02)
 
 
 @pytest.fixture

@@ -56,7 +56,10 @@ class _StanceOfThread(threading.local):
 
 @contextmanager
 def eager_in_this_thread() -> Iterator[None]:
-    """As `torch.compiler.set_stance("force_eager")`, which would hold for all threads."""
+    """As `torch.compiler.set_stance("force_eager")`, which would hold for all threads.
+
+    Blocks of different threads must not overlap.
+    """
     frames: Any = sys.modules.get("torch._dynamo.eval_frame")
     if frames is None:  # nothing can have been compiled
         yield
@@ -67,9 +70,7 @@ def eager_in_this_thread() -> Iterator[None]:
     try:
         yield
     finally:
-        del vars(own)["stance"]
-        if frames._stance is own:  # otherwise another thread's block is open, and refers to it
-            frames._set_stance(own.shared)
+        frames._set_stance(own.shared)
 
 
 def qualified_name(op: Any, default: Any) -> Any:

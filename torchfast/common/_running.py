@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +23,7 @@ from torchfast.common._reach import Parts, leaves_in, parts_of, reachable, tenso
 _TABLES = {dict, OrderedDict, defaultdict, Counter, list, deque, set}
 _ATOMS = {type(None), bool, int, float, str, Tensor}
 _OF_EVERY_MODULE = set(vars(nn.Module()))
+_RUN_LOCK = threading.RLock()
 
 
 class Example(NamedTuple):
@@ -92,6 +94,13 @@ def collector_paused() -> Iterator[None]:
 
 
 @contextmanager
+def one_run_at_a_time() -> Iterator[None]:
+    """Makes threads take turns, since one would save and restore what another has swapped in."""
+    with _RUN_LOCK:
+        yield
+
+
+@contextmanager
 def state_restored(
     model: nn.Module,
     buffer: Callable[[Tensor], Tensor] = Tensor.clone,
@@ -106,6 +115,7 @@ def state_restored(
     if _sharding.fsdp_modules(model):  # FSDP2 would keep using the replaced tensors
         raise TypeError("a model under fully_shard cannot be run here; use it before sharding")
     with ExitStack() as stack:
+        stack.enter_context(one_run_at_a_time())
         stack.callback(_random.set_state, _random.get_state())
         if eager:
             stack.enter_context(eager_in_this_thread())

@@ -14,7 +14,7 @@ from torchfast.common import _text
 from torchfast.common._contents import all_tensors, require_initialised
 from torchfast.common._copying import without_sharding
 from torchfast.common._reach import owner_of, tensors_in
-from torchfast.common._running import Example, state_restored
+from torchfast.common._running import Example, one_run_at_a_time, state_restored
 from torchfast.common._wrappers import named_modules, unwrap
 from torchfast.flops import masks, rules
 from torchfast.flops.costs import elements_of
@@ -26,6 +26,7 @@ from torchfast.flops.shapes import Shapes, keeps_values, to_meta
 from torchfast.flops.undo import Undo
 
 
+@one_run_at_a_time()
 def count_flops(
     model: Callable[..., Any],
     args: Any,
@@ -115,7 +116,7 @@ def count_flops(
         warnings.warn(
             "a hook or a cache outside the model has kept a tensor of the count, which has no "
             'values; clear it before the next real run, and count with method="real"',
-            stacklevel=2,
+            stacklevel=3,
         )
     problems = [
         (f"the count may be too high, because {reason}", reason != masks.NOT_ASKED)
@@ -130,7 +131,7 @@ def count_flops(
     for message, is_unknown in problems:
         if strict and is_unknown:
             raise ValueError(message)
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)
     return report
 
 

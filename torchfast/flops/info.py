@@ -66,7 +66,8 @@ def model_info(
         print(model_info(model, imgsz=(480, 640)))
 
     Args:
-        model: The model, with or without wrappers. It is left unchanged.
+        model: The model, with or without wrappers. It is left unchanged. Its layers are the
+            modules without children.
         verbose: Also list each parameter with its shape, mean and standard deviation.
         imgsz: The side of a square image, or (height, width).
 

@@ -25,16 +25,28 @@ _WARM_UP = 2
 
 @dataclass(frozen=True)
 class ProfileRow:
-    """The measurements of one op on one input, or the `error` that the op raised."""
+    """The measurements of one op on one input.
+
+    Attributes:
+        name: That of the op.
+        input_shapes: Those of the input's tensors.
+        output_shapes: Those of the output's tensors.
+        params: The number of the op's parameters.
+        gflops: Of the forward pass.
+        peak_bytes: The most memory that tensors take in one forward and backward pass.
+        forward_ms: The median time of the forward pass.
+        backward_ms: That of the backward pass, or None if no output has a gradient.
+        error: What the op raised, if it did.
+    """
 
     name: str
     input_shapes: Shapes
     output_shapes: Shapes = ()
     params: int | None = None
     gflops: float | None = None
-    peak_bytes: int | None = None  # the most tensor memory in one forward and backward pass
-    forward_ms: float | None = None  # both times are medians
-    backward_ms: float | None = None  # None if no output has a gradient
+    peak_bytes: int | None = None
+    forward_ms: float | None = None
+    backward_ms: float | None = None
     error: str | None = None
 
 

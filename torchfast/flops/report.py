@@ -14,7 +14,7 @@ class Flops:
     Attributes:
         macs: The multiply-accumulates of the forward pass's products and convolutions.
         elementwise: The forward pass's other operations.
-        backward_macs: Those of the backward pass, or 0 if that was not counted.
+        backward_macs: The backward pass's multiply-accumulates, or 0 if it was not counted.
         params: Tied parameters count once, and those of torch's quantised layers count too.
         recomputed_macs: The part of `backward_macs` that checkpoints repeat, selective ones too.
     """

@@ -190,7 +190,7 @@ class RNNFlopMeter:
 
         Args:
             lengths: The length of each sequence. A negative length raises here if it is on the CPU,
-                and otherwise in `total`.
+                and otherwise, or in compiled code, in `total`. An overflow raises there too.
         """
         lengths = _integers("lengths", lengths)
         if lengths.is_cpu and lengths.numel() and not torch.compiler.is_compiling():

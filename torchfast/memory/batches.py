@@ -1,6 +1,7 @@
 """The largest batch under a budget."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ def largest_batch(
         raise ValueError("the example has no tensor with a batch")
 
     def peak_of(size: int) -> int:
+        @cache  # a tensor that is given twice stays one tensor
         def resized(tensor: Tensor) -> Tensor:
             if tensor.shape[:1] != (length,):
                 return tensor

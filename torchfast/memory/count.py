@@ -8,13 +8,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchfast.common import _checks, _text
-from torchfast.common._running import Example
+from torchfast.common._running import Example, one_run_at_a_time
 from torchfast.ema import ModelEMA
 from torchfast.memory.report import MemoryReport, report_of
 from torchfast.memory.step import Options, Step
 from torchfast.optim import unwrap
 
 
+@one_run_at_a_time()
 def count_memory(
     model: Callable[..., Any],
     args: Any,
@@ -88,6 +89,6 @@ def count_memory(
     timeline, notes = step.run(), []
     if guesses := +timeline.hollow.guesses:
         notes.append(f"Guessed: the values that the model reads in {_text.some(guesses)}.")
-    if any(operator == "mkldnn_rnn_layer" for _, _, operator in timeline.moments):
-        notes.append("Estimated: what an LSTM keeps for the backward pass, as on the CPU.")
+    if step.has_fused_rnn:
+        notes.append("Estimated: the memory inside recurrent layers, from the CPU's kernels.")
     return report_of(timeline, step.device, optimizer is not None, notes)

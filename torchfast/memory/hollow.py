@@ -111,6 +111,8 @@ class Hollow:
             is_answer = name != "aten::_local_scalar_dense" or args[0].dtype == torch.bool
             return False if is_answer else 1.0 if args[0].is_floating_point() else 1
 
+        if name == "aten::_ctc_loss" and any(map(self.has, operands(args[3]))):
+            self.guesses[name] += 1
         try:
             shapes = results_of(op, args, kwargs)
         except RuntimeError as error:  # the shape depends on the values
@@ -165,7 +167,8 @@ class Hollow:
 def _one_distinct_value(source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The values, each element's index among them, and their counts."""
     indices = source.new_empty(source.shape, dtype=torch.long)
-    return source.new_empty(1), indices, indices.new_empty(1)
+    count = min(source.numel(), 1)
+    return source.new_empty(count), indices, indices.new_empty(count)
 
 
 def _evenly_chosen(like: Tensor, arguments: dict[str, Any]) -> Tensor:

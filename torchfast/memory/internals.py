@@ -1,5 +1,7 @@
-"""The private parts of torch that tell which kernel and which layout a convolution gets."""
+"""The private parts of torch that decide which kernel and which layout an operator gets."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,8 +19,16 @@ def convolution_layout(input: Tensor, weight: Tensor) -> torch.memory_format:
     return suggest_memory_format(input) if layout == torch.contiguous_format else layout
 
 
-def convolves_by_unfolding(input: Tensor, weight: Tensor, settings: tuple[Any, ...]) -> bool:
-    """Whether the CPU takes torch's own kernel and not oneDNN's, as it does for small inputs."""
+def convolution_backend(input: Tensor, weight: Tensor, settings: tuple[Any, ...]) -> str:
+    """Such as "Slow2d". Small inputs and float64 get torch's own kernels, and not oneDNN's."""
     with undispatched():
-        backend = torch._C._select_conv_backend(input, weight, None, *settings, None)
-    return "Slow" in backend.name
+        return torch._C._select_conv_backend(input, weight, None, *settings, None).name
+
+
+def without_function_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return function(*args, **kwargs)
+
+    return call

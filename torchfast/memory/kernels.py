@@ -1,17 +1,16 @@
-"""Where a device's kernels use other memory than their operators show on the CPU."""
+"""Makes torch's functions choose the kernels that they would choose on the device."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from torchfast.common import _attention, _internals
-from torchfast.common._internals import operands
 from torchfast.flops import internals
-from torchfast.memory import onednn
 from torchfast.memory.hollow import Hollow
+from torchfast.memory.internals import without_function_modes
 
 # CUDA's autocast runs these in float32, and the CPU's does not.
 _FLOAT32_ON_CUDA = """
@@ -19,37 +18,6 @@ _FLOAT32_ON_CUDA = """
     tan softplus layer_norm group_norm norm normalize cosine_similarity dist pdist renorm logsumexp
     softmax softmin log_softmax sum prod cumsum cumprod interpolate
 """.split()  # noqa: SIM905
-# These kernels begin with a dense copy of each operand that is not dense.
-_NEED_DENSE = """
-    mm addmm bmm baddbmm _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
-    native_layer_norm native_layer_norm_backward embedding_dense_backward
-""".split()  # noqa: SIM905
-
-
-def hidden_bytes(name: str, args: Any, result: Any, device: str) -> int:
-    """What an operator allocates and frees again inside its kernel."""
-    if name in _NEED_DENSE:
-        is_product = name.endswith("mm")
-        tensors = operands(*args[-2:]) if is_product else operands(*args)
-        usable = (
-            (lambda t: 1 in t.stride()[-2:] and all(t.stride()[-2:]))
-            if is_product
-            else Tensor.is_contiguous
-        )
-        return sum(t.numel() * t.itemsize for t in tensors if not usable(t))
-    if name == "_ctc_loss_backward":  # a second table like the one of the forward pass
-        return args[6].nbytes
-    if device == "cpu" and name == "convolution":
-        return onednn.Convolution(args[0], args[1], result, args[3:9]).forward_scratch()
-    if device == "cpu" and name == "convolution_backward":
-        convolution = onednn.Convolution(args[1], args[2], args[0], args[4:10])
-        return convolution.backward_scratch(*args[10][:2])
-    if name == "mkldnn_rnn_layer":
-        trains = result[3] is not None and result[3].numel() > 0
-        return onednn.lstm_scratch(args[0], args[1:3], passes=1, trains=trains)
-    if name == "mkldnn_rnn_layer_backward":
-        return onednn.lstm_scratch(args[0], args[1:3], passes=2, trains=True)
-    return 0
 
 
 class DeviceFunctions(TorchFunctionMode):
@@ -65,8 +33,6 @@ class DeviceFunctions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is F.multi_head_attention_forward:
-            if not self._is_cuda:
-                _allocate_as_fast_attention(args[:3], args[4], kwargs["training"])
             with self:
                 return _internals.transparent(func)(*args, **kwargs)
         if (device := internals.device_for_flex_attention(func)) is not None:
@@ -99,17 +65,14 @@ class DeviceFunctions(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _allocate_as_fast_attention(inputs: tuple[Tensor, ...], heads: int, is_training: bool) -> None:
-    """In inference `nn.MultiheadAttention` has a fast path, which it does not take under a mode.
+def allow_fast_attention(model: nn.Module) -> None:
+    """Lets torch's layers of attention choose their path for inference. The caller undoes it.
 
-    On the CPU that path holds the three projections beside the whole matrix of scores.
+    Under a function mode they always take the slow one, which on the CPU needs less memory.
     """
-    query, key, value = inputs
-    is_inference = not (is_training or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-    is_batch_first = query.ndim == 3 and query.stride(0) < query.stride(1)
-    if is_inference and is_batch_first and query is key is value:
-        length, batch, width = query.shape
-        query.new_empty(batch, length, 3 * width + heads * length)
+    for module in model.modules():
+        if type(module) in (nn.MultiheadAttention, nn.TransformerEncoderLayer):
+            vars(module)["forward"] = without_function_modes(module.forward)
 
 
 def _cast(arguments: Any, dtype: torch.dtype) -> Any:

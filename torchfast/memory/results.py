@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfast.common._internals import map_operands, schema_of
+from torchfast.common._internals import map_operands, named_arguments, schema_of
 from torchfast.flops.shapes import META, on_meta, to_meta
 from torchfast.memory.internals import convolution_layout, suggest_memory_format
 
@@ -18,6 +18,7 @@ _LAYOUTS: dict[str, Callable[[Any], torch.memory_format]] = {
     "aten::convolution": lambda args: convolution_layout(args[0], args[1]),
     "aten::native_batch_norm_backward": lambda args: suggest_memory_format(args[1]),
     "aten::native_group_norm": lambda args: suggest_memory_format(args[0]),
+    "aten::native_group_norm_backward": lambda args: suggest_memory_format(args[1]),
     "aten::native_layer_norm_backward": lambda args: torch.contiguous_format,
     "aten::_log_softmax_backward_data": lambda args: torch.contiguous_format,
     "aten::_softmax_backward_data": lambda args: torch.contiguous_format,
@@ -29,10 +30,8 @@ def results_of(op: Any, args: Any, kwargs: Any) -> Any:
     name = schema_of(op).name
     if name == "aten::_pack_padded_sequence":  # it reads its lengths
         return op(to_meta(args[0]), *args[1:])
-    if name == "aten::_ctc_loss":
-        return _ctc_loss(args[0], args[1], args[3])
-    if name == "aten::_ctc_loss_backward":
-        return torch.empty_like(args[1], device=META)
+    if name in _WITHOUT_META_KERNEL:
+        return _WITHOUT_META_KERNEL[name](named_arguments(op, args, kwargs))
     kwargs = map_operands(to_meta, kwargs) | ({"device": META} if "device" in kwargs else {})
     results = on_meta(op, map_operands(to_meta, args), kwargs)
     if name not in _LAYOUTS:
@@ -49,12 +48,34 @@ def _laid_out(result: Tensor | None, layout: torch.memory_format) -> Tensor | No
     return torch.empty(result.shape, dtype=result.dtype, device=META, memory_format=layout)
 
 
-def _ctc_loss(scores: Tensor, targets: Tensor, lengths: Any) -> tuple[Tensor, Tensor]:
-    """The losses, and the table that is kept for the backward pass. There is no meta kernel.
+def _ctc_loss(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The losses, and the table that is kept for the backward pass.
 
     Lengths without values read as zeros, and the targets are then taken to be equally long.
     """
+    scores, lengths = to_meta(arguments["log_probs"]), arguments["target_lengths"]
     steps, batch = scores.shape[:2]
-    longest = max(lengths.tolist() if isinstance(lengths, Tensor) else lengths)
-    states = 2 * (longest or targets.numel() // batch) + 1
-    return to_meta(scores).new_empty(batch), to_meta(scores).new_empty(batch, steps, states)
+    longest = max(lengths.reshape(-1).tolist() if isinstance(lengths, Tensor) else lengths)
+    states = 2 * (longest or arguments["targets"].numel() // batch) + 1
+    return scores.new_empty(batch), scores.new_empty(batch, steps, states)
+
+
+def _fast_attention(arguments: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
+    """The output, and the scores if they are asked for."""
+    output = _dense_like(arguments["query"])
+    batch, length, _ = output.shape
+    heads = () if arguments["average_attn_weights"] else (arguments["num_head"],)
+    scores = output.new_empty(batch, *heads, length, length)
+    return output, scores if arguments["need_weights"] else None
+
+
+def _dense_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=META)
+
+
+_WITHOUT_META_KERNEL: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "aten::_ctc_loss": _ctc_loss,
+    "aten::_ctc_loss_backward": lambda arguments: _dense_like(arguments["log_probs"]),
+    "aten::_native_multi_head_attention": _fast_attention,
+    "aten::_transformer_encoder_layer_fwd": lambda arguments: _dense_like(arguments["src"]),
+}

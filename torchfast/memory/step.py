@@ -28,7 +28,7 @@ from torchfast.flops.ledger import Ledger
 from torchfast.flops.undo import Undo, gradients_kept
 from torchfast.memory import optimizers
 from torchfast.memory.hollow import CPU, Hollow, is_small
-from torchfast.memory.kernels import DeviceFunctions
+from torchfast.memory.kernels import DeviceFunctions, allow_fast_attention
 from torchfast.memory.sharding import Sharding, shard_of, unit_names
 from torchfast.memory.timeline import Timeline
 
@@ -69,6 +69,12 @@ class Step:
         self._stand_ins: dict[Tensor, Tensor] = {}
         self._tensor_names: dict[Tensor, str] = {}  # of the stand-ins
 
+    @property
+    def has_fused_rnn(self) -> bool:
+        """oneDNN fuses only the LSTM, and cuDNN every kind."""
+        kind = nn.LSTM if self.device == "cpu" else nn.RNNBase
+        return any(isinstance(module, kind) for module in self._names)
+
     def run(self) -> Timeline:
         with caches_restored(self._owner, self._hollow.owns, self._hollow.is_any_alive):
             try:
@@ -81,7 +87,7 @@ class Step:
             warnings.warn(
                 "a hook or a cache outside the model has kept a tensor of the count, which has no "
                 "values; clear it before the next real run",
-                stacklevel=3,
+                stacklevel=4,
             )
         return self._timeline
 
@@ -100,6 +106,8 @@ class Step:
             self._timeline = Timeline(
                 self._hollow, stack.enter_context(Undo()), self._ledger, self.device
             )
+            if self.device == "cpu":
+                allow_fast_attention(self._owner)
             watch_modules(self._ledger, self._owner, self._names)
             example = self._example.map(self._argument)
             self._add_what_is_always_there(example, originals)

@@ -12,8 +12,8 @@ from torchfast.common._internals import OperatorMode, operands, schema_of, writt
 from torchfast.flops.ledger import Ledger
 from torchfast.flops.undo import Undo
 from torchfast.memory.hollow import Hollow
-from torchfast.memory.kernels import hidden_bytes
 from torchfast.memory.onednn import lstm_workspace
+from torchfast.memory.scratch import scratch_bytes
 
 _CUDA_BLOCK = 512  # torch's CUDA allocator rounds each request up to this
 
@@ -73,7 +73,7 @@ class Timeline(OperatorMode):
         now = self.advance(module, name)
         for tensor in made:
             self.add(tensor, "temporaries", name, module, now)
-        if scratch := hidden_bytes(name, args, result, self._device):
+        if scratch := scratch_bytes(op, args, result, self._device):
             self.blocks.append(
                 Block(scratch, "temporaries", f"inside {name}", module, born=now, freed=now + 1)
             )

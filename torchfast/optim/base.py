@@ -16,10 +16,10 @@ from torchfast.optim.wrapping import whole_step
 
 
 class FusedOptimizer(FusingOptimizer):
-    """Replaces the step of the torch optimizer that follows it among the bases.
+    """The base of torchfast's optimizers, with what they add to torch's."""
 
-    A subclass chooses each group's `_rule`, and ends its constructor with `_configure`.
-    """
+    # It replaces the step of the torch optimizer that follows it among the bases. A subclass
+    # chooses each group's `_rule`, and ends its constructor with `_configure`.
 
     # The keys of moments that a state may hold although the groups' present rules have none such.
     _MOMENTS: ClassVar[tuple[str, ...]] = ()

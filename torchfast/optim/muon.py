@@ -41,7 +41,8 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     It takes torch's arguments, with their defaults, and those below. The states of matrices load
     both ways. A parameter group may also have:
 
-    - `"rule": "adamw"`, to take AdamW's step, with AdamW's `betas`, `eps` and `amsgrad`;
+    - `"rule": "adamw"`, to take AdamW's step, with AdamW's `betas`, `eps` and `amsgrad`. `lr` and
+      `weight_decay` default to this optimizer's;
     - `"stacked": True`, if its parameters are stacks of matrices, as of experts. Otherwise all axes
       after the first are flattened, as suits a conv's filters;
     - `"split"`, a number of equal parts or their lengths, to orthogonalise the parts of a fused

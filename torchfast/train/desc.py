@@ -59,7 +59,8 @@ class TrainerDesc(Config):
         devices: For "host_pipeline", one for each stage, and the CPU first.
         schedule: That of a pipeline.
         microbatches: A pipeline takes at most this many, in a number that divides the batch; by
-            default 4, or one for each stage. torch 2.10 needs one for each stage.
+            default 4, or the number of stages if that is larger. torch 2.10 needs one for each
+            stage.
         find_unused_parameters: DDP's option.
         precision: Autocast around the model and the loss. "fp16" has a `GradScaler`, which is in
             the checkpoint; all ranks and the EMA skip a step that overflows.

@@ -39,7 +39,7 @@ class Hook:
         """Before the forward pass."""
 
     def before_step(self, step: Step) -> None:
-        """Between the backward pass and the optimizer's step."""
+        """Before the optimizer's step. The gradients are unscaled, but not yet clipped."""
 
     def after_step(self, step: Step) -> None:
         """After the optimizer's step."""

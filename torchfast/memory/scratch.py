@@ -1,0 +1,78 @@
+"""The memory that kernels allocate and free again, unseen by a mode that watches operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from torchfast.common._internals import named_arguments, operands, schema_of
+from torchfast.memory import onednn
+from torchfast.memory.internals import suggest_memory_format
+
+Arguments = dict[str, Any]
+
+# These kernels begin with a dense copy of each operand that is not dense.
+_NEED_DENSE = """
+    _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
+    native_layer_norm native_layer_norm_backward embedding_dense_backward
+""".split()  # noqa: SIM905
+
+
+def scratch_bytes(op: Any, args: Any, result: Any, device: str) -> int:
+    name = schema_of(op).name.removeprefix("aten::")
+    rule = _SCRATCH.get(name) or (device == "cpu" and _SCRATCH_ON_CPU.get(name))
+    return rule(named_arguments(op, args, {}), result) if rule else 0
+
+
+def _copies_for_a_product(arguments: Arguments, result: Any) -> int:
+    """A matrix may be transposed, but must have one axis with adjacent elements."""
+    factors = operands(*arguments.values())[-2:]
+    return sum(t.nbytes for t in factors if not (1 in t.stride()[-2:] and all(t.stride()[-2:])))
+
+
+def _dense_copies(arguments: Arguments, result: Any) -> int:
+    return sum(each.nbytes for each in operands(*arguments.values()) if not each.is_contiguous())
+
+
+def _copies_for_group_norm(arguments: Arguments, result: Any) -> int:
+    layout = suggest_memory_format(arguments["input"])
+    tensors = operands(arguments["input"], arguments.get("grad_out"))
+    return sum(each.nbytes for each in tensors if not each.is_contiguous(memory_format=layout))
+
+
+def _fast_attention(arguments: Arguments, result: Any) -> int:
+    query, heads, mask = arguments["query"], arguments["num_head"], arguments["mask"]
+    returns_all_scores = arguments["need_weights"] and not arguments["average_attn_weights"]
+    return _inside_attention(query, heads, mask, returns_all_scores)
+
+
+def _fast_encoder_layer(arguments: Arguments, result: Any) -> int:
+    source = arguments["src"]
+    hidden = source.nbytes // source.shape[-1] * len(arguments["ffn_weight_1"])
+    attention = _inside_attention(source, arguments["num_heads"], arguments["mask"], False)
+    return max(attention, hidden + source.nbytes)
+
+
+def _inside_attention(query: Tensor, heads: int, mask: Tensor | None, returns_scores: bool) -> int:
+    """The three projections lie beside the matrix of scores, which a mask doubles."""
+    batch, length, _ = query.shape
+    matrices = 1 + (mask is not None) - returns_scores
+    scores = matrices * batch * heads * length * length * query.itemsize
+    return max(5 * query.nbytes, 2 * query.nbytes + scores)
+
+
+_SCRATCH: dict[str, Callable[[Arguments, Any], int]] = {
+    **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _copies_for_a_product),
+    **dict.fromkeys(_NEED_DENSE, _dense_copies),
+    "native_group_norm": _copies_for_group_norm,
+    "native_group_norm_backward": _copies_for_group_norm,
+    "_ctc_loss_backward": lambda arguments, _: arguments["log_alpha"].nbytes,  # a second table
+    "mkldnn_rnn_layer": onednn.lstm_forward,
+    "mkldnn_rnn_layer_backward": onednn.lstm_backward,
+}
+_SCRATCH_ON_CPU: dict[str, Callable[[Arguments, Any], int]] = {
+    "convolution": onednn.convolution_forward,
+    "convolution_backward": onednn.convolution_backward,
+    "_native_multi_head_attention": _fast_attention,
+    "_transformer_encoder_layer_fwd": _fast_encoder_layer,
+}
