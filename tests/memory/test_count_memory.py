@@ -421,6 +421,18 @@ def test_bad_options_are_refused(options, message):
         count_memory(conv_net(), torch.zeros(2, 3, 8, 8), **options)
 
 
+@pytest.mark.slow
+def test_the_first_count_of_a_process_equals_the_second():
+    output = run_python("""
+        import torch, torchfast
+        layers = (torch.nn.TransformerEncoderLayer(64, 4, 128) for _ in range(2))
+        model, x = torch.nn.Sequential(*layers).eval(), torch.randn(128, 4, 64)
+        print(*(torchfast.count_memory(model, x, device="cuda").peak for _ in range(2)))
+    """)
+    first, second = output.split()
+    assert first == second
+
+
 def test_a_terabyte_is_counted_without_being_allocated():
     output = run_python("""
         import resource, torch, torchfast

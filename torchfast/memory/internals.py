@@ -1,6 +1,7 @@
-"""The private parts of torch that decide which kernel and which layout an operator gets."""
+"""The private parts of torch that a count of memory needs, mostly for convolutions."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,15 @@ def convolution_backend(input: Tensor, weight: Tensor, settings: tuple[Any, ...]
     """Such as "Slow2d". Small inputs and float64 get torch's own kernels, and not oneDNN's."""
     with undispatched():
         return torch._C._select_conv_backend(input, weight, None, *settings, None).name
+
+
+def import_compiler() -> None:
+    """torch's meta kernels would import it in the middle of a model's forward pass.
+
+    The import leaves a cycle of references through its callers' frames, whose tensors would then
+    stay alive, and count.
+    """
+    importlib.import_module("torch._dynamo")
 
 
 def without_function_modes(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -28,6 +28,7 @@ from torchfast.flops.ledger import Ledger
 from torchfast.flops.undo import Undo, gradients_kept
 from torchfast.memory import optimizers
 from torchfast.memory.hollow import CPU, Hollow, is_small
+from torchfast.memory.internals import import_compiler
 from torchfast.memory.kernels import DeviceFunctions, allow_fast_attention
 from torchfast.memory.sharding import Sharding, shard_of, unit_names
 from torchfast.memory.timeline import Timeline
@@ -76,6 +77,7 @@ class Step:
         return any(isinstance(module, kind) for module in self._names)
 
     def run(self) -> Timeline:
+        import_compiler()
         with caches_restored(self._owner, self._hollow.owns, self._hollow.is_any_alive):
             try:
                 self._run()
