@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchfast.common._internals import operands, schema_of, tree_map_only, undispatched
+from torchfast.common._internals import map_operands, operands, schema_of, undispatched
 from torchfast.common._meta import call_on_meta
 from torchfast.common._running import clear_caches
 from torchfast.flops.formula import evaluated
@@ -132,7 +132,7 @@ class Shapes:
         known = known and not any(tensor.untyped_storage() in self._unknown for tensor in real)
         if known and (written or name.startswith("aten::empty")):
             return op(*args, **kwargs)
-        meta_args, meta_kwargs = tree_map_only(Tensor, to_meta, (args, kwargs))
+        meta_args, meta_kwargs = map_operands(to_meta, (args, kwargs))
         if "device" in kwargs:
             meta_kwargs["device"] = META
         if known:

@@ -38,14 +38,13 @@ def results_of(op: Any, args: Any, kwargs: Any) -> Any:
         return results
     layout = _LAYOUTS[name](args)
     if isinstance(results, Tensor):
-        return _laid_out(results, layout)
-    return _laid_out(results[0], layout), *results[1:]
+        return _dense_like(results, layout)
+    first, *others = results
+    return None if first is None else _dense_like(first, layout), *others
 
 
-def _laid_out(result: Tensor | None, layout: torch.memory_format) -> Tensor | None:
-    if result is None:
-        return None
-    return torch.empty(result.shape, dtype=result.dtype, device=META, memory_format=layout)
+def _dense_like(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=META, memory_format=layout)
 
 
 def _ctc_loss(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -67,10 +66,6 @@ def _fast_attention(arguments: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
     heads = () if arguments["average_attn_weights"] else (arguments["num_head"],)
     scores = output.new_empty(batch, *heads, length, length)
     return output, scores if arguments["need_weights"] else None
-
-
-def _dense_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=META)
 
 
 _WITHOUT_META_KERNEL: dict[str, Callable[[dict[str, Any]], Any]] = {
