@@ -27,11 +27,13 @@ else:
 ROOT = Path(__file__).resolve().parents[1]
 DEPENDENCIES = ROOT / "build/gpu-deps"
 NEEDED = "pytest xdist pytest_benchmark hypothesis rich cloudpickle torchvision pybind11"
-STEPS = "build", "load", "tests", "trainers", "memcheck", "checks", "memory", "benchmarks", "speed"
-PREREQUISITES = "build", "load"
+PREREQUISITES = "build", "load"  # each may take all the time, since nothing runs without them
+STEPS = *PREREQUISITES, "tests", "trainers", "ranks", "memcheck", "checks", "memory"
+STEPS += "benchmarks", "speed"
 HEADER = "| Work | ms | GB/s | Peer | Peer ms | Speed-up | Target |"
 ALIGNMENT = "| --- | ---: | ---: | --- | ---: | ---: | --- |"
 JOBS_AT_ONCE = 8
+SECONDS_TO_REPORT = 10  # for a job that has run out of time
 # The trainers have a step of their own, and the three other folders use no GPU.
 TESTS = "tests", *(f"--ignore=tests/{name}" for name in ("train", "data", "native", "package"))
 
@@ -45,6 +47,7 @@ class Job:
     share: float  # of the time limit
     environment: dict[str, str] = field(default_factory=dict)
     script: str = ""
+    skip_reason: str = ""  # if the log has it, a job that did not fail counts as skipped
 
     @property
     def name(self) -> str:
@@ -77,23 +80,30 @@ def build() -> Job:
     configure += [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11}"]
     # Overwriting a module would crash another run that has it loaded.
     place = ["sh", "-c", f"cmake -E copy_if_different {folder}/_c*.so torchfast/ops"]
-    return Job("build", [configure, ["cmake", "--build", folder], place], 0.35)
+    return Job("build", [configure, ["cmake", "--build", folder], place], 1)
 
 
 def load() -> Job:
     """Fails where there is no GPU, so that skipped tests are never read as passed ones."""
     native = python("-c", "import torchfast as t\nwith t.use_backend('native'): t.backend('cuda')")
-    return Job("load", [python("-m", "torchfast", "info"), native], 0.15)
+    return Job("load", [python("-m", "torchfast", "info"), native], 1)
 
 
 def tests() -> Job:
     """Chosen by what is left out, so that a new folder, or a GPU test of any name, is in."""
-    chosen = "not (native-cpu or torch-cpu or emulated)"
+    chosen = "not (native-cpu or torch-cpu or emulated or cpu-gloo or cuda-nccl)"
     return Job("tests", [pytest(*TESTS, "-n", 6, "-m", "not slow", "-k", chosen)], 0.6)
 
 
 def trainers() -> Job:
     return Job("trainers", [pytest("tests/train", "-n", 2, "-m", "not slow")], 0.6)
+
+
+def ranks() -> Job:
+    """The tests that take `support.on_gloo_and_nccl`, on two NCCL ranks."""
+    chosen = "-m", "not slow", "-k", "cuda-nccl"
+    command = pytest("tests/optim", "tests/ema", "-n", 3, "-rfEs", *chosen)
+    return Job("ranks", [command], 0.6, {"NCCL_DEBUG": "WARN"}, skip_reason="needs 2 GPUs")
 
 
 def memcheck() -> Job:
@@ -123,7 +133,7 @@ def plan(steps: list[str], out: Path, checks: Path) -> list[list[Job]]:
     stages = [
         [build()],
         [load()],
-        [tests(), trainers(), memcheck(), memory(), *others],
+        [tests(), trainers(), ranks(), memcheck(), memory(), *others],
         [benchmarks(out / "benchmarks.json")],
         *([Job("speed", [python(path)], 0.3, script=path.stem)] for path in timed),
     ]
@@ -180,14 +190,21 @@ class Running:
         status, seconds = self._process.poll(), time.monotonic() - self._start
         if status is None and seconds < self._seconds:
             return None
+        if status is None:  # pytest explains its failures only at the end, or when interrupted
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(self._process.pid, signal.SIGINT)
+                self._process.wait(SECONDS_TO_REPORT)
         self.end()
         output = self._log.read_text(errors="replace")
         if status is None:
             verdict = f"FAILED: stopped after {self._seconds:.0f} s"
         elif self._job.script:
             verdict = judge_script(status, output)
+        elif status:
+            verdict = "FAILED"
         else:
-            verdict = "FAILED" if status else "passed"
+            reason = self._job.skip_reason
+            verdict = f"skipped: {reason}" if reason and reason in output else "passed"
         result = Result(self._job.name, seconds, verdict)
         tail = output.splitlines()[-30:] if result.failed else []
         print(f"{result.name}: {verdict}", *tail, sep="\n    ", file=sys.stderr, flush=True)

@@ -1,9 +1,14 @@
-"""device="cpu" for a model on a GPU. The emulated streams run as late as they legally may."""
+"""device="cpu" for a model on a GPU.
+
+Emulated streams run as late as they legally may. On a real GPU each offloaded update is delayed, so
+that whatever does not wait for the update overtakes it.
+"""
 
 import copy
 import gc
 import pickle
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from unittest import mock
 
 import emulation
@@ -15,7 +20,16 @@ from torch import nn
 import torchfast
 from torchfast import ModelEMA
 from torchfast.ops import backends, cuda
+from torchfast.ops.ema.plan import EmaPlan
 from torchfast.ops.streams import Streams
+
+DELAY = 100_000_000  # GPU clock cycles: 50 ms at 2 GHz, far longer than a training step below
+
+
+def delayed_update(plan, step, in_background=False, update=EmaPlan.update):
+    if in_background:
+        torch.cuda._sleep(DELAY)
+    update(plan, step, in_background)
 
 
 @pytest.fixture(params=["native-emulated", "native-cuda"])
@@ -27,25 +41,30 @@ def gpu(request):
         if request.param == "native-emulated":
             stack.enter_context(emulation.cpu_as_cuda())
             stack.enter_context(emulation.late_streams())
+        else:
+            stack.enter_context(mock.patch.object(EmaPlan, "update", delayed_update))
         yield torch.device("cuda:0" if request.param == "native-cuda" else "cpu")
 
 
 class Run:
     """A model with an offloaded EMA, and a second model whose EMA stays beside it."""
 
-    def __init__(self, device, fused=False, **options):
+    def __init__(self, device, optimizer=torch.optim.SGD, **options):
         layers = nn.Linear(70, 70), nn.BatchNorm1d(70), nn.Linear(70, 70)
         self.device, self.model = device, randomise_norms(nn.Sequential(*layers)).to(device)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, fused=fused)
+        self.optimizer = optimizer(self.model.parameters(), 0.1)
         self.beside = ModelEMA(self.model, 0.5, tau=0, **options).attach(self.optimizer)
         with emulation.averages_elsewhere(device):
             self.ema = ModelEMA(self.model, 0.5, tau=0, device="cpu", **options)
         self.ema.attach(self.optimizer)
 
+    def backward(self):
+        self.optimizer.zero_grad()
+        self.model(torch.randn(4, 70, device=self.device)).square().mean().backward()
+
     def step(self, count=1):
         for _ in range(count):
-            self.optimizer.zero_grad()
-            self.model(torch.randn(4, 70, device=self.device)).square().mean().backward()
+            self.backward()
             self.optimizer.step()
 
     def agrees(self, state):
@@ -76,8 +95,7 @@ def test_the_update_is_still_running_during_the_next_forward_and_backward_pass(e
 
 def test_a_closure_runs_beside_the_update_too(emulated):
     def closure():
-        run.optimizer.zero_grad()
-        run.model(torch.randn(4, 70)).square().mean().backward()
+        run.backward()
         behind.append(len(streams.side.queue) - streams.side.done)
 
     with emulation.late_streams() as streams:
@@ -85,6 +103,13 @@ def test_a_closure_runs_beside_the_update_too(emulated):
         run.optimizer.step(closure)
         run.optimizer.step(closure=closure)
         assert behind[1] > 0 and run.agrees(snapshot(run.ema.ema))
+
+
+def test_a_step_with_a_closure_waits_after_the_closure(gpu):
+    run = Run(gpu)
+    for _ in range(3):
+        run.optimizer.step(run.backward)
+    assert run.agrees(snapshot(run.ema.ema))
 
 
 def test_an_average_of_the_average_waits_for_it(gpu):
@@ -95,11 +120,28 @@ def test_an_average_of_the_average_waits_for_it(gpu):
     assert run.agrees(snapshot(second.ema))
 
 
-def test_the_emulation_notices_a_missing_wait(emulated):
-    with emulation.late_streams() as streams, mock.patch.object(streams, "wait_event"):
-        run = Run(emulated)
-        run.step(3)
-        assert not run.agrees(snapshot(run.ema.ema))
+@pytest.mark.parametrize("missing", [None, "wait_stream", "wait_event", "synchronize"])
+def test_the_average_is_right_with_all_waits_and_wrong_without_any_one(gpu, missing):
+    """The update waits for the step, the next step for the update, and so does the host."""
+    run, is_real = Run(gpu, torchfast.optim.SGD), gpu.type == "cuda"
+    run.step(2)  # planning and the first launch of a kernel may synchronise
+    assert run.agrees(snapshot(run.ema.ema))
+    api = torch.cuda if is_real else emulation
+    owners = {
+        "wait_stream": api.Stream,
+        "wait_event": backends.offload_streams(gpu),
+        "synchronize": api.Event,
+    }
+    with mock.patch.object(owners[missing], missing) if missing else nullcontext():
+        run.step(2)
+        run.backward()
+        if is_real:  # now the step is later than all three updates
+            torch.cuda._sleep(5 * DELAY)
+        run.optimizer.step()
+        found = snapshot(run.ema.ema)
+    if is_real:  # no kernel may outlive its tensors
+        torch.cuda.synchronize()
+    assert run.agrees(found) == (missing is None)
 
 
 def applied_state(ema):
@@ -138,6 +180,7 @@ def test_every_read_waits(gpu, read):
 
 def test_a_bare_update_is_complete_when_it_returns(gpu):
     run = Run(gpu)
+    run.step()  # the first launch of a kernel may synchronise
     views = run.ema.ema.state_dict()
     perturb(run.model)
     run.beside.update()
@@ -156,8 +199,34 @@ def test_the_step_of_another_optimizer_waits_too(gpu):
     assert run.agrees(snapshot(run.ema.ema))
 
 
+def test_an_optimizer_without_step_hooks_waits_too(gpu):
+    class Bare(torch.optim.Optimizer):
+        def __init__(self, parameters, lr):  # as timm's Lookahead, it skips Optimizer.__init__
+            self.param_groups = [{"params": list(parameters), "lr": lr}]
+
+        def zero_grad(self):
+            pass
+
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.mul_(0.9)
+
+    run = Run(gpu, Bare)
+    run.step(3)
+    assert run.agrees(snapshot(run.ema.ema))
+
+
+def test_an_update_waits_before_it_overwrites_the_decision_of_the_last_one(gpu):
+    run = Run(gpu, every=2, skip_nonfinite=True)
+    run.step(4)
+    run.beside.update()
+    run.ema.update()  # the fifth moves nothing, and the fourth must not learn of that
+    assert run.agrees(snapshot(run.ema.ema))
+
+
 def test_a_step_that_the_scaler_skips_is_left_out(gpu):
-    run, scaler = Run(gpu, fused=True), torch.amp.GradScaler(gpu.type, 4)
+    run, scaler = Run(gpu, partial(torch.optim.SGD, fused=True)), torch.amp.GradScaler(gpu.type, 4)
     for factor in (1, torch.inf, 1):
         run.optimizer.zero_grad()
         scaler.scale(factor * run.model(torch.randn(4, 70, device=gpu)).square().mean()).backward()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import in_ranks, randomise_norms, same_bits
+from support import in_ranks, on_gloo_and_nccl, randomise_norms, same_bits
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -21,12 +21,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:the state's schedule")
 DECAYS = [PowerFunction(0.2), PowerFunction(0.1)]
 
 
-def network(sharded):
+def network(sharded, device="cpu"):
     """Seven rows divide unevenly, and one row leaves a rank with nothing."""
     torch.manual_seed(0)
     model = randomise_norms(nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Linear(7, 1)))
+    model.to(device)
     if sharded:
-        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        mesh = init_device_mesh(device, (dist.get_world_size(),))
         for module in (model[0], model):
             fully_shard(module, mesh=mesh)
     return model
@@ -37,7 +38,7 @@ def train(model, ema):
     ema.attach(optimizer := torch.optim.SGD(model.parameters(), 0.1))
     for _ in range(4):
         optimizer.zero_grad()
-        model(torch.randn(6, 5)).square().mean().backward()
+        model(torch.randn(6, 5).to(model[0].weight.device)).square().mean().backward()
         optimizer.step()
     return ema
 
@@ -49,15 +50,15 @@ def whole(ema):
     ]
 
 
-def reference():
-    return train(model := network(False), ModelEMA(model, DECAYS))
+def reference(device="cpu"):
+    return train(model := network(False, device), ModelEMA(model, DECAYS))
 
 
-def train_and_save(folder):
-    expected, x = reference(), torch.randn(3, 5)
+def train_and_save(device, folder):
+    expected, x = reference(device), torch.randn(3, 5).to(device)
     for backend in ("torch", "native"):
         with torchfast.use_backend(backend):
-            ema = train(model := network(True), ModelEMA(model, DECAYS))
+            ema = train(model := network(True, device), ModelEMA(model, DECAYS))
         torch.testing.assert_close(whole(ema), whole(expected))
     dcp.save(ema.state_dict(), checkpoint_id=folder / "state")
     save_snapshot(ema, folder / "snapshots")
@@ -92,8 +93,9 @@ def load(folder, sharded=True):
     torch.testing.assert_close(whole(ema)[1], dict(network(False).state_dict()))
 
 
-def test_ranks_average_their_shards_and_the_state_loads_at_any_world_size(tmp_path):
-    in_ranks(2, train_and_save, tmp_path)
+@on_gloo_and_nccl
+def test_ranks_average_their_shards_and_the_state_loads_at_any_world_size(device_type, tmp_path):
+    in_ranks(2, train_and_save, device_type, tmp_path, device_type=device_type)
     in_ranks(3, load, tmp_path)
     load(tmp_path, sharded=False)
     found = synthesize(tmp_path / "snapshots", 0.2)

@@ -6,6 +6,7 @@ import importlib.util
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -158,6 +159,15 @@ class Stream:
     def drain(self):
         self.run_until(len(self.queue))
 
+    def record_event(self):
+        return Event(self)
+
+    def wait_event(self, event):
+        self.queue.append(event.reach)
+
+    def wait_stream(self, stream):
+        self.wait_event(stream.record_event())
+
 
 class Event:
     def __init__(self, stream):
@@ -169,12 +179,28 @@ class Event:
 
 
 class Streams:
-    """Stands in for ops.streams.Streams. Work is queued only inside `late_streams`."""
+    """Stands in for ops.streams.Streams, and runs that class's own waits on emulated streams.
+
+    Work is queued only inside `late_streams`.
+    """
 
     def __init__(self, device):
         self.device, self.main, self.side = device, Stream(), Stream()
         self.current = self.main
         self.pinned = []  # kept for good, so that no other tensor gets their addresses
+        emulated_cuda = SimpleNamespace(
+            Stream=lambda device: self.side,
+            current_stream=lambda device: self.current,
+            stream=lambda stream: mock.patch.object(self, "current", stream),
+            device=nullcontext,
+        )
+        # A copy of the module, so that a real GPU in this process keeps the real torch.cuda.
+        spec = importlib.util.find_spec("torchfast.ops.streams")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        module.torch = SimpleNamespace(cuda=emulated_cuda)
+        real = module.Streams(device)
+        self.on_side_stream = real.on_side_stream
+        self.record_event, self.wait_event = real.record_event, real.wait_event
 
     def pinned_like(self, tensor):
         self.pinned.append(torch.empty_like(tensor, device="cpu"))
@@ -184,18 +210,6 @@ class Streams:
         return any(
             0 <= tensor.data_ptr() - block.data_ptr() < block.nbytes for block in self.pinned
         )
-
-    @contextmanager
-    def on_side_stream(self):
-        self.side.queue.append(self.record_event().reach)
-        with mock.patch.object(self, "current", self.side):
-            yield
-
-    def record_event(self):
-        return Event(self.current)
-
-    def wait_event(self, event):
-        self.current.queue.append(event.reach)
 
 
 class Host(cuda.Host):

@@ -11,6 +11,7 @@ import tempfile
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -102,25 +103,39 @@ def run_python(code, *, cwd=None, timeout=120, **environment):
     return done.stdout
 
 
-def in_ranks(count, function, *args):
-    """Runs a test module's function in `count` new processes, joined by gloo on loopback.
+# scripts/gpu_check.py selects by these names.
+on_gloo_and_nccl = pytest.mark.parametrize(
+    "device_type", ["cpu", "cuda"], ids=["cpu-gloo", "cuda-nccl"]
+)
 
-    They are forked from a server that has already imported torch, which takes seconds.
+
+def in_ranks(count, function, *args, device_type="cpu"):
+    """Runs a test module's function in `count` new processes, joined on loopback.
+
+    On the CPU they use gloo, and are forked from a server that has already imported torch, which
+    takes seconds. On CUDA they use NCCL, and "cuda" means a GPU of the rank's own.
     """
+    if device_type == "cuda" and torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} GPUs")
+    # CUDA does not survive a fork if any of the server's imports has asked the driver for GPUs.
+    method = "spawn" if device_type == "cuda" else "forkserver"
     multiprocessing.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.fsdp"])
     with tempfile.TemporaryDirectory() as folder:
         place = inspect.getfile(function), function.__name__
-        arguments = count, folder, dict(os.environ), place, args
-        torch.multiprocessing.start_processes(_rank, arguments, count, start_method="forkserver")
+        arguments = count, device_type, folder, dict(os.environ), place, args
+        torch.multiprocessing.start_processes(_rank, arguments, count, start_method=method)
 
 
-def _rank(rank, count, folder, environment, place, args):
+def _rank(rank, count, device_type, folder, environment, place, args):
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if device_type == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if device_type == "cuda" else "gloo"
     options = {"rank": rank, "world_size": count, "timeout": datetime.timedelta(seconds=90)}
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", **options)
+    torch.distributed.init_process_group(backend, f"file://{folder}/store", **options)
     runpy.run_path(place[0])[place[1]](*args)
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import in_ranks, same_bits
+from support import in_ranks, on_gloo_and_nccl, same_bits
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,17 +16,17 @@ from torchfast import ModelEMA
 from torchfast.common import _sharding
 
 
-def network(dtype=torch.float64):
+def network(device, dtype=torch.float64):
     """Seven rows divide unevenly, and one row leaves a rank with nothing."""
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, 7), nn.PReLU(), nn.Linear(7, 1)).to(dtype)
+    return nn.Sequential(nn.Linear(5, 7), nn.PReLU(), nn.Linear(7, 1)).to(device, dtype)
 
 
 def train(model, optimizer, whole_batch=False, clip=None, steps=3):
     """Each rank takes its half of a batch."""
-    generator, dtype = torch.Generator().manual_seed(1), next(model.parameters()).dtype
+    generator, weight = torch.Generator().manual_seed(1), next(model.parameters())
     for _ in range(steps):
-        batch = torch.randn(8, 5, generator=generator).to(dtype)
+        batch = torch.randn(8, 5, generator=generator).to(weight.device, weight.dtype)
         optimizer.zero_grad()
         model(batch if whole_batch else batch.chunk(2)[dist.get_rank()]).square().mean().backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), clip) if clip else None
@@ -35,13 +35,13 @@ def train(model, optimizer, whole_batch=False, clip=None, steps=3):
 
 
 def is_same_everywhere(tensor):
-    dist.all_gather_object(gathered := [None, None], tensor.detach())
+    dist.all_gather_object(gathered := [None, None], tensor.detach().cpu())
     return same_bits(*gathered)
 
 
-def data_parallel(expected, norm):
+def data_parallel(device, expected, norm):
     for dtype in (torch.float64, torch.bfloat16):
-        model = network(dtype)
+        model = network(device, dtype)
         torch.manual_seed(dist.get_rank())
         optimizer = torchfast.optim.AdamW(model.parameters(), 0.01, max_grad_norm=0.01)
         train(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), optimizer)
@@ -54,7 +54,7 @@ def data_parallel(expected, norm):
 
 def sharded(mesh):
     """The PReLU's weight stays a plain tensor, which each rank has whole."""
-    model = network()
+    model = network(mesh.device_type)
     fully_shard(model, mesh=mesh, ignored_params={model[1].weight})
     model[1].weight.register_post_accumulate_grad_hook(
         lambda p: dist.all_reduce(p.grad.div_(2), async_op=True).wait() and None
@@ -77,7 +77,8 @@ def fully_sharded(mesh, expected, norm, average, folder):
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         optimizer.step()
     assert all_reduce.call_count == 1 and ema.updates == 3
-    assert torchfast.backend() == "torch" or optimizer._stepper.plan.kernels._by_torch is None
+    is_native = torchfast.backend(mesh.device_type) == "native"
+    assert not is_native or optimizer._stepper.plan.kernels._by_torch is None
 
     dcp.save(dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=folder)
     resumed = sharded(mesh)
@@ -89,22 +90,23 @@ def fully_sharded(mesh, expected, norm, average, folder):
     assert all(map(same_bits, *local))
 
 
-def run_all(folder):
-    optimizer = torch.optim.AdamW((model := network()).parameters(), 0.01)
+def run_all(device, folder):
+    optimizer = torch.optim.AdamW((model := network(device)).parameters(), 0.01)
     ema = ModelEMA(model, 0.5, tau=0).attach(optimizer)
     expected = list(model.parameters()), train(model, optimizer, whole_batch=True, clip=0.01)
     meshes = (
-        init_device_mesh("cpu", (2,)),
-        init_device_mesh("cpu", (2, 1), mesh_dim_names=("a", "b")),
+        init_device_mesh(device, (2,)),
+        init_device_mesh(device, (2, 1), mesh_dim_names=("a", "b")),
     )
     for backend in ("native", "torch"):
         with torchfast.use_backend(backend):
-            data_parallel(*expected)
+            data_parallel(device, *expected)
             for mesh in meshes:
                 fully_sharded(
                     mesh, *expected, ema.ema.state_dict(), folder / f"{backend}{mesh.ndim}"
                 )
 
 
-def test_two_ranks_equal_one_process(tmp_path):
-    in_ranks(2, run_all, tmp_path)
+@on_gloo_and_nccl
+def test_two_ranks_equal_one_process(device_type, tmp_path):
+    in_ranks(2, run_all, device_type, tmp_path, device_type=device_type)

@@ -6,9 +6,14 @@ import os
 import shutil
 import sys
 import time
+import weakref
+from dataclasses import replace
 
 import pytest
-from support import ROOT
+import torch
+from allocator import steady_peak
+from support import ROOT, in_ranks, on_gloo_and_nccl
+from torch.utils._python_dispatch import TorchDispatchMode
 
 pytest.importorskip("pybind11")
 spec = importlib.util.spec_from_file_location("gpu_check", ROOT / "scripts/gpu_check.py")
@@ -29,7 +34,8 @@ def verdicts(stages, folder, limit=30):
     [
         (
             gpu_check.STEPS,
-            "build; load; tests trainers memcheck memory checks-resume; benchmarks; speed-speed",
+            "build; load; tests trainers ranks memcheck memory checks-resume; "
+            "benchmarks; speed-speed",
         ),
         (["memcheck"], "build; load; memcheck"),
         (["benchmarks", "checks"], "build; load; checks-resume; benchmarks"),
@@ -68,9 +74,84 @@ def test_a_late_job_is_stopped_with_its_children(tmp_path):
     assert not (tmp_path / "survived").exists()
 
 
+def test_a_late_job_may_report_before_it_is_stopped(tmp_path):
+    late = job("a", "trap 'echo so far; exit' INT; sleep 30", share=0.01)
+    assert verdicts([[late]], tmp_path)["a"].startswith("FAILED: stopped")
+    assert "so far" in (tmp_path / "a.log").read_text()
+
+
 def test_the_whole_run_keeps_to_its_limit(tmp_path):
     found = verdicts([[job("a", "sleep 30", share=100)], [job("b")]], tmp_path, limit=0.2)
     assert found == {"a": "FAILED: stopped after 0 s", "b": "FAILED: no time was left"}
+
+
+def test_the_nccl_tests_are_selected_and_their_skip_is_reported(tmp_path, monkeypatch):
+    ranks = gpu_check.ranks()
+    assert on_gloo_and_nccl.kwargs["ids"][1] in ranks.commands[0]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(pytest.skip.Exception) as skip:
+        in_ranks(2, print, device_type="cuda")
+    for script, expected in {
+        "echo 3 passed": "passed",
+        f"echo {skip.value}": "skipped: needs 2 GPUs",
+        f"echo {skip.value}; false": "FAILED",
+    }.items():
+        stub = replace(ranks, commands=[["sh", "-c", script]])
+        assert verdicts([[stub]], tmp_path) == {"ranks": expected}
+
+
+class FakeAllocator(TorchDispatchMode):
+    """Counts only the workspaces that cuBLAS and cuDNN would take, and what `add` is told."""
+
+    def __init__(self):
+        super().__init__()
+        self.current, self.peak, self.workspaces = 0, 0, set()
+
+    def add(self, *changes):
+        for size in changes:
+            self.current += size
+            self.peak = max(self.peak, self.current)
+
+    def stats(self, device):
+        return {"requested_bytes.all.current": self.current, "requested_bytes.all.peak": self.peak}
+
+    def reset(self, device):
+        self.peak = self.current
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "convolution" in func.name():
+            self.add(1000, -1000)
+        elif func.name().endswith("mm") and func not in self.workspaces:
+            self.workspaces.add(func)
+            self.add(1000)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("peak_at", ["start", "middle", "end"])
+def test_the_peak_on_cuda_leaves_out_the_workspaces_of_libraries(monkeypatch, peak_at):
+    allocator = FakeAllocator()
+    monkeypatch.setattr(torch.cuda, "memory_stats", allocator.stats)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", allocator.reset)
+
+    def temporary(place):
+        allocator.add(*(7, -7) if place == peak_at else ())
+
+    def make_step():
+        model = torch.nn.Sequential(torch.nn.Conv1d(2, 2, 1), torch.nn.Linear(3, 3))
+        allocator.add(20)
+        weakref.finalize(model, allocator.add, -20)
+
+        def step():
+            temporary("start")
+            loss = model(torch.ones(1, 2, 3)).sum()
+            temporary("middle")
+            loss.backward()
+            temporary("end")
+
+        return step
+
+    with allocator:
+        assert steady_peak(make_step, "cuda") == 27
 
 
 ABSENT = "ModuleNotFoundError: No module named 'timm'\n"
