@@ -55,6 +55,16 @@ DType dtype_named(const std::string& name) {
   return name == "torch.float16" ? DType::kFloat16 : DType::kOther;
 }
 
+DType arithmetic_of(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
+
+// Whether `with_element_step` has a kernel for this pair of dtypes.
+bool takes_gradients(const KnownRule& rule, DType weights, DType gradients) {
+  if (rule.scratch == Scratch::kWeights) {
+    return is_float(gradients) && weights == arithmetic_of(gradients);
+  }
+  return gradients == weights || gradients == arithmetic_of(weights);
+}
+
 MomentFormat format_named(py::handle name) {
   if (name.equal(TF_NAME("float32"))) return MomentFormat::kWide;
   if (name.equal(TF_NAME("bfloat16"))) return MomentFormat::kBFloat16;
@@ -101,14 +111,11 @@ std::optional<OptimSegment> OptimWork::segment_of(py::handle parameter) {
   }
   const bool is_wide = segment.format == MomentFormat::kWide;
   if (weights->dtype == DType::kFloat64 && !is_wide) return {};
-  const DType wide = weights->dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-  segment.gradient_dtype = rule.scratch == Scratch::kGradients ? wide : weights->dtype;
-  if (rule.scratch == Scratch::kWeights) {
-    segment.gradient_dtype = dtype_named(py::str(parameter.attr(TF_NAME("gradient_dtype"))));
-    const bool is_double = segment.gradient_dtype == DType::kFloat64;
-    const DType scratch = is_double ? DType::kFloat64 : DType::kFloat32;
-    if (!is_float(segment.gradient_dtype) || weights->dtype != scratch) return {};
-  }
+  const DType wide = arithmetic_of(weights->dtype);
+  segment.gradient_dtype = rule.scratch == Scratch::kGradients
+                               ? wide
+                               : dtype_named(py::str(parameter.attr(TF_NAME("gradient_dtype"))));
+  if (!takes_gradients(rule, weights->dtype, segment.gradient_dtype)) return {};
   const DType stored = is_wide ? wide : DType::kBFloat16;
   for (size_t k = 0; k < moments.size(); ++k) {
     const auto moment = gate_.admit(moments[k], place_);

@@ -39,15 +39,20 @@
 #endif
 
 // These come before a loop. TF_KEEP_LOOP keeps gcc from unrolling it before it is vectorised.
+// TF_UNROLL_VECTORS has gcc unroll it afterwards, which turns multiples of the index into
+// constants.
 #if defined(TF_MSVC)
 #define TF_INDEPENDENT_ITERATIONS __pragma(loop(ivdep))
 #define TF_KEEP_LOOP
+#define TF_UNROLL_VECTORS
 #elif defined(__clang__)
 #define TF_INDEPENDENT_ITERATIONS
 #define TF_KEEP_LOOP
+#define TF_UNROLL_VECTORS
 #else
 #define TF_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
 #define TF_KEEP_LOOP _Pragma("GCC unroll 1")
+#define TF_UNROLL_VECTORS _Pragma("GCC unroll 4")
 #endif
 
 namespace torchfast {

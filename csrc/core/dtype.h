@@ -1,5 +1,6 @@
 // The four float formats, and conversions that give the same bits on the host and on a device.
-// They are free of branches and intrinsics, so that every instruction set can vectorise them.
+// On the host they are free of branches and intrinsics, so that every instruction set can vectorise
+// them.
 #pragma once
 
 #include <cstdint>
@@ -62,19 +63,29 @@ TF_INLINE To bit_cast(From from) {
   return to;
 }
 
+// `x | all_bits_if(c)` is one vector instruction less than a select.
+TF_INLINE uint32_t all_bits_if(bool condition) { return condition ? ~0u : 0; }
+
 constexpr uint32_t kFloatMagnitude = 0x7fffffff;
 constexpr uint32_t kFloatInfinity = 0x7f800000;
+constexpr uint32_t kFloatNaN = 0x7fc00000;
 constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
 
 TF_INLINE double widen(double x) { return x; }
 TF_INLINE float widen(float x) { return x; }
 TF_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 TF_INLINE float widen(Float16 x) {
+#ifdef __CUDA_ARCH__
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x.bits));
+  return result;
+#else
   const int32_t magnitude = x.bits & 0x7fff;
   const uint32_t shifted = uint32_t(magnitude) << 13;
   const uint32_t subnormal = bit_cast<uint32_t>(float(magnitude) * 0x1p-24f);
   const uint32_t other = magnitude >= 0x7c00 ? shifted | kFloatInfinity : shifted + kFloat16Rebias;
   return bit_cast<float>(uint32_t(x.bits & 0x8000) << 16 | (magnitude < 0x400 ? subnormal : other));
+#endif
 }
 
 TF_INLINE bool is_finite(double x) { return x - x == 0; }
@@ -82,14 +93,9 @@ TF_INLINE bool is_finite(float x) { return x - x == 0; }
 TF_INLINE bool is_finite(BFloat16 x) { return (x.bits & 0x7f80) != 0x7f80; }
 TF_INLINE bool is_finite(Float16 x) { return (x.bits & 0x7c00) != 0x7c00; }
 
-// Adds `noise` (below 65536) to the bits that bfloat16 has no room for, then drops them.
-TF_INLINE BFloat16 truncate_with(float x, uint32_t noise) {
-  const uint32_t rounded = x == x ? bit_cast<uint32_t>(x) + noise : 0x7fc00000;
-  return {uint16_t(rounded >> 16)};
-}
-
 TF_INLINE BFloat16 to_bfloat16(float x) {
-  return truncate_with(x, 0x7fff + (bit_cast<uint32_t>(x) >> 16 & 1));
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  return {uint16_t((x == x ? bits + 0x7fff + (bits >> 16 & 1) : kFloatNaN) >> 16)};
 }
 
 TF_INLINE Float16 to_float16(float x) {
@@ -122,6 +128,26 @@ TF_INLINE To narrow(From x) {
     return to_bfloat16(x);
   } else {
     return to_float16(x);
+  }
+}
+
+// Rounds to 16 bits without bias, so that changes below the precision still add up. The highest
+// bits of `noise` are used. Wider types are rounded to nearest.
+template <class To, class From>
+TF_INLINE To round_stochastically(From x, uint32_t noise) {
+  if constexpr (std::is_floating_point_v<To>) {
+    return To(x);
+  } else if constexpr (std::is_same_v<To, BFloat16>) {
+    const uint32_t rounded = bit_cast<uint32_t>(float(x)) + (noise >> 16);
+    return {uint16_t((rounded | all_bits_if(x != x)) >> 16)};
+  } else {
+    const uint32_t bits = bit_cast<uint32_t>(float(x));
+    const int32_t magnitude = bits & kFloatMagnitude;
+    // Adding float16's least normal number gives a subnormal one the spacing of that exponent.
+    const int32_t subnormal = bit_cast<int32_t>(bit_cast<float>(magnitude) + 0x1p-14f) - (1 << 23);
+    const int32_t exact = (magnitude < 0x38800000 ? subnormal : magnitude) - kFloat16Rebias;
+    const int32_t finite = lesser((exact + int32_t(noise >> 19)) >> 13, 0x7c00);
+    return {uint16_t((bits >> 16 & 0x8000) | (x == x ? finite : 0x7e00))};
   }
 }
 

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "core/isa.h"
+#include "cpu/optim_tiles.h"
 
 namespace torchfast::cpu {
 namespace {
@@ -13,19 +13,6 @@ constexpr int64_t kGrain = 1 << 15;
 // instruction set changes the sum.
 constexpr int64_t kChunk = 2048;
 constexpr int kLanes = 16;
-
-// The averages are updated right after each short tile of weights, so that all arrays stream
-// through memory together. On Zen 3, that and the prefetch gain a tenth over tiles of 256 elements
-// or more.
-constexpr int64_t kTile = 32;
-constexpr uintptr_t kPrefetchBytes = 512;
-
-template <class T>
-TF_INLINE void prefetch_tile(const T* tile) {
-  for (uintptr_t line = 0; line < kTile * sizeof(T); line += 64) {
-    prefetch(uintptr_t(tile) + kPrefetchBytes + line);
-  }
-}
 
 template <class P>
 TF_INLINE double sum_of_squares(const P* values, int64_t count) {
@@ -42,6 +29,30 @@ TF_INLINE double sum_of_squares(const P* values, int64_t count) {
   for (; i < count; ++i) sum += double(widen(values[i])) * widen(values[i]);
   for (int lane = 0; count >= kLanes && lane < kLanes; ++lane) sum += lanes[lane];
   return sum;
+}
+
+// The square of a 16-bit number is exact in float32, which is twice as fast to add. A sum near the
+// ends of float32's range, and a part of a chunk, are left to float64.
+template <class P>
+TF_INLINE double sum_of_chunk(const P* values, int64_t count) {
+  if constexpr (sizeof(P) == 2) {
+    if (count == kChunk) {
+      float even[kLanes] = {}, odd[kLanes] = {};
+      for (int first = 0; first < kChunk / 2; first += kLanes) {
+        prefetch(uintptr_t(values + 2 * first) + 4 * kPrefetchBytes);
+        TF_KEEP_LOOP
+        for (int lane = 0; lane < kLanes; ++lane) {
+          const auto pair = Neighbours<P>::at(values, first + lane);
+          even[lane] += widen(pair.even) * widen(pair.even);
+          odd[lane] += widen(pair.odd) * widen(pair.odd);
+        }
+      }
+      double sum = 0;
+      for (int lane = 0; lane < kLanes; ++lane) sum += double(even[lane]) + odd[lane];
+      if (sum > 1e-30 && is_finite(sum)) return sum;
+    }
+  }
+  return sum_of_squares(values, count);
 }
 
 void blend_range(const OptimSegment& segment, const FusedAverages& averages, const EmaStep& step,
@@ -61,50 +72,26 @@ void blend_range(const OptimSegment& segment, const FusedAverages& averages, con
   });
 }
 
-// Steps the elements from `begin` to `end`. If there is an `average`, each tile is blended into it.
-template <class Step, class P = typename Step::Weight>
-void step_tiles(const Step step, const OptimSegment& segment,
-                const typename Step::Gradient* gradients, float* average,
-                const Blend<float, P> blend, int64_t begin, int64_t end) {
-  using Stored = typename Step::Stored;
-  P* weights = static_cast<P*>(segment.weights);
-  Stored* first = static_cast<Stored*>(segment.moments[0]);
-  Stored* second = static_cast<Stored*>(segment.moments[1]);
-  vectorised([=] {
-    const auto step_tile = [&](int64_t i, int64_t count) TF_INLINE_LAMBDA {
-      step(weights + i, gradients + i, Step::kArrays >= 1 ? first + i : nullptr,
-           Step::kArrays >= 2 ? second + i : nullptr, i, count);
-      if (average == nullptr) return;
-      prefetch_tile(average + i);
-      blend(average + i, weights + i, i, count);
-    };
-    int64_t i = begin;
-    for (; i + kTile <= end; i += kTile) {  // a constant length doubles the speed of these loops
-      prefetch_tile(weights + i);
-      prefetch_tile(gradients + i);
-      if constexpr (Step::kArrays >= 1) prefetch_tile(first + i);
-      if constexpr (Step::kArrays >= 2) prefetch_tile(second + i);
-      step_tile(i, kTile);
-    }
-    step_tile(i, end - i);
-  });
-}
-
-template <class Step, class P = typename Step::Weight>
-void step_range(const Step step, const OptimSegment& segment, const void* gradients,
+template <class Step>
+void step_range(const Step& step, const OptimSegment& segment, const void* gradients,
                 const FusedAverages& averages, const EmaStep& ema_step, int64_t begin,
                 int64_t end) {
-  // Several averages, or one that is not float32, are updated after each chunk, while its weights
-  // are still in the cache.
-  const bool is_usual = averages.count == 1 && averages.segment.average_type == DType::kFloat32;
-  const bool by_chunks = averages.count > 0 && !is_usual;
-  float* usual = is_usual ? static_cast<float*>(averages.segment.averages[0]) : nullptr;
-  const Blend<float, P> blend(averages.segment, ema_step, 0);
+  using Stored = typename Step::Stored;
+  // One float32 average is updated after each tile. Any others are updated after each chunk, while
+  // its weights are still in the cache.
+  const bool by_tiles = averages.count == 1 && averages.segment.average_type == DType::kFloat32;
+  const StepArrays<Step> arrays{
+      static_cast<typename Step::Weight*>(segment.weights),
+      static_cast<const typename Step::Gradient*>(gradients),
+      {static_cast<Stored*>(segment.moments[0]), static_cast<Stored*>(segment.moments[1])},
+      by_tiles ? static_cast<float*>(averages.segment.averages[0]) : nullptr};
+  const Blend<float, typename Step::Weight> blend(averages.segment, ema_step, 0);
   for (int64_t i = begin, stop; i < end; i = stop) {
-    stop = by_chunks ? std::min(i + kChunk, end) : end;
-    step_tiles(step, segment, static_cast<const typename Step::Gradient*>(gradients), usual, blend,
-               i, stop);
-    if (by_chunks) blend_range(segment, averages, ema_step, i, stop);
+    stop = averages.count > 0 && !by_tiles ? std::min(i + kChunk, end) : end;
+    step_tiles(step, arrays, blend, i, stop);
+    const int64_t blended = by_tiles ? stop / kTile<Step> * kTile<Step> : i;
+    if (averages.count > 0 && blended < stop)
+      blend_range(segment, averages, ema_step, blended, stop);
   }
 }
 
@@ -115,7 +102,7 @@ Optim::Optim(std::vector<OptimSegment> segments)
   int64_t chunks = 0;
   for (const OptimSegment& segment : segments_) {
     const int64_t own = (segment.size + kChunk - 1) / kChunk;
-    elements_.append(segment.size);
+    noise_groups_.append((segment.size + kNoiseGroup - 1) / kNoiseGroup);
     chunks_.append(own);
     first_chunk_.push_back(chunks);
     chunks += own;
@@ -124,7 +111,8 @@ Optim::Optim(std::vector<OptimSegment> segments)
 }
 
 double Optim::sum_squares(const Gradients& gradients) {
-  const int64_t grain = elements_.size() > kGrain ? kGrain / kChunk : chunks_.size();
+  const int64_t grain =
+      noise_groups_.size() > kGrain / kNoiseGroup ? kGrain / kChunk : chunks_.size();
   chunks_.parallel_for(grain, [&](size_t item, int64_t begin, int64_t end) {
     double* sums = chunk_sums_.data() + first_chunk_[item];
     if (gradients[item] == nullptr) return std::fill(sums + begin, sums + end, 0);
@@ -133,7 +121,7 @@ double Optim::sum_squares(const Gradients& gradients) {
       const auto* values = static_cast<const decltype(p)*>(gradients[item]);
       vectorised([&] {
         for (int64_t i = begin; i < end; ++i) {
-          sums[i] = sum_of_squares(values + i * kChunk, std::min(kChunk, size - i * kChunk));
+          sums[i] = sum_of_chunk(values + i * kChunk, std::min(kChunk, size - i * kChunk));
         }
       });
     });
@@ -160,8 +148,9 @@ void Optim::step(const Gradients& gradients, const std::vector<GroupOptions>& gr
   }
   const EmaStep ema_step = ema_source.get();
   const FusedAverages none{};
-  elements_.parallel_for(kGrain, [&](size_t item, int64_t begin, int64_t end) {
+  noise_groups_.parallel_for(kGrain / kNoiseGroup, [&](size_t item, int64_t first, int64_t last) {
     const OptimSegment& segment = segments_[item];
+    const int64_t begin = first * kNoiseGroup, end = std::min(last * kNoiseGroup, segment.size);
     const FusedAverages& averages =
         all_averages != nullptr && ema_step.active ? all_averages->entries[item] : none;
     if (coefficients_[item].is_stepped) {

@@ -34,7 +34,7 @@ class Optim {
 
   std::vector<OptimSegment> segments_;
   std::vector<Coefficients> coefficients_;
-  JointRange elements_, chunks_;
+  JointRange noise_groups_, chunks_;
   std::vector<int64_t> first_chunk_;  // of each segment
   std::vector<double> chunk_sums_;
 };

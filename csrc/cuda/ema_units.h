@@ -9,13 +9,6 @@
 
 namespace torchfast::cuda {
 
-// Before sm_90, four blocks on a multiprocessor leave stochastic rounding too few registers.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
-constexpr int kRoundingBlocks = 3;
-#else
-constexpr int kRoundingBlocks = 4;
-#endif
-
 // A is the type of the averages, and S that of the source.
 template <class A, class S, bool kSeveralAverages = false>
 struct EmaUnits {

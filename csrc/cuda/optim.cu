@@ -10,7 +10,10 @@ namespace {
 
 constexpr int kWidth = 4;  // the elements of a unit of the grid
 constexpr int64_t kApart = kThreads * kWidth;
-constexpr int64_t kBlockElements = kApart * kUnitsPerThread;
+// A thread spends some 170 instructions on finding its part. On an H200, blocks of 2,048 to 8,192
+// float32 elements were all within 2% of each other.
+constexpr int kUnits = 8;
+constexpr int64_t kBlockElements = kApart * kUnits;
 constexpr int kBatch = 448;
 
 TF_INLINE bool is_aligned(const void* address) { return uintptr_t(address) % 16 == 0; }
@@ -57,13 +60,13 @@ struct SumSquares {
     if (gradients == nullptr) return 0;
     const int64_t size = batch.grid.items[item].segment.size, begin = batch.begin_of(block, item);
     const bool is_whole = begin + kBlockElements <= size && is_aligned(gradients);
-    Pack<P, kWidth> packs[kUnitsPerThread];
+    Pack<P, kWidth> packs[kUnits];
     if (is_whole) {
-      TF_UNROLL for (int n = 0; n < kUnitsPerThread; ++n) {
+      TF_UNROLL for (int n = 0; n < kUnits; ++n) {
         packs[n].load(gradients + begin + n * kApart + thread * kWidth);
       }
     } else {
-      TF_UNROLL for (int n = 0; n < kUnitsPerThread; ++n) {
+      TF_UNROLL for (int n = 0; n < kUnits; ++n) {
         TF_UNROLL for (int k = 0; k < kWidth; ++k) {
           const int64_t i = begin + n * kApart + thread * kWidth + k;
           packs[n].values[k] = i < size ? gradients[i] : P{};
@@ -76,9 +79,9 @@ struct SumSquares {
   }
 
   template <class Sum>
-  static TF_DEVICE Sum add_squares(const Pack<P, kWidth> (&packs)[kUnitsPerThread]) {
+  static TF_DEVICE Sum add_squares(const Pack<P, kWidth> (&packs)[kUnits]) {
     Sum sum = 0;
-    TF_UNROLL for (int n = 0; n < kUnitsPerThread; ++n) {
+    TF_UNROLL for (int n = 0; n < kUnits; ++n) {
       TF_UNROLL for (int k = 0; k < kWidth; ++k) {
         const Sum value = widen(packs[n].values[k]);
         sum += value * value;
@@ -148,8 +151,23 @@ struct Pass {
   using P = typename Step::Weight;
   using G = typename Step::Gradient;
   using Stored = typename Step::Stored;
-  // The elements that a thread takes at a time: at least 16 bytes of every array.
-  static constexpr int kAtOnce = sizeof(P) == 2 || sizeof(G) == 2 || sizeof(Stored) == 2 ? 8 : 4;
+  using Format = typename Step::Format;
+  // The elements that a thread takes at a time: 16 bytes of each moment, or else of the weights.
+  static constexpr int kAtOnce = (Step::kArrays > 0 ? sizeof(Stored) == 2 : sizeof(P) == 2) ? 8 : 4;
+  // Four blocks on a multiprocessor, at 64 registers, overlap the arithmetic with the memory
+  // traffic.
+  static constexpr int kMinBlocks = sizeof(P) < 8 ? kRoundingBlocks : 1;
+
+  // A block's part of a parameter. The addresses are those of its first element.
+  struct Part {
+    P* weights;
+    const G* gradients;  // null if only the averages move
+    Stored* moments[kMaxMoments];
+    float* average;  // the first one, if it is float32 and is blended, as is usual; else null
+    Blend<float, P> blend;
+    const FusedAverages* further_averages;  // null unless there is another one
+    int64_t begin;
+  };
 
   BatchArguments batch;
   const Coefficients* coefficients;
@@ -160,76 +178,87 @@ struct Pass {
     const int32_t index = batch.grid.first_item[block];
     const OptimSegment segment = batch.grid.items[index].segment;
     const int32_t position = batch.grid.items[index].position;
-    const OptimAverages::Entry* entry =
-        all_averages != nullptr && ema_source.get().active ? all_averages + position : nullptr;
-    const FusedAverages* averages = entry && entry->averages.count ? &entry->averages : nullptr;
-    const G* gradients =
-        coefficients[position].is_stepped ? static_cast<const G*>(batch.gradients[index]) : nullptr;
-    if (gradients == nullptr && averages == nullptr) return;
-    const Step step(coefficients[position]);
-    const bool aligned = is_aligned(segment.weights) && is_aligned(segment.moments[0]) &&
-                         is_aligned(segment.moments[1]) && (averages == nullptr || entry->aligned);
-
     const int64_t begin = batch.begin_of(block, index);
-    const int64_t end = lesser(segment.size, begin + kBlockElements);
-    TF_NO_UNROLL for (int64_t i = begin + thread * kAtOnce; i < end; i += kThreads * kAtOnce) {
-      if (aligned && i + kAtOnce <= end) {
-        update<kAtOnce>(step, segment, gradients, averages, i);
-        continue;
-      }
-      TF_NO_UNROLL for (int64_t k = i; k < lesser(end, i + kAtOnce); ++k) {
-        update<1>(step, segment, gradients, averages, k);
-      }
+    Part part{static_cast<P*>(segment.weights) + begin, nullptr, {}, nullptr, {}, nullptr, begin};
+    bool aligned = is_aligned(segment.weights);
+    TF_UNROLL for (int k = 0; k < Step::kArrays; ++k) {
+      part.moments[k] = static_cast<Stored*>(segment.moments[k]) + begin;
+      aligned &= is_aligned(segment.moments[k]);
+    }
+    if (coefficients[position].is_stepped) {
+      part.gradients = static_cast<const G*>(batch.gradients[index]) + begin;
+    }
+    if (all_averages != nullptr && ema_source.get().active &&
+        all_averages[position].averages.count) {
+      const FusedAverages& averages = all_averages[position].averages;
+      aligned &= all_averages[position].aligned;
+      part.blend = Blend<float, P>(averages.segment, ema_source.get(), 0);
+      const bool is_usual =
+          averages.segment.average_type == DType::kFloat32 && part.blend.is_mixing();
+      if (is_usual) part.average = static_cast<float*>(averages.segment.averages[0]) + begin;
+      if (averages.count > is_usual) part.further_averages = &averages;
+    } else if (part.gradients == nullptr) {
+      return;
+    }
+    const Step step(coefficients[position]);
+
+    const int size = int(lesser(segment.size - begin, kBlockElements));
+    TF_NO_UNROLL for (int i = thread * kAtOnce; i < size; i += kThreads * kAtOnce) {
+      const bool is_whole = aligned && i + kAtOnce <= size;
+      if (is_whole && update<kAtOnce, typename Format::Usual>(step, part, i)) continue;
+      TF_NO_UNROLL for (int k = i; k < lesser(size, i + kAtOnce); ++k)
+          update<1, Format>(step, part, k);
     }
   }
 
-  // Updates `kCount` elements; without `all_gradients`, only their averages. All loads are issued
-  // first, so that they overlap. That includes the first average if it is float32, as is usual.
-  template <int kCount>
-  TF_DEVICE void update(const Step& step, const OptimSegment& segment, const G* all_gradients,
-                        const FusedAverages* averages, int64_t i) const {
-    const bool is_usual = averages != nullptr && averages->segment.average_type == DType::kFloat32;
-    float* usual_address =
-        is_usual ? static_cast<float*>(averages->segment.averages[0]) + i : nullptr;
+  // Updates `kCount` elements from element `i` of the part on. All loads are issued first, so that
+  // they overlap. Returns false, having written nothing, if `Coding` does not cover the values.
+  template <int kCount, class Coding>
+  TF_DEVICE bool update(const Step& step, const Part& part, int i) const {
     Pack<P, kCount> weights;
-    Pack<float, kCount> usual;
-    weights.load(static_cast<const P*>(segment.weights) + i);
-    if (is_usual) usual.load(usual_address);
+    Pack<float, kCount> average;
+    weights.load(part.weights + i);
+    if (part.average != nullptr) average.load(part.average + i);
 
-    if (all_gradients != nullptr) {
+    if (part.gradients != nullptr) {
       Pack<G, kCount> gradients;
       Pack<Stored, kCount> moments[kMaxMoments];
-      TF_UNROLL for (int k = 0; k < Step::kArrays; ++k) {
-        moments[k].load(static_cast<const Stored*>(segment.moments[k]) + i);
-      }
-      if (is_aligned(all_gradients)) {
-        gradients.load(all_gradients + i);
+      TF_UNROLL for (int k = 0; k < Step::kArrays; ++k) moments[k].load(part.moments[k] + i);
+      if (is_aligned(part.gradients)) {
+        gradients.load(part.gradients + i);
       } else {  // as in DDP's buckets, after a parameter of an odd size
-        TF_UNROLL for (int k = 0; k < kCount; ++k) gradients.values[k] = all_gradients[i + k];
+        gradients.load_unaligned(part.gradients + i);
       }
-      step(weights.values, gradients.values, moments[0].values, moments[1].values, i, kCount);
-      weights.store(static_cast<P*>(segment.weights) + i);
-      TF_UNROLL for (int k = 0; k < Step::kArrays; ++k) {
-        moments[k].store(static_cast<Stored*>(segment.moments[k]) + i);
+      if (!step.template run<Coding>(weights.values, gradients.values, moments[0].values,
+                                     moments[1].values, uint32_t(part.begin) + i, kCount)) {
+        return false;
       }
+      weights.store(part.weights + i);
+      TF_UNROLL for (int k = 0; k < Step::kArrays; ++k) moments[k].store(part.moments[k] + i);
     }
-    if (averages == nullptr) return;
+    if (part.average != nullptr) {
+      TF_UNROLL for (int k = 0; k < kCount; ++k) {
+        average.values[k] = part.blend.moved(average.values[k], weights.values[k]);
+      }
+      average.store(part.average + i);
+    }
+    if (part.further_averages != nullptr) update_further_averages<kCount>(part, i);
+    return true;
+  }
 
-    const EmaStep& ema_step = ema_source.get();
-    if (is_usual) {
-      Blend<float, P>(averages->segment, ema_step, 0)(usual.values, weights.values, i, kCount);
-      usual.store(usual_address);
-    }
-    TF_NO_UNROLL for (int k = is_usual; k < averages->count; ++k) {
-      with_average_type(averages->segment.average_type, [&](auto a) {
+  template <int kCount>
+  TF_DEVICE void update_further_averages(const Part& part, int i) const {
+    const FusedAverages& averages = *part.further_averages;
+    TF_NO_UNROLL for (int k = part.average != nullptr; k < averages.count; ++k) {
+      with_average_type(averages.segment.average_type, [&](auto a) {
         using A = decltype(a);
-        A* address = static_cast<A*>(averages->segment.averages[k]) + i;
+        A* address = static_cast<A*>(averages.segment.averages[k]) + part.begin + i;
         Pack<A, kCount> average;
+        Pack<P, kCount> weights;  // they are in the cache, and keeping them would cost registers
         average.load(address);
-        // Without this reload, the compiler would widen the weights to float64 for every average.
-        if constexpr (std::is_same_v<A, double>)
-          weights.load(static_cast<const P*>(segment.weights) + i);
-        Blend<A, P>(averages->segment, ema_step, k)(average.values, weights.values, i, kCount);
+        weights.load(part.weights + i);
+        Blend<A, P>(averages.segment, ema_source.get(), k)(average.values, weights.values,
+                                                           part.begin + i, kCount);
         average.store(address);
       });
     }
@@ -278,8 +307,8 @@ Optim::Optim(std::shared_ptr<Workspace> workspace, const std::vector<OptimSegmen
       const auto units = [](const Item& item) {
         return divide_up(item.segment.size, kBlockElements) * (kBlockElements / kWidth);
       };
-      Batch& batch =
-          batches_.emplace_back(Batch{items[0].segment, {}, table.add_grid(items, units), blocks_});
+      Batch& batch = batches_.emplace_back(
+          Batch{items[0].segment, {}, table.add_grid(items, units, kUnits), blocks_});
       for (const Item& item : items) {
         item_offsets_[item.position] = batch.offsets.items + batch.segments.size() * sizeof(Item);
         batch.segments.push_back(item.position);

@@ -30,6 +30,10 @@ struct Pack {
     }
   }
 
+  TF_DEVICE void load_unaligned(const T* from) {
+    TF_UNROLL for (int i = 0; i < kCount; ++i) values[i] = from[i];
+  }
+
   TF_DEVICE void store(T* to) const {
     TF_UNROLL for (int i = 0; i < kChunks; ++i) {
       Chunk* address = reinterpret_cast<Chunk*>(to) + i;

@@ -26,6 +26,13 @@ template <class Kernel>
 constexpr int kResidentBlocks<Kernel, std::void_t<decltype(Kernel::kMinBlocks)>> =
     Kernel::kMinBlocks;
 
+// For kernels that round stochastically. Before sm_90, four blocks leave them too few registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kRoundingBlocks = 3;
+#else
+constexpr int kRoundingBlocks = 4;
+#endif
+
 TF_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The last position below `count` whose key is at most `value`. The keys ascend, and the first

@@ -1,9 +1,9 @@
-// average += weight * (source - average), where weight = 1 - decay.
+// average -= weight * (average - source), where weight = 1 - decay.
 #pragma once
 
 #include <cmath>
 
-#include "core/dtype.h"
+#include "math/noise.h"
 
 namespace torchfast {
 
@@ -36,40 +36,34 @@ struct EmaStepSource {
   TF_INLINE const EmaStep& get() const { return on_device != nullptr ? *on_device : known; }
 };
 
-// Chris Wellons's "lowbias32" integer hash (public domain).
-TF_INLINE uint32_t mix(uint32_t x) {
-  x = (x ^ x >> 16) * 0x7feb352du;
-  x = (x ^ x >> 15) * 0x846ca68bu;
-  return x ^ x >> 16;
-}
-
-// Selects the rounding noise of one step, tensor and average.
-TF_INLINE uint32_t noise_key(uint32_t count, uint32_t salt, int average) {
-  return mix(mix(mix(count) + salt) + average);
-}
-
 // The update of one average of one segment. A is the average's type and S the source's.
 template <class A, class S>
 struct Blend {
   using Wide = decltype(widen(A{}) + widen(S{}));
 
-  Wide weight;
-  bool stochastic;
-  uint32_t key;
+  Wide weight = 0;
+  bool stochastic = false;
+  uint32_t key = 0;
+
+  Blend() = default;
 
   // `segment` is anything with an EmaSegment's `copy` and `salt`.
   template <class Segment>
   TF_INLINE Blend(const Segment& segment, const EmaStep& step, int average)
       : weight(segment.copy ? 1 : Wide(step.weights[average])),
-        stochastic(std::is_same_v<A, BFloat16> && step.noise >= 0 && weight != 1),
+        stochastic(sizeof(A) == 2 && step.noise >= 0 && weight != 1),
         key(stochastic ? noise_key(uint32_t(int64_t(step.noise)), segment.salt, average) : 0) {}
 
-  // Equal values are kept rather than computed: inf - inf is NaN, and -0 + 0 is +0. An infinite
-  // average, such as the initial value of a running minimum, would never recover and takes the
-  // source.
+  // False if the average stays as it is, or is a copy.
+  TF_INLINE bool is_mixing() const { return weight != 0 && weight != 1; }
+
+  // The formula gives NaN if the average is not finite, or if the source is NaN. Such an average,
+  // like the initial value of a running minimum, would never recover, and takes the source. A NaN
+  // in the source leaves the average as it is. The order of the operands keeps the sign of -0.
   TF_INLINE Wide moved(A average, S source) const {
-    const Wide a = widen(average), s = widen(source);
-    return a == s ? a : std::fabs(a) == HUGE_VALF ? s : a + weight * (s - a);
+    const Wide a = widen(average), s = widen(source), blended = a - weight * (a - s);
+    const Wide otherwise = s == s ? s : a;
+    return blended == blended ? blended : otherwise;
   }
 
   // Updates `count` elements, of which the first is number `index` of its tensor. The noise
@@ -81,10 +75,10 @@ struct Blend {
       for (int64_t i = 0; i < count; ++i) average[i] = narrow<A>(widen(source[i]));
     } else if (!stochastic) {
       for (int64_t i = 0; i < count; ++i) average[i] = narrow<A>(moved(average[i], source[i]));
-    } else if constexpr (std::is_same_v<A, BFloat16>) {
+    } else if constexpr (sizeof(A) == 2) {
       uint32_t counter = key + uint32_t(index);
       for (int64_t i = 0; i < count; ++i, ++counter) {
-        average[i] = truncate_with(float(moved(average[i], source[i])), mix(counter) >> 16);
+        average[i] = round_stochastically<A>(moved(average[i], source[i]), mix(counter));
       }
     }
   }

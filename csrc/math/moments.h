@@ -1,43 +1,36 @@
-// How a rule's moments are stored between steps. The twin is ops/optim/moments.py.
+// How a rule's moments are stored between steps. The reference is ops/optim/moments.py.
 //
-// A format keeps `kArrays` arrays of `Stored`, each laid out as the weights are. It turns element i
-// of those into the wide values that a rule works on, and back.
+// A format keeps `kArrays` arrays of `Stored`, each laid out as the weights are. For one element:
+//   load(stored, moments)          gives the values that a rule works on;
+//   finish(moments)                brings the rule's results into the form that `store` takes;
+//   store(stored, moments, noise)  rounds them, with one word of noise for each moment.
+// `Usual` has the same results with less work, as long as RangeCheck accepts the second moment
+// before and after the step.
 #pragma once
 
+#include "math/approximate.h"
 #include "math/rules/rule.h"
 
 namespace torchfast {
 
 enum class MomentFormat : int32_t { kWide, kBFloat16, kPacked };
 
-// The random bits that round the moments of one element in one step.
-//
-// The first moment jumps about, and gets independent noise. The second creeps, by far less than its
-// precision, and independent noise would make it a random walk. Its noise advances by the golden
-// ratio from step to step, which covers the range evenly, so that roundings up and down alternate.
-struct MomentNoise {
-  static constexpr uint32_t kPerStep = 0x9e3779b9u;     // 2^32 over the golden ratio
-  static constexpr uint32_t kPerElement = 0x6a09e667u;  // 2^32 times the fraction of sqrt(2)
-
-  uint32_t independent;  // 16 bits
-  uint32_t even;         // 32 bits, of which the highest count most
-};
-
 // One array for each moment, in the type of the arithmetic, so that nothing is rounded.
 template <class Wide, int kMoments>
 struct WideMoments {
   using Stored = Wide;
+  using Math = ExactMath;
+  using Usual = WideMoments;
   static constexpr int kArrays = kMoments;
 
-  static TF_INLINE void load(const Stored* first, const Stored* second, int64_t i, Wide* moments) {
-    if constexpr (kArrays >= 1) moments[0] = first[i];
-    if constexpr (kArrays >= 2) moments[1] = second[i];
+  static TF_INLINE void load(const Stored* stored, Wide* moments) {
+    for (int k = 0; k < kArrays; ++k) moments[k] = stored[k];
   }
 
-  static TF_INLINE void store(Stored* first, Stored* second, int64_t i, const Wide* moments,
-                              MomentNoise) {
-    if constexpr (kArrays >= 1) first[i] = moments[0];
-    if constexpr (kArrays >= 2) second[i] = moments[1];
+  static TF_INLINE void finish(Wide*) {}
+
+  static TF_INLINE void store(Stored* stored, const Wide* moments, const uint32_t*) {
+    for (int k = 0; k < kArrays; ++k) stored[k] = moments[k];
   }
 };
 
@@ -45,21 +38,34 @@ struct WideMoments {
 template <int kMoments>
 struct BFloat16Moments {
   using Stored = BFloat16;
+  using Math = ApproximateMath<false>;
+  using Usual = BFloat16Moments;
   static constexpr int kArrays = kMoments;
 
-  static TF_INLINE void load(const Stored* first, const Stored* second, int64_t i, float* moments) {
-    moments[0] = widen(first[i]);
-    if constexpr (kArrays >= 2) moments[1] = widen(second[i]);
+  static TF_INLINE void load(const Stored* stored, float* moments) {
+    for (int k = 0; k < kArrays; ++k) moments[k] = widen(stored[k]);
   }
 
-  static TF_INLINE void store(Stored* first, Stored* second, int64_t i, const float* moments,
-                              MomentNoise noise) {
-    first[i] = truncate_with(moments[0], noise.independent);
-    if constexpr (kArrays >= 2) {  // it is a divisor, so below bfloat16's range it rounds up
-      const bool is_tiny = bit_cast<uint32_t>(moments[1]) >> 16 == 0;
-      second[i] = truncate_with(moments[1], is_tiny ? 0xffff : noise.even >> 16);
+  static TF_INLINE void finish(float*) {}
+
+  static TF_INLINE void store(Stored* stored, const float* moments, const uint32_t* noise) {
+    stored[0] = round_stochastically<BFloat16>(moments[0], noise[0]);
+    if constexpr (kArrays >= 2) {
+      // The second moment is never negative, so one minimum keeps the noise from changing a NaN. It
+      // is a divisor, so below bfloat16's range it rounds up.
+      const int32_t bits = lesser(bit_cast<uint32_t>(moments[1]), kFloatNaN);
+      const uint32_t addend = (noise[1] | all_bits_if(bits < 0x10000)) >> 16;
+      stored[1] = {uint16_t((bits + addend) >> 16)};
     }
   }
+};
+
+// Tells whether `Usual` covers the second moments that it is given.
+struct RangeCheck {
+  uint32_t largest = 0;  // as bits, so that NaN is above all numbers
+
+  TF_INLINE void add(float second) { largest = greater(largest, bit_cast<uint32_t>(second)); }
+  TF_INLINE bool is_usual() const { return largest <= bit_cast<uint32_t>(0x1p24f); }
 };
 
 // Both of Adam's moments in one word of 16 bits. docs/reference/optim.md describes the format:
@@ -68,63 +74,60 @@ struct BFloat16Moments {
 //   bits 14-6    the code of the root of the second moment
 //   bits 5-0     the code of the first moment's size, relative to the power of two below that root
 //
-// A code is a float's bits above kDropped, counted from those of the least value.
+// A code is a float's exponent and three bits of its mantissa, counted from the least value. The
+// code below keeps it at that place in a float's bits, where one code is kOneCode.
+template <bool kTakesAnyValue = true>
 struct PackedMoments {
   using Stored = BFloat16;
+  using Math = ApproximateMath<true>;  // the least root is far above the subnormal numbers
+  using Usual = PackedMoments<false>;
   static constexpr int kArrays = 1;
 
-  static constexpr int kDropped = 20;  // which leaves 3 bits of mantissa
-  static constexpr int32_t kOneCode = 1 << kDropped;
+  static constexpr int32_t kOneCode = 1 << 20;
   static constexpr int32_t kLeastRoot = (127 - 44) << 23;
   // From this code on, which is a root of 2^13, a code is a whole octave.
-  static constexpr int32_t kKnee = 456;
-  static constexpr int32_t kInfiniteRoot = 507;  // 2^64, whose square overflows
+  static constexpr int32_t kKnee = 456 * kOneCode;
+  static constexpr int32_t kInfiniteRoot = 507 * kOneCode;  // 2^64, whose square overflows
   // 1/16 is added to the size, which makes 0 exact and spaces the least codes evenly.
   static constexpr int32_t kSizeOffset = (127 - 4) << 23;
-  static constexpr int32_t kLargestSize = 63;
-  static constexpr uint32_t kNotANumber = 0x7fc0;
+  static constexpr int32_t kLargestSize = 63 * kOneCode;
+  static constexpr uint32_t kSign = 1u << 31;
 
-  static TF_INLINE void load(const Stored* words, const Stored*, int64_t i, float* moments) {
-    const uint32_t word = words[i].bits;
-    const int32_t code = word >> 6 & 511;
-    const uint32_t root = root_bits(code);
-    const float size = as_float(kSizeOffset + ((word & 63) << kDropped)) - as_float(kSizeOffset);
-    const uint32_t poison = code > kInfiniteRoot ? kNotANumber << 16 : 0;
-    moments[0] = size * as_float((root & kFloatInfinity) | word >> 15 << 31 | poison);
-    moments[1] = as_float(root | poison) * as_float(root | poison);
+  static TF_INLINE void load(const Stored* stored, float* moments) {
+    const uint32_t word = uint32_t{stored->bits} << 16;
+    const int32_t code = word >> 2 & 511 * kOneCode;
+    const uint32_t root = root_bits(code) | all_bits_if(kTakesAnyValue && code > kInfiniteRoot);
+    const float size = as_float(kSizeOffset + (word << 4 & kLargestSize)) - as_float(kSizeOffset);
+    moments[0] = size * as_float((root & kFloatInfinity) | (word & kSign));
+    moments[1] = as_float(root) * as_float(root);
   }
 
-  static TF_INLINE void store(Stored* words, Stored*, int64_t i, const float* moments,
-                              MomentNoise noise) {
-    const float first = moments[0], root = std::sqrt(moments[1]);
-    const int32_t fine = greater(magnitude_bits(root), kLeastRoot) - kLeastRoot;
-    const int32_t position = lesser(fine, (fine >> 3) + kKnee * (kOneCode - kOneCode / 8));
-    const int32_t code = lesser((position + int32_t(noise.even >> 12)) >> kDropped, kInfiniteRoot);
+  // Adam takes the same root, so the compiler computes it once.
+  static TF_INLINE void finish(float* moments) { moments[1] = Math::root(moments[1]); }
+
+  static TF_INLINE void store(Stored* stored, const float* moments, const uint32_t* noise) {
+    const float first = moments[0], root = moments[1];
+    int32_t code = greater(bit_cast<int32_t>(root), kLeastRoot) - kLeastRoot;
+    if constexpr (kTakesAnyValue) code = lesser(code, (code >> 3) + kKnee - kKnee / 8);
+    code += noise[1] >> 12;
+    if constexpr (kTakesAnyValue) code = lesser(code & -kOneCode, kInfiniteRoot);
 
     const float per_unit = as_float((254u << 23) - (root_bits(code) & kFloatInfinity));
-    const float shifted = std::fabs(first) * per_unit + as_float(kSizeOffset);
-    const int32_t exact = magnitude_bits(shifted) - kSizeOffset;
-    // Rounding to nearest halves the noise. It is unbiased only for a size that a gradient has
-    // moved; decay alone moves it by less than two codes.
-    const int32_t moved = exact - ((words[i].bits & 63) << kDropped);
-    const bool has_jumped = uint32_t(moved + 2 * kOneCode) > 4 * kOneCode;
-    const int32_t addend = has_jumped ? kOneCode / 2 : noise.independent << 4;
-    const int32_t size = lesser((exact + addend) >> kDropped, kLargestSize);
+    const uint32_t shifted =
+        bit_cast<uint32_t>(Math::multiply_add(std::fabs(first), per_unit, as_float(kSizeOffset)));
+    const int32_t size = lesser(int32_t(shifted - kSizeOffset + (noise[0] >> 12)), kLargestSize);
 
-    const uint32_t word = bit_cast<uint32_t>(first) >> 31 << 15 | code << 6 | size;
+    const uint32_t word =
+        (bit_cast<uint32_t>(first) & kSign) | (code & -kOneCode) << 2 | uint32_t(size) >> 4;
     const float probe = (first - first) + root;  // NaN also if the first moment is infinite
-    words[i].bits = uint16_t(probe == probe ? word : kNotANumber);
+    stored->bits = uint16_t((kTakesAnyValue && probe != probe ? kFloatNaN : word) >> 16);
   }
 
  private:
   static TF_INLINE float as_float(uint32_t bits) { return bit_cast<float>(bits); }
 
-  static TF_INLINE int32_t magnitude_bits(float x) {
-    return bit_cast<uint32_t>(x) & kFloatMagnitude;
-  }
-
   static TF_INLINE uint32_t root_bits(int32_t code) {
-    return kLeastRoot + (greater(code, 8 * code - 7 * kKnee) << kDropped);
+    return kLeastRoot + code + (kTakesAnyValue ? 7 * greater(code - kKnee, 0) : 0);
   }
 };
 

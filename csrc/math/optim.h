@@ -26,7 +26,7 @@ struct OptimSegment {
   int32_t group;
   uint32_t salt;         // gives each parameter its own rounding noise
   MomentFormat format;   // only kWide for float64 weights; kPacked only for a rule of two moments
-  DType gradient_dtype;  // differs from `dtype` only if one of the two is the rule's Scratch
+  DType gradient_dtype;  // differs from `dtype` only if one of the two is float32
 };
 
 // The averages that the same pass updates. `count` is 0 for a parameter that has none.
@@ -103,8 +103,8 @@ template <class Rule, class Wide>
 struct PreparedRule {
   Rule rule;
   Wide gradient_factor;
-  uint32_t key;    // selects the rounding noise
-  uint32_t phase;  // the first element's `MomentNoise::even`
+  uint32_t key;  // of the weights' rounding noise
+  uint32_t phases[kMaxMoments];
 };
 
 // Room for the PreparedRule of any rule.
@@ -131,15 +131,16 @@ TF_INLINE void prepare(const OptimSegment& segment, const GroupOptions& group,
   out.is_stepped = has_gradient && !(record != nullptr && record->skip);
   if (!out.is_stepped) return;
   History history{0, segment.started};
-  uint32_t seed = 0;
+  const bool has_rounded_moments = segment.format != MomentFormat::kWide;
+  uint32_t seed = 0, phases[kMaxMoments] = {};
   if (segment.steps != nullptr) {
-    const bool is_rounded =
-        segment.dtype == DType::kBFloat16 || segment.format != MomentFormat::kWide;
-    seed = count_step(*segment.steps, is_rounded);
+    seed = count_step(*segment.steps, has_rounded_moments || itemsize_of(segment.dtype) == 2);
     history.steps = int64_t(lesser(*segment.steps, 0x1p62f));
   }
   const uint32_t key = noise_key(seed, segment.salt, kMaxAverages);  // no average has this key
-  const uint32_t phase = seed * MomentNoise::kPerStep + mix(segment.salt);
+  for (int k = 0; has_rounded_moments && k < kMaxMoments; ++k) {
+    phases[k] = moment_phase(seed, noise_key(0, segment.salt, kMaxAverages + 1 + k));
+  }
   const double factor = (group.maximize ? -1 : 1) * (record != nullptr ? record->factor : 1);
   const auto prepare_in = [&](auto wide) {
     using Wide = decltype(wide);
@@ -147,74 +148,125 @@ TF_INLINE void prepare(const OptimSegment& segment, const GroupOptions& group,
       using Rule = typename decltype(tag)::Type;
       static_assert(sizeof(PreparedRule<Rule, Wide>) <= sizeof out.bytes);
       const Rule rule(group.read<typename Rule::Hyper>(), history);
-      new (out.bytes) PreparedRule<Rule, Wide>{rule, Wide(factor), key, phase};
+      new (out.bytes) PreparedRule<Rule, Wide>{rule, Wide(factor), key, {phases[0], phases[1]}};
     });
   };
   segment.dtype == DType::kFloat64 ? prepare_in(double{}) : prepare_in(float{});
 }
 
-// Loads an element, applies the rule to its wide values, and stores it. P is the type of the
-// model's weights and gradients.
-template <class P, class Rule, class Format>
-struct ElementStep {
-  using Wide = decltype(widen(P{}));
-  using Weight = std::conditional_t<kScratchOf<Rule> == Scratch::kWeights, Wide, P>;
-  using Gradient = std::conditional_t<kScratchOf<Rule> == Scratch::kGradients, Wide, P>;
+// The rounding noise of consecutive elements within one group of kNoiseGroup.
+struct ElementNoise {
+  LinearNoise weights, moments[kMaxMoments];
+};
+
+// Loads an element, applies the rule to its wide values, and stores it.
+template <class W, class G, class R, class F>
+struct ElementStep : PreparedRule<R, decltype(widen(W{}))> {
+  using Weight = W;
+  using Gradient = G;
+  using Rule = R;
+  using Format = F;
+  using Wide = decltype(widen(W{}));
   using Stored = typename Format::Stored;
+  using Prepared = PreparedRule<Rule, Wide>;
   static constexpr int kArrays = Format::kArrays;
 
-  PreparedRule<Rule, Wide> prepared;
-
   TF_INLINE explicit ElementStep(const Coefficients& coefficients)
-      : prepared(*reinterpret_cast<const PreparedRule<Rule, Wide>*>(coefficients.bytes)) {}
+      : Prepared(*reinterpret_cast<const Prepared*>(coefficients.bytes)) {}
 
-  // Steps `count` elements, of which the first is number `index` of its parameter. Arrays that the
-  // format does not have are not touched.
-  TF_INLINE void operator()(Weight* __restrict weights, const Gradient* __restrict gradients,
-                            Stored* __restrict first, Stored* __restrict second, int64_t index,
-                            int32_t count) const {
-    const uint32_t counter = prepared.key + uint32_t(index);
-    const uint32_t phase = prepared.phase + uint32_t(index) * MomentNoise::kPerElement;
-    // With counters that the loop advances, gcc would fill their first vectors lane by lane.
+  TF_INLINE ElementStep without_options() const {
+    ElementStep step = *this;
+    step.rule.clear_options();
+    return step;
+  }
+
+  TF_INLINE ElementNoise noise_from(uint32_t index) const {
+    return {weight_noise(this->key, index),
+            {moment_noise(this->phases[0], index), moment_noise(this->phases[1], index)}};
+  }
+
+  // Loads an element's moments with `Coding`, which is Format or its `Usual`, and updates them.
+  // Returns the new weight.
+  template <class Coding>
+  TF_INLINE Wide apply(Weight weight, Gradient gradient, const Stored* stored, Wide* moments,
+                       RangeCheck& range) const {
+    constexpr bool kIsLimited = !std::is_same_v<Coding, Format>;
+    Coding::load(stored, moments);
+    if constexpr (kIsLimited) range.add(moments[1]);
+    const Wide scaled = widen(gradient) * this->gradient_factor;
+    const Wide result = this->rule(widen(weight), scaled, moments, typename Format::Math{});
+    if constexpr (kIsLimited) range.add(moments[1]);
+    Coding::finish(moments);
+    return result;
+  }
+
+  // Rounds the results of `apply` with the noise of element `i`, and returns the weight.
+  template <class Coding>
+  static TF_INLINE Weight round(Wide weight, const Wide* moments, Stored* stored,
+                                const ElementNoise& noise, int32_t i) {
+    const uint32_t of_moments[] = {noise.moments[0][i], noise.moments[1][i]};
+    Coding::store(stored, moments, of_moments);
+    return round_stochastically<Weight>(weight, noise.weights[i]);
+  }
+
+  // Steps `count` elements of one group of kNoiseGroup, of which the first is number `index` of its
+  // parameter. Arrays that the format does not have are not touched.
+  //
+  // Returns false if `Coding` does not cover the values. What was written is then meaningless.
+  template <class Coding = Format>
+  TF_INLINE bool run(Weight* __restrict weights, const Gradient* __restrict gradients,
+                     Stored* __restrict first, Stored* __restrict second, uint32_t index,
+                     int32_t count) const {
+    const ElementNoise noise = noise_from(index);
+    RangeCheck range;
     for (int32_t i = 0; i < count; ++i) {
+      Stored stored[kMaxMoments];
       Wide moments[kMaxMoments];
-      Format::load(first, second, i, moments);
-      const Wide gradient = widen(gradients[i]) * prepared.gradient_factor;
-      const Wide weight = prepared.rule(widen(weights[i]), gradient, moments);
-      const uint32_t noise = mix(counter + i);  // one half for the weight, and one for a moment
-      Format::store(first, second, i, moments,
-                    {noise & 0xffff, phase + i * MomentNoise::kPerElement});
-      if constexpr (std::is_same_v<Weight, BFloat16>) {
-        weights[i] = truncate_with(weight, noise >> 16);
-      } else {
-        weights[i] = narrow<Weight>(weight);
-      }
+      if constexpr (kArrays >= 1) stored[0] = first[i];
+      if constexpr (kArrays >= 2) stored[1] = second[i];
+      const Wide weight = apply<Coding>(weights[i], gradients[i], stored, moments, range);
+      weights[i] = round<Coding>(weight, moments, stored, noise, i);
+      if constexpr (kArrays >= 1) first[i] = stored[0];
+      if constexpr (kArrays >= 2) second[i] = stored[1];
     }
+    return range.is_usual();
   }
 };
+
+// Calls `f` with a TypeTag of the ElementStep for these types and a format of the moments.
+template <class Weight, class Gradient, class Rule, class F>
+void with_format(MomentFormat format, F&& f) {
+  using Wide = decltype(widen(Weight{}));
+  const auto call = [&](auto each) {
+    f(TypeTag<ElementStep<Weight, Gradient, Rule, decltype(each)>>{});
+  };
+  constexpr int kNarrowMoments = std::is_same_v<Wide, float> ? Rule::kMoments : 0;
+  if constexpr (kNarrowMoments == 2) {
+    if (format == MomentFormat::kPacked) return call(PackedMoments<>{});
+  }
+  if constexpr (kNarrowMoments > 0) {
+    if (format == MomentFormat::kBFloat16) return call(BFloat16Moments<kNarrowMoments>{});
+  }
+  call(WideMoments<Wide, Rule::kMoments>{});
+}
 
 // Calls `f` with a TypeTag of the ElementStep for this segment.
 template <class F>
 void with_element_step(const OptimSegment& segment, F&& f) {
-  // Scratch memory is never the narrower of the two, and DType lists the narrow ones last.
+  // P is the narrower of the two dtypes, which DType lists later.
   with_float_type(greater(segment.dtype, segment.gradient_dtype), [&](auto p) {
     using P = decltype(p);
     using Wide = decltype(widen(p));
     Rules::with<Wide>(segment.rule, [&](auto tag) {
       using Rule = typename decltype(tag)::Type;
-      const auto with_format = [&](auto format) {
-        f(TypeTag<ElementStep<P, Rule, decltype(format)>>{});
-      };
-      constexpr int kNarrowMoments = std::is_same_v<Wide, float> ? Rule::kMoments : 0;
-      if constexpr (kNarrowMoments == 2) {
-        if (segment.format == MomentFormat::kPacked) return with_format(PackedMoments{});
+      if constexpr (kScratchOf<Rule> == Scratch::kWeights) {
+        with_format<Wide, P, Rule>(segment.format, f);
+      } else if (kScratchOf<Rule> == Scratch::kGradients ||
+                 segment.gradient_dtype != segment.dtype) {
+        with_format<P, Wide, Rule>(segment.format, f);
+      } else if constexpr (kScratchOf<Rule> == Scratch::kNone) {
+        with_format<P, P, Rule>(segment.format, f);
       }
-      if constexpr (kNarrowMoments > 0) {
-        if (segment.format == MomentFormat::kBFloat16) {
-          return with_format(BFloat16Moments<kNarrowMoments>{});
-        }
-      }
-      with_format(WideMoments<Wide, Rule::kMoments>{});
     });
   });
 }

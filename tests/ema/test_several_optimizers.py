@@ -201,14 +201,3 @@ def test_an_edit_in_the_middle_of_an_accumulation_is_no_missed_training():
     run.backward()
     run.model[0].bias.data += 1
     assert run.ema.state_dict()["updates"] == 1
-
-
-def test_the_torch_backend_says_when_an_average_begins_again():
-    with torchfast.use_backend("torch"):
-        model = nn.Linear(2, 1)
-        ema = ModelEMA(model, 0.9, tau=0)
-        for value in (1.0, torch.nan, 5.0):
-            model.weight.data.fill_(value)
-            ema.update()
-        with pytest.warns(RuntimeWarning, match="begin again from their present values"):
-            assert ema.ema.weight.tolist() == [[5, 5]]

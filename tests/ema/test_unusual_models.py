@@ -10,6 +10,7 @@ from support import conv_net, perturb, same_bits, snapshot, unchanged
 from torch import nn
 from torch.nn.utils import prune
 
+import torchfast
 from torchfast import ModelEMA
 from torchfast.ema import conform
 from torchfast.ops.ema.blend import blend_
@@ -86,8 +87,32 @@ def test_infinite_weights_give_the_same_finite_values_on_every_backend(device, d
         model[0].data.view(-1)[:3] = torch.tensor(values)
         ema.update()
         blend_(expected, model[0].detach(), 1 - decay)
-        torch.testing.assert_close(ema.ema[0], expected, equal_nan=True)
-    assert ema.ema[0].view(-1)[:3].isfinite().tolist() == [True, True, False]
+        torch.testing.assert_close(ema.ema[0], expected)
+    assert ema.ema[0].isfinite().all()
+
+
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_the_average_survives_nan_weights_and_a_rollback(device, is_attached):
+    model = nn.ParameterList([torch.ones(300, device=device)])
+    optimizer, ema = torchfast.optim.SGD(model, 1), ModelEMA(model, 0.5, tau=0)
+    if is_attached:
+        ema.attach(optimizer)
+    average = ema.ema[0]
+    for gradient in (0, torch.nan, -2):
+        model[0].data.fill_(1)
+        model[0].grad = torch.full_like(model[0], gradient)
+        optimizer.step()
+        if not is_attached:
+            ema.update()
+    assert set(average.tolist()) == {2}
+
+
+def test_an_average_that_was_given_values_that_are_not_finite_recovers(device):
+    model = nn.ParameterList([torch.ones(3, device=device)])
+    (ema := ModelEMA(model, 0.5, tau=0)).update()
+    ema.ema.load_state_dict({"0": torch.tensor([torch.nan, torch.inf, 3])})
+    ema.update()
+    assert ema.ema[0].tolist() == [1, 1, 2]
 
 
 @pytest.mark.parametrize("decay", [0.9, 0.1])

@@ -222,7 +222,8 @@ std::pair<double, double> unpacked(Tensor& words, int64_t i) {
 
 // The second step of parameters in many groups. Some have no gradient, and some no average.
 template <class Backend>
-void test_optim(DType dtype, DType average_type, bool is_adam, MomentFormat format) {
+void test_optim(DType dtype, DType average_type, bool is_adam, MomentFormat format,
+                DType gradient_type) {
   enum { kWeights, kGradient, kFirst, kSecond, kAverage, kEach };
   const DType wide = dtype == DType::kFloat64 ? dtype : DType::kFloat32;
   const DType stored = format == MomentFormat::kWide ? wide : DType::kBFloat16;
@@ -231,7 +232,7 @@ void test_optim(DType dtype, DType average_type, bool is_adam, MomentFormat form
   sizes.resize(500);  // more than one launch takes
   std::vector<Tensor> tensors;
   for (const int64_t size : sizes) {
-    for (const DType type : {dtype, dtype, stored, stored, average_type}) {
+    for (const DType type : {dtype, gradient_type, stored, stored, average_type}) {
       tensors.emplace_back(type, size, 1, generator() % 12 == 0 ? generator() % 9 : 0);
     }
     Tensor& words = tensors[tensors.size() - kEach + kFirst];
@@ -264,7 +265,7 @@ void test_optim(DType dtype, DType average_type, bool is_adam, MomentFormat form
                         int32_t(n / 10),
                         uint32_t(n),
                         format,
-                        dtype});
+                        gradient_type});
     entries.push_back(
         {{t[kWeights].data(), {t[kAverage].data()}, sizes[n], dtype, average_type, 0, false},
          n % 5 != 3});
@@ -294,7 +295,7 @@ void test_optim(DType dtype, DType average_type, bool is_adam, MomentFormat form
   REQUIRE(std::abs(total / squares - 1) < 1e-7);
 
   const double slack = dtype == DType::kFloat64 ? 1e-14 : 2e-6;
-  const double dither = dtype == DType::kBFloat16 ? 0x1p-8 : 0;  // the other half of a step
+  const double dither = itemsize_of(dtype) == 2 ? kEpsilon[int(dtype)] / 2 : 0;  // half a step more
   for (size_t n = 0; n < sizes.size(); ++n) {
     Tensor *now = &tensors[kEach * n], *old = &before[kEach * n];
     const double lr = groups[n / 10].values[0].number;
@@ -444,10 +445,15 @@ void test_all(const std::string& name) {
     }
     const DType fused_average = is_average_type(average) ? average : DType::kFloat32;
     for (const bool is_adam : {true, false}) {
-      test_optim<Backend>(average, fused_average, is_adam, MomentFormat::kWide);
+      const auto test = [&](MomentFormat format) {
+        test_optim<Backend>(average, fused_average, is_adam, format, average);
+        if (average == DType::kBFloat16)
+          test_optim<Backend>(average, DType::kFloat32, is_adam, format, DType::kFloat32);
+      };
+      test(MomentFormat::kWide);
       if (average == DType::kFloat64) continue;
-      test_optim<Backend>(average, fused_average, is_adam, MomentFormat::kBFloat16);
-      if (is_adam) test_optim<Backend>(average, fused_average, true, MomentFormat::kPacked);
+      test(MomentFormat::kBFloat16);
+      if (is_adam) test(MomentFormat::kPacked);
     }
     test_fold<Backend>(average);
   }

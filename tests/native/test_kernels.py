@@ -2,9 +2,10 @@ import re
 import shutil
 import subprocess
 from collections import Counter
-from pathlib import Path
+from operator import le
 
 import emulation
+import machine_code
 import pytest
 from support import ROOT
 
@@ -14,9 +15,9 @@ pytestmark = pytest.mark.slow
 
 # The kernels that must move 16 bytes at a time, by a part of their names, and whether they store.
 WIDE_KERNELS = {
-    "ema": {"6UpdateI": True, "4ScanI": False},
+    "ema": {"::Update<": True, "::Scan<": False},
     "ema_lists": {"UpdatePairs": True},
-    "optim": {"4PassI": True, "SumSquaresIf": False, "SumSquaresId": False},
+    "optim": {"::Pass<": True, "SumSquares<float": False, "SumSquares<double": False},
 }
 
 
@@ -30,48 +31,47 @@ def test_all_kernels_match_double_under_the_sanitizers():
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("op", ["ema", "ema_lists", "fold", "optim", "rnn"])
-def test_the_cuda_kernels_have_no_spills_and_no_split_access(tmp_path, architecture, op):
-    command = ["nvcc", "-std=c++17", "-O3", "--fmad=false", f"-arch={architecture}", "--cubin"]
-    command += ["-lineinfo", "-Xptxas=-v", "-Werror=all-warnings", f"-I{ROOT}/csrc"]
-    source = ROOT / f"csrc/cuda/{op}.cu"
-    done = subprocess.run([*command, source], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    counts = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", done.stderr)
-    assert set(counts) == {"0"}
-    kernels = accesses_of_the_aligned_path(tmp_path / f"{op}.cubin")
-    assert [name for name, counts in kernels.items() if counts["split"]] == []
-    steps = {n: counts for n, counts in kernels.items() if op == "optim" and "4PassI" in n}
+def test_the_cuda_kernels_have_no_spills_and_no_split_access(architecture, op):
+    pytest.importorskip("triton")  # it brings nvdisasm
+    kernels = machine_code.compile_kernels(op, architecture)
+    assert [name for name, kernel in kernels.items() if kernel.local_bytes] == []
+    counts = {name: accesses_of_the_aligned_path(kernel) for name, kernel in kernels.items()}
+    assert [name for name, c in counts.items() if c["split"]] == []
     # A thread compares one float64, to learn whether the EMA is active.
-    assert [n for n, c in steps.items() if c["float64"] > 1 and "ElementStepId" not in n] == []
+    steps = [n for n in counts if "::Pass<" in n and "ElementStep<double" not in n]
+    assert [name for name in steps if counts[name]["float64"] > 1] == []
     for name, stores in WIDE_KERNELS.get(op, {}).items():
-        found = {kernel: counts for kernel, counts in kernels.items() if name in kernel}
+        found = {kernel: c for kernel, c in counts.items() if name in kernel}
         assert found and all(c["LD"] and bool(c["ST"]) == stores for c in found.values())
         # In the kernel for single bytes, ptxas repeats the one store in many branches.
-        assert all(c["LD"] >= c["ST"] for kernel, c in found.items() if "UnitsIhh" not in kernel)
+        assert all(
+            c["LD"] >= c["ST"] for kernel, c in found.items() if "<unsigned char" not in kernel
+        )
+    if (op, architecture) == ("optim", "sm_90"):
+        costs = machine_code.adam_costs(kernels)
+        assert ("bfloat16", "bfloat16", "packed") in costs
+        for (weights, _, moments), cost in costs.items():
+            assert all(map(le, cost, machine_code.limits(weights, moments))), (
+                weights,
+                moments,
+                cost,
+            )
 
 
-def accesses_of_the_aligned_path(binary):
-    """For each kernel, the numbers of 16-byte loads and stores, and of narrower instructions that
-    came from those of Pack. The PTX does not tell, as ptxas may split them too. It also counts the
-    float64 instructions, but for those that blend a float64 average."""
+def accesses_of_the_aligned_path(kernel):
+    """The numbers of 16-byte loads and stores, and of narrower instructions that came from those of
+    Pack. The PTX does not tell, as ptxas may split them too. It also counts the float64
+    instructions, but for those that blend a float64 average."""
     lines = (ROOT / "csrc/cuda/pack.h").read_text().splitlines()
-    origins = [f'pack.h", line {n}' for n, line in enumerate(lines, 1) if "_16_bytes(" in line]
-    assert len(origins) == 2
-    tools = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin"
-    command = [tools / "nvdisasm", "--print-code", "--print-line-info-inline", binary]
-    kernels, origin, is_in_notes = {}, "", False
-    for line in subprocess.check_output(command, text=True).splitlines():
-        if line.startswith(".text."):
-            counts = kernels[line] = Counter()
-        elif "//## File" in line:
-            origin, is_in_notes = origin * is_in_notes + line + " ", True
-        else:
-            is_in_notes = False
-            if re.search(r"\bD(ADD|MUL|FMA|SETP)|\.F64", line) and "math/ema.h" not in origin:
-                counts["float64"] += 1
-            access = re.search(r"\b(LD|ST)G?\.E(\S*)", line)
-            if access and ".128" in access[2]:
-                counts[access[1]] += 1
-            elif access and any(f"{each} " in origin for each in origins):
-                counts["split"] += 1
-    return kernels
+    aligned = {("cuda/pack.h", n) for n, line in enumerate(lines, 1) if "_16_bytes(" in line}
+    assert len(aligned) == 2
+    counts = Counter()
+    for text, origins in kernel.instructions:
+        if re.search(r"\bD(ADD|MUL|FMA|SETP)|\.F64", text) and "math/ema.h" not in dict(origins):
+            counts["float64"] += 1
+        access = re.search(r"\b(LD|ST)G?\.E(\S*)", text)
+        if access and ".128" in access[2]:
+            counts[access[1]] += 1
+        elif access and origins & aligned:
+            counts["split"] += 1
+    return counts

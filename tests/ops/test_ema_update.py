@@ -1,4 +1,5 @@
 import itertools
+from math import inf, nan
 
 import numpy as np
 import pytest
@@ -9,34 +10,57 @@ from support import FLOATS, Wrapped, same_bits
 
 import torchfast
 from torchfast import ema_update_
-from torchfast.ops import backends
-from torchfast.ops.ema.blend import Track, blend_
+from torchfast.ops import backends, library
+from torchfast.ops.ema.blend import EmaStep, Track, blend_track_
 from torchfast.ops.ema.plan import EmaPlan
 
 SIZES = [0, 1, 7, 63, 64, 255, 256, 257, 1134, 32769, 100_003]
 
 
 def assert_moved(average, old, source, decay):
-    """Against float64: one rounding to the average's dtype, and three in the arithmetic."""
+    """Against float64: one rounding to the average's dtype, and three in the arithmetic.
+
+    The stochastic rounding to 16 bits can be off by a whole step."""
     old, source = old.double(), source.double()
     expected = old + (1 - decay) * (source - old)
     limits = torch.finfo(average.dtype)
     arithmetic = min(limits.eps, torch.finfo(torch.float32).eps)
-    allowed = limits.eps / 2 * (expected.abs() + limits.tiny)
+    allowed = limits.eps / (1 if limits.bits == 16 else 2) * (expected.abs() + limits.tiny)
     allowed += 2 * arithmetic * (old.abs() + source.abs())
     assert ((average.double() - expected).abs() <= allowed).all()
 
 
-def test_all_dtype_pairs_and_sizes_in_one_list_match_float64(device):
+def test_all_dtype_pairs_and_sizes_in_one_list_match_float64(device, monkeypatch):
     cases = list(itertools.product(FLOATS, FLOATS, SIZES))
     averages = [torch.randn(n + 1, device=device).to(a)[1:] for a, _, n in cases]
     sources = [torch.randn(n + 3, device=device).to(s)[3:] for _, s, n in cases]
     before = [average.clone() for average in averages]
+    monkeypatch.setattr(library, "_calls", itertools.count(5))
     ema_update_(averages, sources, 0.7)
-    for average, old, source in zip(averages, before, sources, strict=True):
+    for i, (average, old, source) in enumerate(zip(averages, before, sources, strict=True)):
         assert_moved(average, old, source, 0.7)
-        blend_(old, source, 1 - 0.7)
+        blend_track_(Track(source, (old,), salt=i), EmaStep([1 - 0.7], noise=5))
         assert same_bits(average, old)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_sixteen_bit_average_follows_steps_below_its_precision(device, dtype, as_tensor):
+    average, source = (
+        torch.full((4096,), value, dtype=dtype, device=device) for value in (1, 1.25)
+    )
+    decay = torch.tensor(0.999, device=device) if as_tensor else 0.999
+    for _ in range(300):
+        ema_update_([average], [source], decay)
+    assert average.float().mean().item() == pytest.approx(1.25 - 0.25 * 0.999**300, abs=0.002)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_nan_never_enters_and_an_average_that_is_not_finite_takes_the_source(device, dtype):
+    average = torch.tensor([1, nan, inf, -inf, 1, inf] * 50, dtype=dtype, device=device)
+    source = torch.tensor([nan, 2, 2, inf, inf, nan] * 50, dtype=dtype, device=device)
+    ema_update_([average], [source], 0.9)
+    assert average.tolist() == [1, 2, 2, inf, inf, inf] * 50
 
 
 def test_ordinary_tensors_are_not_left_to_the_twin(device):
@@ -216,7 +240,7 @@ def test_a_changing_decay_compiles_to_one_graph(device, compiler):
     assert average.tolist() == pytest.approx([expected] * 4)
 
 
-def test_every_instruction_set_and_thread_count_gives_the_same_bits():
+def test_every_instruction_set_and_thread_count_gives_the_same_bits(monkeypatch):
     module, threads = backends.load_cpu().module, torch.get_num_threads()
     pairs = [(torch.randn(70_001).to(a), torch.randn(70_001).to(s)) for a in FLOATS for s in FLOATS]
     results = []
@@ -224,6 +248,7 @@ def test_every_instruction_set_and_thread_count_gives_the_same_bits():
         for isa, count in itertools.product(module.available_isas(), (1, 3)):
             module.set_isa(isa)
             torch.set_num_threads(count)
+            monkeypatch.setattr(library, "_calls", itertools.count())
             results.append([average.clone() for average, _ in pairs])
             with torchfast.use_backend("native"):
                 ema_update_(results[-1], [source for _, source in pairs], 0.99)

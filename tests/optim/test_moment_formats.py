@@ -1,7 +1,6 @@
 """What the narrow formats of the moments compute, against float32 and the format's description."""
 
 import math
-import warnings
 
 import emulation
 import pytest
@@ -55,6 +54,18 @@ def test_the_updates_have_the_size_of_float32s(stream, betas):
         assert (found - exact).norm() / exact.norm() < most
 
 
+@pytest.mark.parametrize("moments", NARROW)
+def test_gradients_that_come_with_any_period_give_updates_of_the_right_size(moments):
+    """Noise from the golden ratio nearly repeats after 21, 34 and 55 steps, and would fail."""
+    periods = torch.tensor([*range(2, 66), 89, 100, 128, 144])[:, None]
+    gradient, weights = torch.linspace(1, 2, 64), [nn.Parameter(torch.zeros(68, 64)) for _ in "ab"]
+    optimizer = Adam([{"params": weights[0]}, {"params": weights[1], "moments": moments}])
+    for step in range(8000):
+        weights[0].grad = weights[1].grad = gradient * (step % periods == 0)
+        optimizer.step()
+    assert (weights[1].mean(1) / weights[0].mean(1) - 1).abs().max() < 0.05
+
+
 def test_each_word_means_what_the_manual_says():
     words = torch.arange(-(2**15), 2**15).short()
     first, second = packing.unpack(words.view(torch.bfloat16))
@@ -72,11 +83,11 @@ def test_each_word_means_what_the_manual_says():
     assert words.view(torch.bfloat16)[is_number].isfinite().all()
 
 
-@pytest.mark.parametrize("noise", [(0, 0), (0xFFFF, -1)], ids=["least", "most"])
+@pytest.mark.parametrize("noise", [(0, 0), (-1, -1)], ids=["least", "most"])
 def test_packing_what_was_unpacked_gives_the_same_word(noise):
     words = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
     words = words[(bits(words) >> 6 & 511) <= 507]
-    again = packing.pack(*packing.unpack(words), words, *torch.tensor(noise, dtype=torch.int32))
+    again = packing.pack(*packing.unpack(words), *torch.tensor(noise, dtype=torch.int32))
     assert same_bits(again, words)
 
 
@@ -84,9 +95,8 @@ def test_packing_what_was_unpacked_gives_the_same_word(noise):
 def test_stochastic_packing_has_no_bias(root, ratio):
     count = 1 << 14
     first, second = torch.full((count,), ratio * root), torch.full((count,), root**2)
-    noise = torch.randperm(count).int() << 2, torch.arange(count).int() << 18
-    old = packing.pack(first, second, torch.zeros(count, dtype=torch.bfloat16), *noise)
-    found = packing.unpack(packing.pack(first, second, old, *noise))
+    noise = torch.randperm(count).int() << 18, torch.arange(count).int() << 18
+    found = packing.unpack(packing.pack(first, second, *noise))
     assert found[1].double().sqrt().mean() == pytest.approx(root, rel=1e-3)
     assert found[0].double().mean() == pytest.approx(ratio * root, abs=0.01 * root)
 
@@ -162,15 +172,15 @@ def test_weights_without_further_gradients_come_to_rest(device, kind, moments):
     assert found[20:].sum(0).norm() / exact[20:].sum(0).norm() == pytest.approx(1, abs=0.1)
 
 
-@each_format
-@pytest.mark.parametrize("eps", [1e-8, 1e-30])
+@pytest.mark.parametrize(
+    ("moments", "eps"),
+    [("bfloat16", 1e-8), ("bfloat16", 1e-30), ("packed", 1e-8), ("packed", 1e-12)],
+)
 def test_no_size_of_gradient_gives_a_huge_update(device, moments, eps):
     sizes = 10.0 ** torch.arange(-18, 19).repeat_interleave(64)
     steady = [sizes * torch.randn_like(sizes) for _ in range(60)]
     gradients = steady + [torch.zeros_like(sizes), torch.randn_like(sizes) * 1e-3] * 20
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*cannot follow gradients below")
-        exact, found = updates(gradients, ["float32", moments], device=device, eps=eps)
+    exact, found = updates(gradients, ["float32", moments], device=device, eps=eps)
     assert found.abs().max() < 2.5
     by_size = [each.unflatten(1, (-1, 64)).norm(dim=(0, 2)) for each in (found, exact)]
     assert (by_size[0] < 1.5 * by_size[1] + 1e-3).all()
@@ -242,6 +252,10 @@ def test_amsgrad_takes_bfloat16_and_complex_parameters_stay_wide(device):
         ({"moments": "int8"}, 'must be "float32", "bfloat16" or "packed"'),
         ({"moments": torch.bfloat16}, 'must be "float32", "bfloat16" or "packed"'),
         ({"moments": "packed", "amsgrad": True}, 'amsgrad. Use moments="bfloat16"'),
+        ({"moments": "packed", "betas": (0.9, 0.9999)}, 'too small. Use moments="bfloat16"'),
+        ({"moments": "packed", "betas": (0.9, 0.8)}, 'too small. Use moments="bfloat16"'),
+        ({"moments": "packed", "betas": (0.995, 0.999)}, 'beta1=0.995. Use moments="bfloat16"'),
+        ({"moments": "packed", "eps": 1e-15}, 'to keep. Use moments="bfloat16"'),
         ({"moments": "bfloat16", "differentiable": True}, "needs float32 moments"),
     ],
 )
@@ -256,9 +270,41 @@ def test_what_a_format_cannot_do_is_refused(options, message):
     assert len(optimizer.param_groups) == 1
 
 
-@pytest.mark.parametrize("options", [{"betas": (0.99, 0.999)}, {"eps": 1e-15}])
-def test_options_that_suit_packing_badly_get_a_warning(options):
-    weights = parameters("cpu")
+@pytest.mark.parametrize("betas", [(0.9, 0.9993), (0.85, 0.999), (0.95, 0.9996), (0.0, 0.9999)])
+def test_the_betas_at_the_limit_of_packing_give_updates_of_the_right_size(betas):
+    """Gradients that grow by beta2 / beta1 in each step give the largest first moment."""
+    for growth in (1, 1.05, betas[1] / (betas[0] or 0.9)):
+        gradients = [torch.linspace(1, 2, SIZE) * 1e-7 * growth**step for step in range(80)]
+        exact, found = updates(gradients, ["float32", "packed"], betas=betas)
+        assert found.sum() / exact.sum() == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("options", [{"betas": (0.9, 0.9999)}, {"eps": 1e-15}])
+def test_a_packed_state_with_refused_options_takes_no_step_and_opens_as_bfloat16(device, options):
+    weights = parameters(device)
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    (packed := AdamW(weights, moments="packed")).step()
+    packed.param_groups[0].update(
+        options
+    )  # as a scheduler does, or the state of an earlier version
+    saved, before = packed.state_dict(), everything_in(packed)
+    (loaded := AdamW(weights, moments="packed")).load_state_dict(saved)
+    for optimizer in (packed, loaded):
+        with pytest.raises(ValueError, match=r'convert_moments\("bfloat16"\)'):
+            optimizer.step()
+        assert all(map(same_bits, everything_in(optimizer), before))
+    (opened := AdamW(weights, moments="bfloat16")).load_state_dict(saved)
+    loaded.convert_moments("bfloat16")
+    torch.testing.assert_close(opened.state_dict()["state"], loaded.state_dict()["state"])
+    opened.step()
+    assert not same_bits(weights[-1], before[len(weights) - 1])
+    with pytest.raises(ValueError, match='Use moments="bfloat16"'):
+        AdamW(weights, moments="packed").load_state_dict(opened.state_dict())
+
+
+def test_a_beta1_that_makes_packing_noisy_gets_a_warning():
+    weights, options = parameters("cpu"), {"betas": (0.99, 0.999)}
     with pytest.warns(UserWarning, match='Use moments="bfloat16"') as caught:
         AdamW(weights, moments="packed", **options)
     assert caught[0].filename == __file__

@@ -17,7 +17,7 @@ from torchfast.ema.slots import Slot, slots_of
 from torchfast.ema.stand_ins import evaluates_elsewhere, standing_in
 from torchfast.ema.transfer import pairs_of, write_
 from torchfast.ops import memory
-from torchfast.ops.rounding import narrow
+from torchfast.ops.rounding import convert, narrow
 
 # The modules that are inside `applied()`. Each has the clones that `_clone_state_views` has made,
 # by the id of the tensor.
@@ -171,8 +171,8 @@ def differs(tensor: Tensor, values: Tensor) -> bool:
     found = _sharding.local(tensor.detach())
     if not memory.is_plain(found):
         return False
-    expected = narrow(_sharding.local(_sharding.placed_like(tensor, values)), found.dtype)
-    if torch.equal(found, expected := expected.to(found.device)):
+    expected = _sharding.local(_sharding.placed_like(tensor, values))
+    if torch.equal(found, expected := convert(expected, found.device, found.dtype)):
         return False
     return bool(((found != expected) & ((found == found) | (expected == expected))).any())
 

@@ -45,14 +45,7 @@ def conform(
         if rules.of(name) == SHARE:
             share_(slot, live[name])
         elif name in sources and slot.tensor.shape != live[name].tensor.shape:
-            # The model has resized this buffer, so its average restarts. NaN is stored as inf: this
-            # update may still be skipped, and an infinite average takes the next value, whereas a
-            # NaN would stay for ever.
-            values = live[name].tensor
-            is_float = values.is_floating_point()
-            take_shape_and_values(
-                slot, values.where(values == values, torch.inf) if is_float else values
-            )
+            take_shape_and_values(slot, live[name].tensor)  # the model has resized this buffer
         elif name in sources and id(slot.tensor) in in_model:
             _separate(slot)
 
@@ -100,7 +93,7 @@ def _shared_ids(average: nn.Module, rules: TensorRules) -> set[int]:
 
 def take_shape_and_values(slot: Slot, values: Tensor) -> None:
     """Replaces a buffer by one with the shape of `values`, on its own device and in its dtype."""
-    slot.put(values.detach().to(slot.tensor.device, slot.tensor.dtype, copy=True))
+    slot.put(values.detach().to(slot.tensor.device).to(slot.tensor.dtype, copy=True))
 
 
 def separate_mirrors(average: nn.Module, rules: TensorRules) -> None:

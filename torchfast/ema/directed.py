@@ -14,7 +14,7 @@ from torchfast.ema.conform import take_shape_and_values
 from torchfast.ema.model_ema import ModelEMA
 from torchfast.ema.slots import slots_of
 from torchfast.ops import memory
-from torchfast.ops.rounding import narrow
+from torchfast.ops.rounding import convert
 
 
 class DirectedEMA:
@@ -56,7 +56,7 @@ class DirectedEMA:
                         take_shape_and_values(slots[name], values)
                     else:
                         with memory.writing(own.is_inference()):
-                            own.copy_(narrow(values, own.dtype))
+                            own.copy_(convert(values, own.device, own.dtype))
 
     def settled_buffers(self) -> dict[str, Tensor]:
         """Copies of the buffers that equal their average, as those that training leaves alone."""

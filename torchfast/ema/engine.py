@@ -126,12 +126,7 @@ class Engine:
 
     def wait(self) -> list[nn.Module]:
         """Finishes any pending update, and returns the averages, ready for a forward pass."""
-        if (
-            self.deferred
-            or self._interceptions
-            or self._captured
-            or (self.plan and self.plan.uses_torch)
-        ):
+        if self.deferred or self._interceptions or self._captured:
             with self.lock:
                 self.submit_deferred()
                 self._complete_update()
@@ -287,8 +282,6 @@ class Engine:
             interceptions.close()
         if self._transfer:
             self._transfer.wait()
-        if self.plan and self.plan.uses_torch and not backends.capturing(self.plan.device):
-            self.plan.repair()
 
     def __del__(self) -> None:
         """Finishes a pending update, since the averages may outlive the EMA."""

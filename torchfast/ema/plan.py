@@ -129,7 +129,6 @@ class ModelPlan:
         self._inspector = (
             backends.inspector() if self.parameters.native or self.buffers.native else None
         )
-        self.uses_torch = bool(self.parameters.rest or self.buffers.rest)
         self.can_decide_on_device = (
             backends.is_asynchronous(self.device)
             and backends.kernels(self.device) is not None
@@ -159,10 +158,6 @@ class ModelPlan:
                 f"{name} has become trainable, but trainable_only keeps no average of it; "
                 f'create the ModelEMA with policy={{"{name}": "average"}}'
             )
-
-    def repair(self) -> None:
-        self.parameters.repair()
-        self.buffers.repair()
 
     def bump_versions(self) -> None:
         """Increments the averages' version counters, since the kernels write behind autograd."""

@@ -14,6 +14,7 @@ from torchfast.common._copying import copy_model, has_own_class, of_same_class, 
 from torchfast.ema.internals import is_spectral_vector
 from torchfast.ema.slots import Slot, slots_of
 from torchfast.ops.memory import identity, is_plain
+from torchfast.ops.rounding import convert
 
 Policy = Mapping[str, str] | Callable[[str, Tensor], str | None]
 AVERAGE, COPY, IGNORE = _CHOICES = "average", "copy", "ignore"
@@ -72,8 +73,9 @@ class TensorRules:
         def copy_tensor(tensor: Tensor) -> Tensor:
             if id(tensor) in shared:
                 return _alias(tensor)
-            values = tensor.detach().to(device, self.dtype_for(tensor), copy=True)
-            return of_same_class(tensor, values)
+            original = tensor.detach()
+            values = convert(original, device or tensor.device, self.dtype_for(tensor))
+            return of_same_class(tensor, values.clone() if values is original else values)
 
         return copy_model(model, copy_tensor)
 

@@ -11,7 +11,7 @@ from torchfast.ema.modes import exact_merged_weights, training_form
 from torchfast.ema.rules import SHARE, TensorRules
 from torchfast.ema.slots import Slot, buffer_names, require_match, slots_of
 from torchfast.ops import memory
-from torchfast.ops.rounding import narrow
+from torchfast.ops.rounding import convert
 
 
 def pairs_of(average: nn.Module, model: nn.Module, rules: TensorRules) -> list[tuple[Slot, Tensor]]:
@@ -33,7 +33,7 @@ def write_(model: nn.Module, pairs: list[tuple[Slot, Tensor]]) -> None:
                 slot.tensor.data = slot.tensor.new_empty(values.shape)
             values = _sharding.local(_sharding.placed_like(slot.tensor, values))
             target = _sharding.local(slot.tensor)
-            target.copy_(narrow(values, target.dtype))
+            target.copy_(convert(values, target.device, target.dtype))
     torch.clear_autocast_cache()  # it holds casts of the old values
 
 

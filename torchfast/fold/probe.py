@@ -48,7 +48,8 @@ def _float64_copy(module: nn.Module) -> Any:
 
 
 def _to_float64(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", torch.float64 if tensor.is_floating_point() else None, copy=True)
+    copy = tensor.to("cpu", copy=True)
+    return copy.double() if copy.is_floating_point() else copy
 
 
 def _agree(a: Tensor, b: Tensor) -> bool:

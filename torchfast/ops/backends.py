@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import torch
 
-from torchfast.ops.loader import Loaded, load_cpu, why_serial
+from torchfast.ops.loader import Loaded, how_to_build, load_cpu, why_serial
 
 if TYPE_CHECKING:
     from torchfast.ops._cpu import Device
@@ -58,10 +58,9 @@ def kernels(device: torch.device) -> "Device | None":
         return None
     loaded = availability(device)
     if loaded.kernels is None and choice == "native":
+        remedy = f" {how_to_build(device.type)}" if device.type in _LOADERS else ""
         raise RuntimeError(
-            f"the native backend was asked for on {device}, but {loaded.reason}. "
-            "`torchfast info` has the details. To rebuild, run "
-            "`TORCHFAST_BUILD=cpu pip install .` (or =cuda) in a checkout of torchfast."
+            f"the native backend was asked for on {device}, but {loaded.reason}.{remedy}"
         )
     return loaded.kernels
 
@@ -79,6 +78,11 @@ def offload_streams(device: torch.device) -> "Streams | None":
 def is_asynchronous(device: torch.device) -> bool:
     """Whether reading a value from `device` would make the host wait for it."""
     return device.type != "cpu"
+
+
+def can_write_into_views(device: torch.device) -> bool:
+    """Before macOS 15, MPS loses a product whose `out=` is a view."""
+    return device.type != "mps" or torch.backends.mps.is_macos_or_newer(15, 0)
 
 
 def capturing(device: torch.device) -> bool:

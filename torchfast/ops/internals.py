@@ -12,7 +12,7 @@ from torch.autograd.graph import increment_version
 
 # torch documents its multi-tensor operators, although their names are private.
 copy_all_, add_to_all_, norm_all = torch._foreach_copy_, torch._foreach_add_, torch._foreach_norm
-multiply_all_, lerp_all_ = torch._foreach_mul_, torch._foreach_lerp_
+multiply_all_ = torch._foreach_mul_
 
 # torch's optimizers call these with `fused=True`. Their public wrappers would regroup all tensors
 # in every step.

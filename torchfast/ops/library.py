@@ -4,7 +4,9 @@ Eager calls skip the dispatcher. Under torch.compile they become one node that d
 mutation. `torch.library.custom_op` would import torch._dynamo, so the low-level calls are used.
 """
 
+import itertools
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,9 @@ from torch import Tensor
 from torchfast.common import _checks
 from torchfast.ops import backends, rnn
 from torchfast.ops.ema import lists, progress
-from torchfast.ops.ema.blend import EmaStep
+from torchfast.ops.ema.blend import LOW_PRECISION, EmaStep
+
+_calls = itertools.count()
 
 
 def ema_update_(
@@ -20,8 +24,8 @@ def ema_update_(
 ) -> None:
     """Does `average += (1 - decay) * (tensor - average)` for each pair, in one native call.
 
-    Where the two tensors of a pair are equal, the average keeps its bits. A pair that is given
-    twice, as tied weights are, is updated once.
+    An average keeps its bits where the tensor equals it or is NaN. A 16-bit average is rounded
+    stochastically. A pair that is given twice, as tied weights are, is updated once.
 
         averages = [p.detach().clone() for p in model.parameters()]
         torchfast.ema_update_(averages, model.parameters(), 0.999)
@@ -47,14 +51,32 @@ def ema_update_(
 
 
 def _ema_update_(averages: list[Tensor], tensors: list[Tensor], decay: float | Tensor) -> None:
-    if isinstance(decay, Tensor):
-        if decay.numel() != 1:
-            raise ValueError(f"decay must be one number, not a tensor of {decay.numel()}")
-        if decay.is_cuda or backends.capturing(decay.device):  # reading it would wait for the GPU
-            step = EmaStep(progress=progress.with_weight(1 - decay.detach().double()))
-            return lists.update_lists_(averages, tensors, step)
-        decay = decay.item()
-    lists.update_lists_(averages, tensors, EmaStep([1 - _checks.real("decay", decay, 0, 1)]))
+    if isinstance(decay, Tensor) and decay.numel() != 1:
+        raise ValueError(f"decay must be one number, not a tensor of {decay.numel()}")
+    weight: float | Tensor
+    if isinstance(decay, Tensor) and (decay.is_cuda or backends.capturing(decay.device)):
+        weight = 1 - decay.detach().double()  # reading it would wait for the GPU
+    else:
+        weight = 1 - _checks.real(
+            "decay", decay.item() if isinstance(decay, Tensor) else decay, 0, 1
+        )
+    noise = _noise_seed(averages)
+    if isinstance(noise, Tensor) and not isinstance(weight, Tensor):
+        weight = noise.new_full((), weight, dtype=torch.float64)
+    if isinstance(weight, Tensor):
+        step = EmaStep(noise=0, progress=progress.with_step(weight, noise))
+    else:
+        step = EmaStep([weight], int(noise))
+    lists.update_lists_(averages, tensors, step)
+
+
+def _noise_seed(averages: list[Any]) -> int | Tensor:
+    """The number of this call. A CUDA graph would repeat it, so there torch's generator is used."""
+    device = getattr(averages[0], "device", None) if averages else None
+    is_captured = isinstance(device, torch.device) and backends.capturing(device)
+    if is_captured and any(getattr(each, "dtype", None) in LOW_PRECISION for each in averages):
+        return torch.randint(2**31, (), device=device)
+    return next(_calls)
 
 
 def add_tokens_(total: Tensor, lengths: Tensor) -> None:

@@ -5,9 +5,12 @@ import importlib
 import importlib.util
 import json
 import os
+import shlex
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,13 +32,16 @@ class Loaded(NamedTuple):
     offload_streams: "Streams | None" = None  # if the kernels can update averages in host memory
 
 
+def is_compiled(name: str) -> bool:
+    return importlib.util.find_spec(f"{__package__}.{name}") is not None
+
+
 def load(name: str, connect: Callable[[Any], Loaded]) -> Loaded:
     """Imports a native module and hands it to `connect`. A broken binary warns."""
-    qualified = f"{__package__}.{name}"
-    if importlib.util.find_spec(qualified) is None:
+    if not is_compiled(name):
         return Loaded(None, f"{name} is not compiled: {_build_note(name)}")
     try:
-        return connect(importlib.import_module(qualified))
+        return connect(importlib.import_module(f"{__package__}.{name}"))
     except Exception as error:  # a broken binary can raise anything
         reason = f"{name} is installed but did not load: {type(error).__name__}: {error}"
         warnings.warn(f"torchfast uses pure torch, because {reason}", RuntimeWarning, stacklevel=2)
@@ -47,6 +53,26 @@ def _build_note(name: str) -> str:
         return json.loads(Path(__file__).with_name("build.json").read_text())[name]
     except (OSError, ValueError, KeyError):
         return "there is no build for this Python"
+
+
+def how_to_build(device_type: str) -> str:
+    """A sentence with the command that reinstalls torchfast, with the kernels, from its source."""
+    source = _installed_source()
+    options = "--force-reinstall", "--no-deps", "--no-cache-dir"
+    command = shlex.join([sys.executable, "-m", "pip", "install", *options, *(source or ["."])])
+    place = "" if source else " in a checkout of torchfast"
+    return f"To build the kernels, run{place}: TORCHFAST_BUILD={device_type} {command}"
+
+
+def _installed_source() -> list[str]:
+    """pip's arguments for the folder or git commit that was installed. A wheel has neither."""
+    installed = next(iter(metadata.distributions(name="torchfast")), None)
+    origin = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
+    if "vcs_info" in origin:
+        return ["{vcs}+{url}@{commit_id}".format(url=origin["url"], **origin["vcs_info"])]
+    if "dir_info" in origin:
+        return ["-e", origin["url"]] if origin["dir_info"].get("editable") else [origin["url"]]
+    return []
 
 
 @functools.cache

@@ -39,9 +39,21 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return (tensor if is_dense else torch.empty_like(tensor, device="meta")).stride()
 
 
+def views_like(tensors: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
+    """Consecutive parts of `flat`, which they fill, with the shapes and layouts of `tensors`."""
+    parts = zip(flat.split([tensor.numel() for tensor in tensors]), tensors, strict=True)
+    return [part.as_strided(like.shape, dense_strides(like)) for part, like in parts]
+
+
 def span(tensor: Tensor) -> tuple[int, int, int]:
-    """A plain tensor's device index, its address, and the address after its last element."""
-    return tensor.get_device(), tensor.data_ptr(), tensor.data_ptr() + _extent(tensor)
+    """A plain tensor's address space, its address there, and the address after its last element.
+
+    On MPS a storage's `data_ptr` is a handle and no address, so each storage is a space of its own.
+    """
+    base = tensor.untyped_storage().data_ptr()
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    space, start = (base, start) if tensor.is_mps else (tensor.get_device(), base + start)
+    return space, start, start + _extent(tensor)
 
 
 def require_readable(tensor: Tensor, name: str) -> None:
@@ -74,7 +86,7 @@ def identity(tensor: Tensor) -> object:
     if not is_plain(tensor):
         return id(tensor)
     layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.is_conj()
-    return tensor.device, tensor.data_ptr(), *layout
+    return tensor.device, span(tensor), *layout
 
 
 def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
@@ -89,15 +101,15 @@ def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
             spans.append((-2, id(tensor), id(tensor) + 1, position))
     group: list[int] = []
     reach = (-3, 0)
-    for device, start, stop, position in sorted(spans):
+    for space, start, stop, position in sorted(spans):
         if start == stop:
             continue
-        if (device, start) >= reach:
+        if (space, start) >= reach:
             if len(group) > 1:
                 yield sorted(group)
             group = []
         group.append(position)
-        reach = max(reach, (device, stop))
+        reach = max(reach, (space, stop))
     if len(group) > 1:
         yield sorted(group)
 

@@ -1,9 +1,12 @@
-"""The twin of csrc/core/dtype.h: roundings that torch does not offer."""
+"""Roundings that torch does not offer. The reference for csrc/core/dtype.h and math/noise.h."""
 
 import torch
 from torch import Tensor
 
 from torchfast.ops.memory import dense_strides
+
+_NOISE_GROUP = 64
+_PER_ELEMENT = 0x6A09E667
 
 
 def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -16,22 +19,32 @@ def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
     return (truncated | (back != values)).view(torch.float32).to(dtype)
 
 
+def convert(values: Tensor, device: torch.device | str, dtype: torch.dtype) -> Tensor:
+    """Moves and casts in two calls, of which the move has the smaller dtype.
+
+    MPS has no float64, and in torch 2.14 one call from there to the CPU's float64 writes nothing.
+    """
+    if dtype.itemsize < values.itemsize:
+        return narrow(values, dtype).to(device)
+    return values.to(device).to(dtype)
+
+
 def signed(word: int) -> int:
     """The int32 with the bits of this unsigned word."""
     return (word + 2**31) % 2**32 - 2**31
 
 
 def mix(x: Tensor) -> Tensor:
-    """`mix` of csrc/math/ema.h. int32 products wrap, and the masks make the shifts unsigned."""
+    """An integer hash. int32 products wrap, and the masks make the shifts unsigned."""
     x = (x ^ (x >> 16 & 0xFFFF)) * 0x7FEB352D
     x = (x ^ (x >> 15 & 0x1FFFF)) * signed(0x846CA68B)
     return x ^ (x >> 16 & 0xFFFF)
 
 
-def noise_key(noise: int | Tensor, salt: int, index: int) -> Tensor:
-    """Selects the rounding noise of one update, tensor and average."""
+def noise_key(noise: int | Tensor, salt: int, stream: int) -> Tensor:
+    """Selects the noise of one step and one tensor. Each rounded array has its own `stream`."""
     count = noise if isinstance(noise, Tensor) else torch.tensor(noise, device="cpu")
-    return mix(mix(mix(count.long().int()) + signed(salt)) + index)
+    return mix(mix(mix(count.long().int()) + signed(salt)) + stream)
 
 
 def places_in(tensor: Tensor) -> Tensor:
@@ -40,18 +53,43 @@ def places_in(tensor: Tensor) -> Tensor:
     return places.as_strided(tensor.shape, dense_strides(tensor))
 
 
-def noise_at(places: Tensor, key: Tensor) -> Tensor:
-    """32 random bits for each element, which depend on its place in memory."""
+def average_noise(places: Tensor, key: Tensor) -> Tensor:
+    """32 random bits for each element of an average, which depend on its place in memory."""
     return mix(places + key)
 
 
-def truncate_with(values: Tensor, noise: Tensor) -> Tensor:
-    """Adds `noise` (below 65536) to the bits that bfloat16 has no room for, then drops them."""
+def weight_noise(places: Tensor, key: Tensor) -> Tensor:
+    """32 random bits for each weight. Within a group they advance by a random increment."""
+    start = mix((places // _NOISE_GROUP & 2**32 // _NOISE_GROUP - 1) + key)
+    return start + places % _NOISE_GROUP * mix(start)
+
+
+def moment_noise(places: Tensor, step: Tensor, key: Tensor) -> Tensor:
+    """32 bits for each element of a moment, which cover their range evenly over the steps.
+
+    They are the van der Corput sequence, shuffled within each aligned run of 2^k steps.
+    """
+    bits = torch.arange(32, dtype=torch.int32, device=step.device)
+    rest = step >> bits
+    flipped = (rest ^ mix((rest >> 1 << 5 | bits) + key)) & 1
+    phase = (flipped << 31 - bits).sum(dtype=torch.int32)
+    return phase.to(places.device) + places * _PER_ELEMENT
+
+
+def round_stochastically(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+    """Rounds to 16 bits without bias, by the highest bits of `noise`; to wider dtypes, to nearest.
+
+    The noise is added to the bits that the dtype has no room for, which are then dropped.
+    """
+    if dtype.itemsize > 2:
+        return values.to(dtype)
     values = values.float()
-    bits = torch.where(values.isnan(), 0x7FC00000, values.view(torch.int32) + noise)
-    return (bits >> 16).short().view(torch.bfloat16)
-
-
-def dither(values: Tensor, noise: Tensor) -> Tensor:
-    """Rounds to bfloat16 stochastically, with the upper half of the bits of `noise_at`."""
-    return truncate_with(values, noise >> 16 & 0xFFFF)
+    if dtype == torch.bfloat16:
+        bits = (values.view(torch.int32) + (noise >> 16 & 0xFFFF)) >> 16
+        return bits.short().masked_fill_(values.isnan(), -1).view(dtype)
+    # Adding float16's least normal number gives a subnormal one the spacing of that exponent.
+    size = values.abs()
+    shift = (size < 2**-14) * 2**-14
+    bits = ((size + shift).view(torch.int32) + (noise >> 19 & 0x1FFF)) & ~0x1FFF
+    rounded = (bits.view(torch.float32) - shift).copysign(values)
+    return rounded.masked_fill_(values.isnan(), torch.nan).to(dtype)

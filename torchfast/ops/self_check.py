@@ -11,7 +11,7 @@ from torch import Tensor
 from torchfast.common._internals import unwatched
 from torchfast.ops import backends, rnn
 from torchfast.ops.ema import lists, progress
-from torchfast.ops.ema.blend import EmaStep, Track, blend_track_
+from torchfast.ops.ema.blend import LOW_PRECISION, EmaStep, Track, blend_track_
 from torchfast.ops.ema.plan import EmaPlan
 from torchfast.ops.fold import Fold, fold_
 from torchfast.ops.fusion import FusedAverages
@@ -24,6 +24,12 @@ from torchfast.ops.streams import Streams
 
 if TYPE_CHECKING:
     from torchfast.ops._cpu import Device
+
+# Those of the weights and of the gradients.
+_STEP_DTYPES = (
+    *((dtype, dtype) for dtype in (torch.float32, *LOW_PRECISION)),
+    (torch.bfloat16, torch.float32),
+)
 
 
 @contextmanager
@@ -51,8 +57,8 @@ def check_kernels(kernels: "Device", device: torch.device) -> None:
 
 
 def _agree_to_rounding(found: Tensor, expected: Tensor) -> bool:
-    """The norm's sum has another order on a GPU, which can tip a rare stochastic rounding."""
-    if found.dtype == torch.bfloat16:
+    """A GPU sums the norm in another order and approximates roots, which tips a rare rounding."""
+    if found.itemsize == 2:
         return int((found != expected).sum()) <= found.numel() // 500
     return torch.allclose(found, expected, rtol=1e-5, atol=1e-6)
 
@@ -86,8 +92,8 @@ def _ema_problem(device: torch.device) -> list[Tensor]:
                 tuple(_values(size, average, device) for _ in range(averages)),
             )
             for size in (5, 9001)  # a shared block, and whole ones
-            for average in (torch.float64, torch.float32, torch.bfloat16)
-            for source in (torch.float32, torch.bfloat16)
+            for average in (torch.float64, torch.float32, *LOW_PRECISION)
+            for source in (torch.float32, *LOW_PRECISION)
         ]
         counts = torch.arange(9, device=device)
         return [Track(counts, tuple(counts * 0 for _ in range(averages)), copy=True), *tracks]
@@ -109,28 +115,28 @@ def _ema_problem(device: torch.device) -> list[Tensor]:
 
     tracks = tracks_with(1)[1:]
     listed = [track.averages[0] for track in tracks]
-    lists.update_lists_(listed, [track.source for track in tracks], EmaStep([0.3]))
+    tracks[-1].source[:1].fill_(torch.nan)  # which must not enter the average
+    lists.update_lists_(listed, [track.source for track in tracks], EmaStep([0.3], noise=5))
     return results + listed
 
 
 def _optim_problem(device: torch.device) -> list[Tensor]:
     """A clipped step and a skipped one of each rule and format, with a fused average."""
     parameters, gradients, tracks = list[Parameter](), list[Tensor](), list[Track]()
-    for (group, rule), format, size, dtype in product(
-        enumerate(EXAMPLES), FORMATS.values(), (5, 9001), (torch.float32, torch.bfloat16)
+    for (group, rule), format, size, (dtype, gradient_dtype) in product(
+        enumerate(EXAMPLES), FORMATS.values(), (5, 9001), _STEP_DTYPES
     ):
         if not format.can_hold(rule.moments):
             continue
         weights = _values(size, torch.float32 if isinstance(rule, Muon) else dtype, device)
-        gradients.append(
-            weights.flip(0).to(torch.float32 if isinstance(rule, MuonUpdate) else dtype)
-        )
+        gradient_dtype = torch.float32 if isinstance(rule, MuonUpdate) else gradient_dtype
+        gradients.append(weights.flip(0).to(gradient_dtype))
         moments = tuple(
             _values(size, format.dtype(weights), device) for _ in format.keys(rule.moments)
         )
         steps = weights.new_ones((), dtype=torch.float32)
         parameters.append(
-            Parameter(weights, moments, steps, None, group, len(parameters), format, dtype)
+            Parameter(weights, moments, steps, None, group, len(parameters), format, gradient_dtype)
         )
         tracks.append(Track(weights, (torch.zeros_like(weights, dtype=torch.float32),)))
     record, ema_step = new_record(device), EmaStep([0.5])

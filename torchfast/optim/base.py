@@ -221,6 +221,8 @@ class FusedOptimizer(FusingOptimizer):
 
         def export(_: Any, saved: dict[str, Any]) -> None:
             saving.export_(saved, self._moment_keys())
+            if internals.is_saved_by_distributed_checkpoint():
+                saving.drop_noise_counts_(saved, self, self._rule)
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from torchfast.common import _sharding
-from torchfast.ops.optim.moments import PACKED, PACKED_KEY, MomentFormat, MomentNoise
+from torchfast.ops.optim.moments import PACKED, PACKED_KEY, MomentFormat
 from torchfast.ops.optim.rules import Adam
+from torchfast.ops.rounding import convert
 
 _SLICE = 1 << 20  # the elements converted at a time, since each takes 48 bytes of temporaries
 
@@ -30,7 +31,7 @@ def converted(
         moments = unpacked(words, dtype)
     elif format is PACKED and moments:
         return {PACKED_KEY: _packed(*(moments[name].to(device) for name in Adam.moments))}
-    return {name: moment.to(device, dtype) for name, moment in moments.items()}
+    return {name: convert(moment, device, dtype) for name, moment in moments.items()}
 
 
 def convert_(
@@ -53,8 +54,9 @@ def unpacked(words: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
 
 def _packed(first: Tensor, second: Tensor) -> Tensor:
     words = torch.zeros_like(first, dtype=torch.bfloat16)
+    half = torch.full((), -(2**31), dtype=torch.int32, device=first.device)  # rounds to nearest
     for target, *moments in _slices(words, first, _sharding.placed_like(first, second)):
-        target.copy_(PACKED.store(moments, [target], MomentNoise.to_nearest(target.device))[0])
+        target.copy_(PACKED.store(moments, [half, half])[0])
     return words
 
 

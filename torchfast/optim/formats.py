@@ -4,7 +4,7 @@ Like the options in options.py, it is absent from the groups unless it is used.
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import methodcaller
 from typing import Any, Literal
 
@@ -18,8 +18,10 @@ from torchfast.ops.optim.rules.rule import Scalar
 OPTION = "moments"
 FormatName = Literal["float32", "bfloat16", "packed"]
 
-_LARGEST_PACKED_BETA1 = 0.95
-_LEAST_PACKED_EPS = 1e-12
+# The limits of packed moments. docs/reference/optim.md has the reasons.
+_QUIET_BETA1, _LARGEST_BETA1 = 0.95, 0.99
+_LEAST_EPS = 1e-12
+_LARGEST_MOMENT_RATIO = 9.1
 _INSTEAD = 'Use moments="bfloat16" for this group'
 
 
@@ -59,18 +61,42 @@ def check_group(name: object, group: Mapping[str, Any], rule: Rule, stacklevel: 
         raise ValueError(f"differentiable=True needs float32 moments, not {name!r}")
     if not (format is PACKED and isinstance(rule, Adam)):
         return
-    if (beta1 := _known(rule.beta1)) is not None and beta1 > _LARGEST_PACKED_BETA1 + 1e-6:
+    if reason := _why_not_packable(rule):
+        raise ValueError(f'moments="packed" {reason}. {_INSTEAD}; a packed state loads into that')
+    if (beta1 := _known(rule.beta1)) is not None and beta1 > _QUIET_BETA1 + 1e-6:
         warnings.warn(
             f'with beta1={beta1:g}, moments="packed" makes the updates noisy: the first moment '
-            f"changes by less than its precision above {_LARGEST_PACKED_BETA1}. {_INSTEAD}",
+            f"changes by less than its precision above {_QUIET_BETA1}. {_INSTEAD}",
             stacklevel=stacklevel + 1,
         )
-    if (eps := _known(rule.eps)) is not None and eps < _LEAST_PACKED_EPS:
-        warnings.warn(
-            f'moments="packed" cannot follow gradients below about {_LEAST_PACKED_EPS:g}, and so '
-            f"shrinks the updates that eps={eps:g} is meant to keep. {_INSTEAD}",
-            stacklevel=stacklevel + 1,
+
+
+def check_step(formats: Sequence[MomentFormat], rules: Sequence[Rule]) -> None:
+    """Raises if a scheduler or a loaded state has given a packed group options that it refuses."""
+    for format, rule in zip(formats, rules, strict=True):
+        if format is PACKED and isinstance(rule, Adam) and (reason := _why_not_packable(rule)):
+            raise ValueError(
+                f'moments="packed" {reason}. Call optimizer.convert_moments("bfloat16") to go on'
+            )
+
+
+def _why_not_packable(rule: Adam) -> str:
+    """Why packed moments would give updates of the wrong size with these options, if they would."""
+    beta1, beta2, eps = map(_known, (rule.beta1, rule.beta2, rule.eps))
+    if eps is not None and eps < _LEAST_EPS * (1 - 1e-6):
+        return f"cannot follow gradients below {_LEAST_EPS:g}, which eps={eps:g} is meant to keep"
+    if beta1 is not None and beta1 > _LARGEST_BETA1 + 1e-6:
+        return f"cannot follow the slow first moment of beta1={beta1:g}"
+    if not beta1 or beta2 is None:  # with a beta1 of 0, the stored first moment is never used
+        return ""
+    # By Cauchy-Schwarz, |exp_avg| / sqrt(exp_avg_sq) can reach (1 - beta1) / sqrt(spread).
+    spread = (1 - beta2) * (1 - beta1**2 / beta2) if beta2 else 0
+    if (1 - beta1) ** 2 > _LARGEST_MOMENT_RATIO**2 * spread:
+        return (
+            f"has no room for the first moment that betas=({beta1:g}, {beta2:g}) can give, "
+            "and would make the updates too small"
         )
+    return ""
 
 
 def _known(value: Scalar) -> float | None:

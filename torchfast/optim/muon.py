@@ -56,7 +56,8 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         moments: How the moments are stored: "float32", "bfloat16" or "packed".
         cautious_weight_decay: Decays only the weights that the update moves towards 0.
         fused: Takes over a GradScaler's unscaling and skipping.
-        product_dtype: The dtype of the iteration; by default float16 on a GPU, float32 on the CPU.
+        product_dtype: The dtype of the iteration; by default float32 on the CPU, bfloat16 on ROCm,
+            and float16 on other GPUs.
         scratch_bytes: The memory that is kept for the iteration, unless one parameter needs more.
         distributed: Under DDP, lets each rank orthogonalise only its share of the matrices.
     """

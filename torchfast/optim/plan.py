@@ -53,6 +53,12 @@ def entries_of(optimizer: Optimizer) -> Iterator[Entry]:
             position += 1
 
 
+def _expected_gradient_dtype(parameter: Tensor) -> torch.dtype:
+    if parameter.grad is not None:
+        return parameter.grad.dtype
+    return (parameter.is_leaf and parameter.grad_dtype) or parameter.dtype
+
+
 class StepPlan:
     """Covers the parameters that are ready for a step. Another joins when it gets a gradient.
 
@@ -70,6 +76,7 @@ class StepPlan:
         self._kinds = list(map(_kind_of, rules))
         self._format_names = formats.chosen_names(optimizer)
         self._formats = list(map(formats.format_of, self._format_names, rules))
+        formats.check_step(self._formats, rules)
         self._waiting = list(entries_of(optimizer))
         self._all = self._waiting_parameters = [entry.parameter for entry in self._waiting]
         self._all_shards = list(dict.fromkeys(map(_sharding.shard_groups, self._all))) or [()]
@@ -78,6 +85,9 @@ class StepPlan:
         self._with_sparse_moments: list[Entry] = []
         self.unstarted: list[Entry] = []  # those whose state has the STARTED flag
         self._watch = Watch()
+        # The 16-bit parameters, whose gradients may be float32, and the dtypes that those had.
+        self._low_precision: list[Tensor] = []
+        self._gradient_dtypes: list[torch.dtype] = []
         self._moves: dict[int, int] = {}  # the new addresses of weights, by position
 
     def pin(self, optimizer: Optimizer, rules: list[Rule], allow_moves: bool) -> object | None:
@@ -89,8 +99,11 @@ class StepPlan:
             and formats.chosen_names(optimizer) == self._format_names
             and list(map(len, groups)) == self._sizes
             and all(map(is_, chain.from_iterable(groups), self._all))
+            and self._gradient_dtypes_unchanged()
         ):
             return None
+        if PACKED in self._formats:
+            formats.check_step(self._formats, rules)
         keep_alive = self._watch.pin(allow_moves)
         if keep_alive is None:
             return None
@@ -101,6 +114,10 @@ class StepPlan:
             self.kernels.move_weights(self._moves)
             self._moves.clear()
         return keep_alive
+
+    def _gradient_dtypes_unchanged(self) -> bool:
+        gradients, expected = map(_gradient_of, self._low_precision), self._gradient_dtypes
+        return list(map(getattr, gradients, repeat("dtype"), expected)) == expected
 
     def has_newcomers(self) -> bool:
         """Whether a parameter that the plan does not cover has a gradient."""
@@ -177,8 +194,12 @@ class StepPlan:
                 if tensor is not None:
                     snapshot.tensor(tensor)
             local = _sharding.local(parameter), tuple(map(_sharding.local, moments))
-            described = Parameter(*local, steps, started, group, position, format)
+            gradient_dtype = _expected_gradient_dtype(parameter)
+            described = Parameter(*local, steps, started, group, position, format, gradient_dtype)
             self._covered.append(_Covered(described, parameter, _sharding.shard_groups(parameter)))
+            if parameter.itemsize == 2:
+                self._low_precision.append(parameter)
+                self._gradient_dtypes.append(gradient_dtype)
             if any(moment.is_sparse for moment in moments):
                 self._with_sparse_moments.append(entry)
             if started is not None:

@@ -44,6 +44,19 @@ def export_(saved: dict[str, Any], moment_keys: Sequence[str]) -> None:
             saved["state"][key] = _exported(saved["state"][key], moment_keys, counts_on_cpu)
 
 
+def drop_noise_counts_(saved: dict[str, Any], optimizer: Optimizer, rule_of: RuleOf) -> None:
+    """Leaves out the counts that only seed the rounding of float16 weights.
+
+    torch.distributed.checkpoint fails on a key that its files lack, as those of version 0.2 do.
+    """
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    rules, names = list(map(rule_of, optimizer.param_groups)), formats.chosen_names(optimizer)
+    for key, (_, _, parameter, index) in zip(keys, entries_of(optimizer), strict=True):
+        is_rounded = formats.format_of(names[index], rules[index]).is_rounded
+        if parameter.dtype == torch.float16 and not (rules[index].needs_step_count or is_rounded):
+            saved["state"].get(key, {}).pop(states.STEP, None)
+
+
 def _exported(
     live: dict[str, Any], moment_keys: Sequence[str], counts_on_cpu: bool
 ) -> dict[str, Any]:
@@ -85,7 +98,9 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
         rules = _rules_of(optimizer, saved["param_groups"], rule_of)
         names = formats.chosen_names(optimizer)
         for name, group, rule in zip(names, saved["param_groups"], rules, strict=True):
-            formats.check_group(name, group, rule, stacklevel=4)
+            # A packed state always loads, so that it can be converted. The step checks its options.
+            if not any(PACKED_KEY in (saved["state"].get(key) or ()) for key in group["params"]):
+                formats.check_group(name, group, rule, stacklevel=4)
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         rest = dict(saved["state"])
         for key, (_, name, parameter, index) in zip(keys, entries_of(optimizer), strict=True):

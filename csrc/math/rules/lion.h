@@ -21,7 +21,8 @@ struct Lion {
         one_minus_beta2(1 - h.beta2),
         is_cautious(h.cautious_weight_decay) {}
 
-  TF_INLINE T operator()(T weight, T gradient, T* moments) const {
+  template <class Math>
+  TF_INLINE T operator()(T weight, T gradient, T* moments, Math) const {
     const T difference = gradient - moments[0];
     const T blend = moments[0] + one_minus_beta1 * difference;
     moments[0] += one_minus_beta2 * difference;

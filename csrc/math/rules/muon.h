@@ -20,7 +20,8 @@ struct Muon {
   TF_INLINE Muon(const Hyper& h, History)
       : momentum(h.momentum), one_minus_momentum(1 - h.momentum), nesterov(h.nesterov) {}
 
-  TF_INLINE T operator()(T, T gradient, T* moments) const {
+  template <class Math>
+  TF_INLINE T operator()(T, T gradient, T* moments, Math) const {
     const T fresh = one_minus_momentum * gradient;
     moments[0] = momentum * moments[0] + fresh;
     return nesterov ? momentum * moments[0] + fresh : moments[0];
@@ -35,15 +36,16 @@ struct MuonUpdate {
   static constexpr Scratch kScratch = Scratch::kGradients;
   TF_HYPERPARAMETERS(lr, weight_decay, cautious_weight_decay);
 
-  T lr, decay;
+  T lr, kept_share;
   bool is_cautious;
 
   TF_INLINE MuonUpdate(const Hyper& h, History)
-      : lr(h.lr), decay(h.lr * h.weight_decay), is_cautious(h.cautious_weight_decay) {}
+      : lr(h.lr), kept_share(1 - h.lr * h.weight_decay), is_cautious(h.cautious_weight_decay) {}
 
-  TF_INLINE T operator()(T weight, T direction, T*) const {
+  template <class Math>
+  TF_INLINE T operator()(T weight, T direction, T*, Math) const {
     const bool spared = is_spared_from_decay(is_cautious, weight, direction);
-    return (spared ? weight : with_decoupled_decay(weight, decay)) - lr * direction;
+    return (spared ? weight : kept_share * weight) - lr * direction;
   }
 };
 

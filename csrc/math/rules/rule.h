@@ -6,7 +6,9 @@
 //   kScratch                 optional, for half of a step: see Scratch;
 //   TF_HYPERPARAMETERS(...)  the names of what it reads from its twin in ops/optim/rules;
 //   Rule(hyper, history)     which computes its coefficients in double, once for each parameter;
-//   operator()(weight, gradient, moments), which updates the moments and returns the new weight.
+//   operator()(weight, gradient, moments, math), which updates the moments and returns the new
+//                            weight. `math` is ExactMath or ApproximateMath;
+//   has_options(), clear_options()   optional: see kHasOptions.
 #pragma once
 
 #include <cmath>
@@ -25,14 +27,21 @@ namespace torchfast {
 constexpr int kMaxMoments = 2;
 constexpr int kMaxHyperparameters = 8;
 
-// Which operand of a rule is scratch memory, in the type of the arithmetic. Otherwise the weights
-// and the gradients have one dtype.
+// Which operand of a rule is scratch memory, in the type of the arithmetic. Otherwise the
+// gradients have the weights' dtype, or that of the arithmetic.
 enum class Scratch { kNone, kWeights, kGradients };
 
 template <class Rule, class = void>
 constexpr Scratch kScratchOf = Scratch::kNone;
 template <class Rule>
 constexpr Scratch kScratchOf<Rule, std::void_t<decltype(Rule::kScratch)>> = Rule::kScratch;
+
+// A rule may have options that cost every element and are usually off. The CPU then has a second
+// loop, in which `clear_options` has set them to constants, so that the compiler leaves them out.
+template <class Rule, class = void>
+constexpr bool kHasOptions = false;
+template <class Rule>
+constexpr bool kHasOptions<Rule, std::void_t<decltype(&Rule::clear_options)>> = true;
 
 // What a rule may know of a parameter's earlier steps.
 struct History {
@@ -45,13 +54,6 @@ struct History {
 template <class T>
 TF_INLINE T with_coupled_decay(T gradient, T weight, T decay) {
   return decay != 0 ? gradient + decay * weight : gradient;
-}
-
-// Shrinks a weight by a fraction of itself. An infinite one, such as a mask of -inf, stays.
-template <class T>
-TF_INLINE T with_decoupled_decay(T weight, T fraction) {
-  const bool shrinks = (fraction != 0) & (std::fabs(weight) != HUGE_VALF);
-  return shrinks ? weight - fraction * weight : weight;
 }
 
 // Cautious weight decay (Chen et al., 2025) spares a weight that the step moves away from 0.

@@ -15,7 +15,8 @@ struct Sgd {
 
   TF_INLINE Sgd(const Hyper& h, History) : lr(h.lr), decay(h.weight_decay) {}
 
-  TF_INLINE T operator()(T weight, T gradient, T*) const {
+  template <class Math>
+  TF_INLINE T operator()(T weight, T gradient, T*, Math) const {
     return weight - lr * with_coupled_decay(gradient, weight, decay);
   }
 };
@@ -42,7 +43,8 @@ struct MomentumSgd {
   }
 
   // A momentum that is a tensor may be 0. As in torch, the buffer then rests.
-  TF_INLINE T operator()(T weight, T gradient, T* moments) const {
+  template <class Math>
+  TF_INLINE T operator()(T weight, T gradient, T* moments, Math) const {
     gradient = with_coupled_decay(gradient, weight, decay);
     const T buffer = momentum * moments[0] + share_of_gradient * gradient;
     const T direction = nesterov ? gradient + momentum * buffer : buffer;

@@ -1,4 +1,4 @@
-"""average += weight * (source - average), where weight = 1 - decay. See csrc/math/ema.h."""
+"""average -= weight * (average - source), where weight = 1 - decay. See csrc/math/ema.h."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +9,9 @@ from torch import Tensor
 from torchfast.ops import backends
 from torchfast.ops.ema.progress import ACTIVE, NOISE, WEIGHTS
 from torchfast.ops.memory import overlapping
-from torchfast.ops.rounding import dither, narrow, noise_at, noise_key, places_in
+from torchfast.ops.rounding import average_noise, narrow, noise_key, places_in, round_stochastically
+
+LOW_PRECISION = torch.bfloat16, torch.float16
 
 
 class Track(NamedTuple):
@@ -26,7 +28,7 @@ class EmaStep(NamedTuple):
     """How far one update moves each average."""
 
     weights: Sequence[float] = ()  # 1 - decay, for each average
-    noise: int = -1  # seeds the stochastic rounding of bfloat16 averages; negative turns it off
+    noise: int = -1  # seeds the stochastic rounding of 16-bit averages; negative turns it off
     # If given, the device reads the weights and the noise from this tensor: see progress.py.
     # `noise` then only tells, by its sign, whether the rounding is stochastic.
     progress: Tensor | None = None
@@ -40,7 +42,7 @@ def blend_(
 ) -> None:
     """Updates one average in pure torch, with the kernels' result bit for bit.
 
-    It takes any dtypes, layouts and devices. With a `key`, the average is bfloat16 and is rounded
+    It takes any dtypes, layouts and devices. With a `key`, the average has 16 bits and is rounded
     stochastically.
     """
     source, known = source.to(average.device), not isinstance(weight, Tensor)
@@ -55,14 +57,15 @@ def blend_(
             average.copy_(torch.where(weight == 1, source.to(average.dtype), average))
         return
     a, s = (t.to(_wide(average.dtype, source.dtype)) for t in (average, source))
-    # The special cases are those of Blend::moved.
-    moved = torch.where(a == s, a, torch.where(a.isinf(), s, (s - a).mul_(weight).add_(a)))
+    # As in Blend::moved, an average that is not finite takes the source, unless that is NaN.
+    blended = a - (a - s).mul_(weight)
+    moved = torch.where(blended.isnan(), torch.where(s.isnan(), a, s), blended)
     if isinstance(weight, Tensor):  # its value stays on the device
         moved = torch.where(weight == 1, s, torch.where(weight == 0, a, moved))
     rounded = (
         narrow(moved, average.dtype)
         if key is None
-        else dither(moved, noise_at(places_in(average), key))
+        else round_stochastically(moved, average.dtype, average_noise(places_in(average), key))
     )
     if key is not None and isinstance(weight, Tensor):
         rounded = torch.where(weight == 1, narrow(s, average.dtype), rounded)
@@ -80,8 +83,8 @@ def blend_track_(track: Track, step: EmaStep) -> None:
             progress = step.progress.to(average.device)
             weight, noise = progress[ACTIVE], progress[NOISE]
             weight = weight if track.copy else weight * progress[WEIGHTS + index]
-        dithered = average.dtype == torch.bfloat16 and step.noise >= 0
-        key = noise_key(noise, track.salt, index) if dithered else None
+        is_stochastic = average.dtype in LOW_PRECISION and step.noise >= 0
+        key = noise_key(noise, track.salt, index) if is_stochastic else None
         blend_(average, track.source, weight, key)
 
 

@@ -1,27 +1,36 @@
-"""The EMA of many tensors in pure torch, in one pass and few calls."""
+"""The EMA of many tensors in pure torch, in few calls."""
 
 import math
-import warnings
 from collections.abc import Sequence
-from itertools import compress
-from operator import ne
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
+from torchfast.ops import backends, memory
 from torchfast.ops.ema.blend import Track, blend_
-from torchfast.ops.internals import copy_all_, lerp_all_, norm_all, version_of
-from torchfast.ops.memory import is_plain
+from torchfast.ops.internals import copy_all_, fused_sgd_, version_of
 
 Pair = tuple[Tensor, Tensor]  # an average and its source
+
+# The elements of a batch. On the CPU they stay in the cache; on a GPU each launch has enough work.
+_CPU_BATCH, _GPU_BATCH = 1 << 20, 1 << 23
+
+_SGD_AS_EMA = {
+    "weight_decay": 1.0,
+    "maximize": True,
+    "momentum": 0.0,
+    "dampening": 0.0,
+    "nesterov": False,
+    "is_first_step": False,
+}
 
 
 class ForeachEma:
     """`blend_` for one average of each track.
 
-    `lerp` mishandles infinities and negative zeros, and guarding against that takes several more
-    passes. So only the pairs that hold such values are guarded. They are looked for at the first
-    update, and after an average was read and then written. `repair` finds those that come later.
+    `lerp` would let a NaN into the average, and make one of an infinity. `blend_` guards against
+    that, but takes too many calls to be used for each tensor, so the tensors go in batches.
     """
 
     def __init__(self, tracks: list[Track], index: int) -> None:
@@ -29,89 +38,97 @@ class ForeachEma:
         self._copies = _columns([pair for pair in copied if _are_alike(*pair)])
         self._conversions = [pair for pair in copied if not _are_alike(*pair)]
         self._pairs = [(t.averages[index], t.source) for t in tracks if not t.copy]
-        self._regular = [pair for pair in self._pairs if _suits_lerp(*pair)]
-        self._irregular = [pair for pair in self._pairs if not _suits_lerp(*pair)]
-        self._averages = [average for average, _ in self._regular]
-        # The averages' versions when they were last handed out, or None after an update.
-        self._versions: list[int] | None = [-1] * len(self._regular)
-        self._is_special = [False] * len(self._regular)
-        self._guarded, self._unguarded = self._irregular, _columns([])
+        self._single = [pair for pair in self._pairs if not _suits_a_batch(*pair)]
+        self._batches: list[_CheckedBatch | _GatheredBatch] = []
+        batched = [pair for pair in self._pairs if _suits_a_batch(*pair)]
+        for device, dtype in dict.fromkeys((a.device, a.dtype) for a, _ in batched):
+            pairs = [(a, s) for a, s in batched if (a.device, a.dtype) == (device, dtype)]
+            self._add_batches(pairs, backends.is_asynchronous(device))
 
-    @property
-    def may_need_repair(self) -> bool:
-        return self._versions is None
+    def _add_batches(self, pairs: list[Pair], is_on_gpu: bool) -> None:
+        limit = _GPU_BATCH if is_on_gpu else _CPU_BATCH
+        if is_on_gpu:
+            self._single += [pair for pair in pairs if pair[0].numel() > limit]
+            pairs = [pair for pair in pairs if pair[0].numel() <= limit]
+        groups: list[list[Pair]] = []
+        sizes: list[int] = []
+        for pair in pairs:
+            if not groups or sizes[-1] + pair[0].numel() > limit:
+                groups.append([])
+                sizes.append(0)
+            groups[-1].append(pair)
+            sizes[-1] += pair[0].numel()
+        if not is_on_gpu:
+            self._batches += map(_CheckedBatch, groups)
+        elif groups:
+            scratch = pairs[0][0].new_empty(2, max(sizes))
+            for group, size in zip(groups, sizes, strict=True):
+                self._batches.append(_GatheredBatch(group, scratch[:, :size]))
 
     def update(self, weight: float) -> None:
         if self._copies[0]:
             copy_all_(*self._copies)
         for pair in self._conversions:
             blend_(*pair, 1)
-        if weight in (0, 1):
-            for pair in self._pairs:
-                blend_(*pair, weight)
-            return
-        if self._versions is not None:
-            are_written = map(ne, map(version_of, self._averages), self._versions)
-            self._classify(list(compress(range(len(self._averages)), are_written)))
-            self._versions = None
-        for pair in self._guarded:
+        is_mixing = weight not in (0, 1)
+        for pair in self._single if is_mixing else self._pairs:
             blend_(*pair, weight)
-        if self._unguarded[0]:
-            lerp_all_(*self._unguarded, weight)
+        for batch in self._batches if is_mixing else ():
+            batch.update(weight)
 
-    def repair(self) -> None:
-        """Mends the averages whose source has been infinite since they were last looked at.
 
-        `lerp` has made NaN of those elements. They take the source, as an infinite average does.
-        """
-        self._versions = list(map(version_of, self._averages))
-        averages, sources = self._unguarded
-        has_lost_history = False
-        for i in _not_finite(averages):
-            is_lost = averages[i].isnan()
-            has_lost_history |= bool((is_lost & sources[i].isfinite()).any())
-            torch.where(is_lost, sources[i], averages[i], out=averages[i])
-        if has_lost_history:
-            warnings.warn(
-                "some of the model's values were NaN or infinite at an earlier update, so their "
-                "averages begin again from their present values; skip_nonfinite=True prevents that",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+class _CheckedBatch:
+    """On the CPU. If all values are finite, as is usual, the update needs no guard.
 
-    def _classify(self, positions: list[int]) -> None:
-        if not positions:
+    The check reads the sources into the cache, where the update finds them. The averages are
+    checked only if something else than this update has written to them.
+    """
+
+    def __init__(self, pairs: list[Pair]) -> None:
+        self._averages, self._sources = _columns(pairs)
+        self._finite_versions: list[int] | None = None
+
+    def update(self, weight: float) -> None:
+        are_finite = list(map(version_of, self._averages)) == self._finite_versions
+        unchecked = self._sources if are_finite else self._sources + self._averages
+        if not math.isfinite(sum(map(float, map(torch.sum, unchecked)))):
+            for average, source in zip(self._averages, self._sources, strict=True):
+                blend_(average, source, weight)
             return
-        averages, sources = _columns([self._regular[i] for i in positions])
-        special = {*_not_finite(averages), *_not_finite(sources)}
-        for k, i in enumerate(positions):
-            self._is_special[i] = k in special or _has_negative_zero(averages[k])
-        self._guarded = self._irregular + list(compress(self._regular, self._is_special))
-        pairs = zip(self._regular, self._is_special, strict=True)
-        self._unguarded = _columns([pair for pair, is_special in pairs if not is_special])
+        # SGD on the gradient `average - source` is the kernels' formula. `lerp` loses a -0.
+        fused_sgd_(self._averages, self._sources, [], lr=weight, **_SGD_AS_EMA)
+        increment_version(self._averages)
+        self._finite_versions = list(map(version_of, self._averages))
+
+
+class _GatheredBatch:
+    """Blends flat copies of the tensors, since looking at their values would wait for the GPU."""
+
+    def __init__(self, pairs: list[Pair], scratch: Tensor) -> None:
+        self._averages, sources = _columns(pairs)
+        self._flat = scratch.unbind()
+        self._average_copies, source_copies = (
+            memory.views_like(self._averages, flat) for flat in self._flat
+        )
+        self._gathering = self._average_copies + source_copies, self._averages + sources
+
+    def update(self, weight: float) -> None:
+        copy_all_(*self._gathering)
+        blend_(self._flat[0], self._flat[1], weight)
+        copy_all_(self._averages, self._average_copies)
 
 
 def _are_alike(average: Tensor, source: Tensor) -> bool:
-    plain = is_plain(average) and is_plain(source) and not average.is_inference()
+    plain = memory.is_plain(average) and memory.is_plain(source) and not average.is_inference()
     return plain and average.dtype == source.dtype and average.device == source.device
 
 
-def _suits_lerp(average: Tensor, source: Tensor) -> bool:
-    is_wide = average.dtype in (torch.float32, torch.float64)
-    return is_wide and _are_alike(average, source) and average.numel() > 0 and not average.is_neg()
+def _suits_a_batch(average: Tensor, source: Tensor) -> bool:
+    if average.dtype not in (torch.float32, torch.float64) or not _are_alike(average, source):
+        return False
+    has_one_layout = average.stride() == source.stride() == memory.dense_strides(average)
+    return has_one_layout and average.numel() > 0 and not (average.is_neg() or source.is_neg())
 
 
-def _columns(pairs: list[Pair]) -> tuple[list[Tensor], list[Tensor]]:
+def _columns(pairs: Sequence[Pair]) -> tuple[list[Tensor], list[Tensor]]:
     return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-
-
-def _not_finite(tensors: Sequence[Tensor]) -> list[int]:
-    """The positions of the tensors that hold an inf or NaN, or values so huge that they may."""
-    norms = norm_all(list(tensors), 2) if tensors else ()
-    return [i for i, norm in enumerate(norms) if not math.isfinite(norm)]
-
-
-def _has_negative_zero(tensor: Tensor) -> bool:
-    """-0 has the bits of the smallest integer."""
-    bits = tensor.view(torch.int32 if tensor.itemsize == 4 else torch.int64)
-    return bool(bits.amin() == torch.iinfo(bits.dtype).min)

@@ -90,13 +90,6 @@ class EmaPlan:
         if self.rest:
             self._update_rest(step)
 
-    def repair(self) -> None:
-        """Must come before the averages are read: see `ForeachEma.repair`."""
-        for twin in self._twins:
-            if twin.may_need_repair:
-                with writing(self._inference):
-                    twin.repair()
-
     def _update_rest(self, step: EmaStep) -> None:
         with writing(self._inference):
             self._blend_rest(step)

@@ -48,10 +48,10 @@ def new(device: torch.device) -> Tensor:
         return torch.zeros(_SIZE, dtype=torch.float64, device=device)
 
 
-def with_weight(weight: Tensor) -> Tensor:
-    """A progress whose step moves one average by `weight`, rounding to nearest."""
+def with_step(weight: Tensor, noise: int | Tensor) -> Tensor:
+    """A progress whose step moves one average by `weight`, with this seed of the rounding noise."""
     progress = weight.new_ones(_SIZE)
-    progress[NOISE].fill_(-1)
+    progress[NOISE].fill_(noise)
     progress[WEIGHTS].copy_(weight.reshape(()))
     return progress
 

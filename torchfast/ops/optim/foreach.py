@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from torchfast.ops import backends, internals
-from torchfast.ops.memory import dense_strides, is_plain
+from torchfast.ops.memory import dense_strides, is_plain, views_like
 from torchfast.ops.optim.record import FACTOR, StepOptions, host_can_read, skip_flag
 from torchfast.ops.optim.rules.rule import Batch, Rule
 from torchfast.ops.optim.walk import Parameter
@@ -105,9 +105,7 @@ class _Batch:
         self, gradients: list[Tensor], factor: Tensor | None, scratch: Tensor
     ) -> list[Tensor]:
         if not self._views:
-            parts = scratch[: self.elements].split([weights.numel() for weights in self.weights])
-            pairs = zip(parts, self.weights, strict=True)
-            self._views = [part.as_strided(like.shape, like.stride()) for part, like in pairs]
+            self._views = views_like(self.weights, scratch[: self.elements])
         if factor is not None and scratch.is_cpu and self.can_read_gradients:
             factor = factor.to(scratch)
             for view, gradient in zip(self._views, gradients, strict=True):  # one pass, not two

@@ -5,7 +5,6 @@ are too, and hold the rows that have ever had a gradient.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,33 +12,10 @@ from torch import Tensor
 from torchfast.ops import memory
 from torchfast.ops.optim import packing
 from torchfast.ops.optim.rules import Adam
-from torchfast.ops.rounding import mix, signed, truncate_with
+from torchfast.ops.rounding import round_stochastically
 
 PACKED_PREFIX = "packed_moments_v"
 PACKED_KEY = f"{PACKED_PREFIX}1"  # the format's version is part of the key, which every tool keeps
-_PER_STEP, _PER_ELEMENT = signed(0x9E3779B9), 0x6A09E667
-
-
-class MomentNoise(NamedTuple):
-    """The random bits that round each element's moments in one step, as int32.
-
-    The first moment jumps about, and gets independent noise. The second creeps, and gets noise that
-    covers its range evenly over the steps, so that roundings up and down alternate.
-    """
-
-    independent: Tensor  # 16 bits
-    even: Tensor  # 32 bits, of which the highest count most
-
-    @classmethod
-    def drawn(cls, hashes: Tensor, seed: Tensor, salt: int, places: Tensor) -> "MomentNoise":
-        """`hashes` is the noise of the weights, whose rounding takes only the upper half."""
-        phase = seed * _PER_STEP + mix(torch.full_like(seed, salt))
-        return cls(hashes & 0xFFFF, phase.to(places.device) + places * _PER_ELEMENT)
-
-    @classmethod
-    def to_nearest(cls, device: torch.device) -> "MomentNoise":
-        halves = 1 << 15, signed(1 << 31)
-        return cls(*(torch.full((), half, dtype=torch.int32, device=device) for half in halves))
 
 
 def wide_dtype(parameter: Tensor) -> torch.dtype:
@@ -67,10 +43,8 @@ class MomentFormat:
     def load(self, stored: Sequence[Tensor], wide: torch.dtype) -> Sequence[Tensor]:
         return [each.to(wide) for each in stored]
 
-    def store(
-        self, moments: Sequence[Tensor], old: Sequence[Tensor], noise: MomentNoise
-    ) -> Sequence[Tensor]:
-        """What replaces the `old` stored tensors. Only a format that `is_rounded` needs this."""
+    def store(self, moments: Sequence[Tensor], noise: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Rounds each moment with its int32 noise. Only a format that `is_rounded` needs this."""
         raise NotImplementedError
 
     def is_stored_for(self, stored: Tensor, weights: Tensor) -> bool:
@@ -88,15 +62,12 @@ class _BFloat16(MomentFormat):
     name = "bfloat16"
     is_rounded = True
 
-    def store(
-        self, moments: Sequence[Tensor], old: Sequence[Tensor], noise: MomentNoise
-    ) -> Sequence[Tensor]:
-        stored = [truncate_with(moments[0], noise.independent)]
+    def store(self, moments: Sequence[Tensor], noise: Sequence[Tensor]) -> Sequence[Tensor]:
+        stored = [round_stochastically(moments[0], torch.bfloat16, noise[0])]
         for second in moments[1:]:  # it is a divisor, so below bfloat16's range it rounds up
             is_tiny = second.float().view(torch.int32) >> 16 == 0
-            stored.append(
-                truncate_with(second, torch.where(is_tiny, -1, noise.even >> 16) & 0xFFFF)
-            )
+            own = torch.where(is_tiny, -1, noise[1])
+            stored.append(round_stochastically(second, torch.bfloat16, own))
         return stored
 
 
@@ -115,10 +86,8 @@ class _Packed(MomentFormat):
     def load(self, stored: Sequence[Tensor], wide: torch.dtype) -> Sequence[Tensor]:
         return [each.to(wide) for each in packing.unpack(stored[0])]
 
-    def store(
-        self, moments: Sequence[Tensor], old: Sequence[Tensor], noise: MomentNoise
-    ) -> Sequence[Tensor]:
-        return [packing.pack(moments[0].float(), moments[1].float(), old[0], *noise)]
+    def store(self, moments: Sequence[Tensor], noise: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [packing.pack(moments[0].float(), moments[1].float(), *noise)]
 
 
 WIDE, BFLOAT16, PACKED = MomentFormat(), _BFloat16(), _Packed()

@@ -31,22 +31,18 @@ def unpack(words: Tensor) -> tuple[Tensor, Tensor]:
     return first.masked_fill_(is_nan, torch.nan), second.masked_fill_(is_nan, torch.nan)
 
 
-def pack(
-    first: Tensor, second: Tensor, old_words: Tensor, independent: Tensor, even: Tensor
-) -> Tensor:
-    """Rounds float32 moments with the two kinds of noise that `MomentNoise` describes."""
+def pack(first: Tensor, second: Tensor, first_noise: Tensor, second_noise: Tensor) -> Tensor:
+    """Rounds float32 moments stochastically, each with the highest bits of its int32 noise."""
     root = second.sqrt()
     fine = _magnitude_bits(root).clamp_min_(_LEAST_ROOT) - _LEAST_ROOT
     position = torch.minimum(fine, (fine >> 3) + _KNEE * (_ONE_CODE - _ONE_CODE // 8))
-    code = ((position + (even >> 12 & _ONE_CODE - 1)) >> _DROPPED).clamp_max_(_INFINITE_ROOT)
+    code = ((position + (second_noise >> 12 & _ONE_CODE - 1)) >> _DROPPED).clamp_max_(
+        _INFINITE_ROOT
+    )
 
     unit = _as_float(_root_bits(code) & _EXPONENT)
     exact = _magnitude_bits(first.abs() / unit + _SIZE_OFFSET) - _SIZE_OFFSET_BITS
-    # Rounding to nearest halves the noise. It is unbiased only for a size that a gradient has
-    # moved; decay alone moves it by less than two codes.
-    moved = exact - ((old_words.view(torch.int16).int() & 63) << _DROPPED)
-    addend = torch.where(moved.abs() > 2 * _ONE_CODE, _ONE_CODE // 2, independent << 4)
-    size = ((exact + addend) >> _DROPPED).clamp_max_(_LARGEST_SIZE)
+    size = ((exact + (first_noise >> 12 & _ONE_CODE - 1)) >> _DROPPED).clamp_max_(_LARGEST_SIZE)
 
     word = first.view(torch.int32) >> 31 << 15 | code << 6 | size
     word.masked_fill_(root.isnan() | ~first.isfinite(), _NOT_A_NUMBER)

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchfast.ops import memory
+from torchfast.ops import memory, rounding
 from torchfast.ops.ema.progress import MAX_AVERAGES
-from torchfast.ops.optim.moments import WIDE, MomentFormat, MomentNoise, wide_dtype
+from torchfast.ops.optim.moments import WIDE, MomentFormat, wide_dtype
 from torchfast.ops.optim.record import FACTOR, host_can_read, skip_flag
 from torchfast.ops.optim.rules import History, Rule
 from torchfast.ops.optim.rules.rule import times
-from torchfast.ops.rounding import dither, noise_at, noise_key, places_in
 
 _EXACT_STEPS = 2**24  # from here on, adding 1 no longer changes a float32
+_WEIGHT_STREAM, *_MOMENT_STREAMS = range(MAX_AVERAGES, MAX_AVERAGES + 3)  # after the averages'
 _LARGEST = torch.finfo(torch.float32).max
 
 
@@ -32,12 +32,12 @@ class Parameter(NamedTuple):
     group: int
     position: int  # among the optimizer's parameters; it gives each its own rounding noise
     format: MomentFormat = WIDE
-    gradient_dtype: torch.dtype | None = None  # needed only where `weights` is scratch memory
+    gradient_dtype: torch.dtype | None = None  # what the kernels expect; None leaves it to torch
 
 
 def is_rounded_stochastically(weights: Tensor, format: MomentFormat) -> bool:
     """If so, the parameter needs a step count, which seeds the noise."""
-    return weights.dtype == torch.bfloat16 or format.is_rounded
+    return weights.itemsize == 2 or format.is_rounded
 
 
 def can_step_rows(weights: Tensor, gradient: Tensor, rule: Rule) -> bool:
@@ -72,8 +72,8 @@ def step_(parameter: Parameter, gradient: Tensor, rule: Rule, record: Tensor) ->
         new = rule.apply(weights.to(wide), times(factor, gradient.to(wide)), loaded, history)
         if not needs_noise:
             return new[0].to(weights.dtype), new[1]
-        places = places_in(weights) if rows is None else rows.places
-        return _rounded(parameter, *new, stored, history, places)
+        places = rounding.places_in(weights) if rows is None else rows.places
+        return _rounded(parameter, *new, history, places)
 
     by_rows = can_step_rows(weights, gradient, rule) and all(m.is_sparse for m in moments)
     if by_rows and not moments and weights.itemsize >= 4:
@@ -111,7 +111,6 @@ def _rounded(
     parameter: Parameter,
     weights: Tensor,
     moments: Sequence[Tensor],
-    old_moments: Sequence[Tensor],
     history: History,
     places: Tensor,
 ) -> tuple[Tensor, Sequence[Tensor]]:
@@ -119,12 +118,15 @@ def _rounded(
     assert history.steps is not None
     is_exact = history.steps <= _EXACT_STEPS
     seed = torch.where(is_exact, history.steps.int(), history.steps.view(torch.int32))
-    hashes = noise_at(places, noise_key(seed, parameter.position, MAX_AVERAGES))
+    salt, dtype = parameter.position, parameter.weights.dtype
     if parameter.format.is_rounded:
-        noise = MomentNoise.drawn(hashes, seed, parameter.position, places)
-        moments = parameter.format.store(moments, old_moments, noise)
-    dtype = parameter.weights.dtype
-    return dither(weights, hashes) if dtype == torch.bfloat16 else weights.to(dtype), moments
+        keys = [rounding.noise_key(0, salt, stream) for stream in _MOMENT_STREAMS[: len(moments)]]
+        noise = [rounding.moment_noise(places, seed, key) for key in keys]
+        moments = parameter.format.store(moments, noise)
+    if dtype.itemsize > 2:
+        return weights.to(dtype), moments
+    of_weights = rounding.weight_noise(places, rounding.noise_key(seed, salt, _WEIGHT_STREAM))
+    return rounding.round_stochastically(weights, dtype, of_weights), moments
 
 
 class _Rows:

@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchfast.ops import backends
 from torchfast.ops.interrupts import Call
 from torchfast.ops.optim.rules.muon import MatrixOptions
 
@@ -22,12 +23,17 @@ _FIRST_RUN, _LATER_RUNS = 2, 3
 
 
 def product_dtype(options: MatrixOptions, weights: Tensor) -> torch.dtype:
-    """float16 has three more bits than bfloat16, and the range suffices for a normalised matrix."""
+    """float16 has three more bits than bfloat16, and the range suffices for a normalised matrix.
+
+    It needs float16's subnormal numbers, though, which AMD's MI200 takes for 0 in a product.
+    """
     if options.product_dtype is not None:
         return options.product_dtype
     if weights.dtype == torch.float64:
         return torch.float64
-    return torch.float32 if weights.is_cpu else torch.float16
+    if weights.is_cpu:
+        return torch.float32
+    return torch.bfloat16 if torch.version.hip else torch.float16
 
 
 def workspace_elements(rows: int, columns: int) -> int:
@@ -71,7 +77,15 @@ def orthogonalising(
         calls += _run(xs, spares, squares, steps, *options.ns_coefficients)
         xs, spares = spares, xs
     results = zip(xs, scales, map(_wide, stacks), strict=True)
-    return calls + [partial(torch.mul, x, scale, out=stack) for x, scale, stack in results]
+    calls += [partial(torch.mul, x, scale, out=stack) for x, scale, stack in results]
+    if backends.can_write_into_views(workspace.device):
+        return calls
+    return [partial(_with_a_copy, call) if "out" in call.keywords else call for call in calls]
+
+
+def _with_a_copy(call: Call) -> None:
+    options = dict(call.keywords)
+    options.pop("out").copy_(call.func(*call.args, **options))
 
 
 def _wide(stack: Tensor) -> Tensor:

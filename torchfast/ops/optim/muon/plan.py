@@ -66,7 +66,10 @@ class MuonPlan:
         self.record, self.skip_flag = record, records.skip_flag(record)
         self._unscaled = torch.zeros_like(record)  # the record with a factor of 1
         self._is_factor = torch.arange(len(record), device=record.device) == records.FACTOR
-        bare = [Parameter(p.weights, (), None, None, 0, p.position) for p in parameters]
+        bare = [
+            p._replace(moments=(), steps=None, started=None, group=0, format=WIDE)
+            for p in parameters
+        ]
         self._norm = OptimPlan(bare, [_ANY_RULE], shards, all_shards, record, exact=True)
 
         found = map(_item, range(len(parameters)), parameters, wholes, repeat(rules))
@@ -87,16 +90,12 @@ class MuonPlan:
         self._copies: list[Tensor] = []
         for each in divided:
             each.bind(scratch)
-            first = {i: self._first_half(parameters[i], slot) for i, slot in each.slots.items()}
+            first = {i: parameters[i]._replace(weights=slot) for i, slot in each.slots.items()}
             second = {i: self._second_half(parameters[i]) for i in each.slots}
             moving = plan(second, _second_halves(rules), self._unscaled)
             self._rounds.append(_Round(each, plan(first, rules, record), moving))
         self._moving = [self._others.plan, *(each.second.plan for each in self._rounds)]
         self.native = [part for plan in self._moving for part in plan.native]
-
-    @staticmethod
-    def _first_half(parameter: Parameter, slot: Tensor) -> Parameter:
-        return parameter._replace(weights=slot, gradient_dtype=parameter.weights.dtype)
 
     def _second_half(self, parameter: Parameter) -> Parameter:
         steps = None

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from torchfast.ops.optim.rules.rule import History, Rule, Scalar, spared_from_decay, times
+from torchfast.ops.optim.rules.rule import (
+    History,
+    Rule,
+    Scalar,
+    spared_from_decay,
+    times,
+    with_decoupled_decay,
+)
 
 
 @dataclass(eq=False)
@@ -22,7 +29,7 @@ class Lion(Rule):
     ) -> tuple[Tensor, Sequence[Tensor]]:
         difference = gradient - moments[0]
         blend = moments[0] + times(1 - self.beta1, difference)
-        decayed = times(1 - self.lr * self.weight_decay, weight)
+        decayed = with_decoupled_decay(weight, self.lr * self.weight_decay)
         if self.cautious_weight_decay:
             decayed = spared_from_decay(decayed, weight, blend)
         weight = decayed - times(self.lr, blend.sign())

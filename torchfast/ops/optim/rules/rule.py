@@ -111,7 +111,7 @@ def moved(value: Tensor, device: torch.device) -> Scalar:
     if value.is_cpu and device.type != "cpu":
         return float(value)
     dtype = value.dtype if value.dtype is torch.float32 else torch.float64
-    return value.detach().to(device, dtype).reshape(())
+    return value.detach().to(device).to(dtype).reshape(())
 
 
 def is_zero(value: Scalar) -> bool:
@@ -135,9 +135,7 @@ def with_coupled_decay(gradient: Tensor, weight: Tensor, decay: Scalar) -> Tenso
 
 def with_decoupled_decay(weight: Tensor, fraction: Scalar) -> Tensor:
     """Shrinks a weight by a fraction of itself. An infinite one, such as a mask of -inf, stays."""
-    if is_zero(fraction):
-        return weight
-    return weight - times(fraction, weight.nan_to_num(nan=0, posinf=0, neginf=0))
+    return weight if is_zero(fraction) else times(1 - fraction, weight)
 
 
 def spared_from_decay(decayed: Tensor, weight: Tensor, direction: Tensor) -> Tensor:
