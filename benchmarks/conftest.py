@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torchfast
+from torchfast.ops.loader import load_cpu
 
 THREADS = 2
 
@@ -29,6 +30,17 @@ def _fixed_conditions():
     torch.manual_seed(0)
     with torchfast.use_backend("native"):
         yield
+
+
+@pytest.fixture
+def instruction_set():
+    """Holds the kernels to torch's instruction set, which ATEN_CPU_CAPABILITY chooses."""
+    module, name = load_cpu().module, torch.backends.cpu.get_cpu_capability()
+    best = module.isa()
+    available = module.available_isas()
+    module.set_isa(name.lower() if name.lower() in available else available[0])
+    yield name.replace("AVX512", "AVX-512")
+    module.set_isa(best)
 
 
 @pytest.fixture

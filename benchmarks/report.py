@@ -3,12 +3,13 @@
 import argparse
 import json
 import re
+import shutil
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # The rows of the manual, by job: the work, and a part of the name of its peer.
 FUSED, USUAL, LERP = "clip, fused step", "default AdamW", "`_foreach_lerp_`"
-BFLOAT16 = "AdamW step, ResNet-50, bfloat16 weights"
+BFLOAT16 = "AdamW step, ResNet-50, AVX2, bfloat16 weights"
 LLAMA = "`count_flops`, Llama-3-8B with backward on meta, first call"
 JOBS = {
     "A step with clipping and an EMA": [
@@ -16,6 +17,7 @@ JOBS = {
         ("AdamW step, ResNet-50", FUSED),
         ("AdamW step, ResNet-50", USUAL),
         ("SGD step, ResNet-50", FUSED),
+        (f'{BFLOAT16}, `"float32"` moments', FUSED),
         (f'{BFLOAT16}, `"bfloat16"` moments', FUSED),
         (f'{BFLOAT16}, `"packed"` moments', FUSED),
         ('AdamW step, 25M bfloat16 weights, `"packed"` moments', "bitsandbytes"),
@@ -45,7 +47,7 @@ JOBS = {
     ],
 }
 STEPS, _, INFERENCE, COUNTS = JOBS.values()
-HEADLINE = [*STEPS[1:3], STEPS[5], INFERENCE[0], *COUNTS[:2]]
+HEADLINE = [*STEPS[1:3], STEPS[6], INFERENCE[0], *COUNTS[:2]]
 
 
 def verdict(ratio, must, aim):
@@ -105,8 +107,8 @@ def chosen(results, wanted):
     return table(body, ["Work", "ms", "Peer", "Speed-up"])
 
 
-def fill(page, text):
-    between = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- /results -->)", re.DOTALL)
+def fill(page, text, mark="results"):
+    between = re.compile(rf"(?<=<!-- {mark} -->\n).*(?=<!-- /{mark} -->)", re.DOTALL)
     page.write_text(between.sub(lambda _: text + "\n", page.read_text()))
 
 
@@ -132,10 +134,11 @@ def chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+", help="the first one describes the machine")
     parser.add_argument("--docs", action="store_true")
     options = parser.parse_args()
-    results = json.loads(options.results.read_text())
+    results, *others = (json.loads(path.read_text()) for path in options.results)
+    results["benchmarks"] += [result for other in others for result in other["benchmarks"]]
     print(text := markdown(results))
     if options.docs:
         jobs = (f"## {job}\n\n{chosen(results, wanted)}" for job, wanted in JOBS.items())
@@ -143,6 +146,10 @@ def main():
         fill(ROOT / "README.md", chosen(results, HEADLINE))
         fill(ROOT / "benchmarks/README.md", text)
         chart(results, ROOT / "benchmarks/speed.svg")
+        if shutil.which("nvcc"):
+            import machine_code
+
+            fill(ROOT / "benchmarks/README.md", machine_code.table(), "machine code")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ OPTIONS = {
 
 def with_gradients(model):
     for parameter in model.parameters():
-        parameter.grad = torch.randn_like(parameter)
+        parameter.grad = torch.randn_like(parameter, dtype=parameter.grad_dtype)
     return model
 
 

@@ -6,7 +6,6 @@ from steps import (
     FASTEST,
     eight_bit_steps,
     our_step,
-    race_narrow_step,
     race_step,
     torch_step,
     users_step,
@@ -31,9 +30,25 @@ def test_step(race, name, kind, must, aim, rounds):
     )
 
 
-@pytest.mark.parametrize(("moments", "must", "aim"), [("bfloat16", 1.9, 2.4), ("packed", 1.5, 2)])
-def test_narrow_step(race, moments, must, aim):
-    race_narrow_step(race, "ResNet-50", lambda: build("ResNet-50"), moments, must=must, aim=aim)
+@pytest.mark.parametrize(
+    ("weights", "gradients", "moments", "must", "aim"),
+    [
+        ("float32", "float32", "float32", 1.25, 2.2),
+        ("bfloat16", "bfloat16", "float32", 1.7, 2),
+        ("bfloat16", "bfloat16", "bfloat16", 1.8, 2.4),
+        ("bfloat16", "bfloat16", "packed", 1.3, 1.8),
+        ("bfloat16", "float32", "float32", None, None),
+    ],
+)
+def test_step_by_dtype(race, instruction_set, weights, gradients, moments, must, aim):
+    """The baseline has the float32 weights that torch needs to lose no small update."""
+    model = build("ResNet-50").to(getattr(torch, weights))
+    for parameter in model.parameters():
+        parameter.grad_dtype = getattr(torch, gradients)
+    work = f"AdamW step, ResNet-50, {instruction_set}, {weights} weights, "
+    work += f"{gradients} gradients, " * (gradients != weights) + f'`"{moments}"` moments'
+    baseline = {f"{FASTEST}, float32": torch_step(with_gradients(build("ResNet-50")))}
+    race(work, our_step(with_gradients(model), moments=moments), baseline, must=must, aim=aim)
 
 
 def test_packed_step_beside_8_bit_optimizers(race):
