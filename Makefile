@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE := setup.py pyproject.toml CMakeLists.txt $(shell find csrc cmake -type f)
 CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test check lint bench docs platforms gpu-check gpu-deps
+.PHONY: demo test check lint bench docs wheel platforms gpu-check gpu-deps
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/gains.py
@@ -33,10 +33,22 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	mkdir -p build
 	$(BIN)/pytest -q benchmarks -k "not cuda" --benchmark-quiet --benchmark-json build/benchmarks.json
-	$(BIN)/python benchmarks/report.py build/benchmarks.json --docs
+	ATEN_CPU_CAPABILITY=avx2 $(BIN)/pytest -q benchmarks -k step_by_dtype --benchmark-quiet \
+		--benchmark-json build/benchmarks-avx2.json
+	$(BIN)/python benchmarks/report.py build/benchmarks.json build/benchmarks-avx2.json --docs
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict --site-dir build/site
+
+# A wheel with both modules, in dist/, for the Python that PYTHON names. It is built from an sdist.
+wheel: export TORCH_CUDA_ARCH_LIST ?= 7.5 8.0 9.0 10.0 12.0+PTX
+wheel: export PATH := $(abspath build/wheel/bin):$(PATH)
+wheel:
+	rm -rf build/wheel
+	$(PYTHON) -m venv build/wheel
+	build/wheel/bin/pip install build "auditwheel>=6.4" patchelf
+	TORCHFAST_BUILD=cuda build/wheel/bin/python -m build --outdir build/wheel/dist
+	build/wheel/bin/auditwheel repair --wheel-dir dist build/wheel/dist/*.whl
 
 # Each recipe names the packages that it needs. PLATFORMS chooses among them.
 PLATFORMS ?= clang python arm windows

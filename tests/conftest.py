@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import os
+import re
 
 import emulation
 import pytest
@@ -24,6 +26,23 @@ settings.load_profile("quick")
 
 # With all the peers imported, a full collection takes about a second.
 gc.set_threshold(100_000)
+
+
+# mosaicml-streaming conflicts with other packages, so `.ci/streaming` gives it its own environment.
+MISSING_DEPENDENCY = re.compile(r"could not import '(?!streaming')|needs (nvcc|cmake|readelf)")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI, a test fails instead of being skipped for a missing package or program."""
+    report = yield
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+    if os.environ.get("CI") and MISSING_DEPENDENCY.search(reason):
+        report.outcome, report.longrepr = "failed", f"CI must install this. {reason}"
+    return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport  # for a whole file
 
 
 def pytest_itemcollected(item):

@@ -22,9 +22,22 @@ namespace torchfast::cuda {
 
 constexpr int32_t kDeviceType = dlpack::kCuda;
 
+inline std::string version_text(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
 inline void check(cudaError_t error) {
   if (error == cudaSuccess) return;
-  throw std::runtime_error(std::string(cudaGetErrorName(error)) + ": " + cudaGetErrorString(error));
+  std::string message = std::string(cudaGetErrorName(error)) + ": " + cudaGetErrorString(error);
+  int driver = 0;
+  if (error == cudaErrorInsufficientDriver || error == cudaErrorUnsupportedPtxVersion)
+    cudaDriverGetVersion(&driver);
+  if (driver > 0)
+    message += ". torchfast was compiled with CUDA " + version_text(CUDART_VERSION) +
+               ", and the NVIDIA driver supports only " + version_text(driver) +
+               ". Update the driver, or reinstall torchfast with the nvcc of CUDA " +
+               version_text(driver) + " on PATH";
+  throw std::runtime_error(message);
 }
 
 // Binds the device's primary context, which is the one that torch uses, to this thread.

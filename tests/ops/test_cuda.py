@@ -1,6 +1,5 @@
 """What is particular to CUDA. The tests of the ops themselves take `device`."""
 
-import shutil
 from types import SimpleNamespace
 
 import emulation
@@ -116,22 +115,24 @@ def test_rocm_and_mps_use_the_torch_path(monkeypatch):
         assert states and all("ROCm" in state for state in states)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_the_real_module_imports_and_reports_errors_without_a_device():
+def test_the_first_use_of_a_gpu_without_the_module_warns_once_with_a_command():
     output = run_python(
         """
-        import contextlib, types, torch
-        from torchfast.ops import _cuda, internals
-        host = types.SimpleNamespace(guard=contextlib.nullcontext)
-        try:
-            _cuda.Device(internals.torch_interface(), 0, host).plan_ema([], 1, False)
-        except RuntimeError as error:
-            print(error, torch.cuda.is_initialized())
+        import sys, warnings, torch, torchfast
+        sys.modules["torchfast.ops._cuda"] = None
+        torch.cuda.is_available = lambda: True
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with torchfast.use_backend("torch"):
+                torchfast.backend("cuda:0")
+            assert not caught
+            assert [torchfast.backend(f"cuda:{i}") for i in (0, 1, 0)] == ["torch"] * 3
+        [warning] = caught
+        print(warning.message)
         """,
-        CUDA_VISIBLE_DEVICES="",
+        TORCHFAST_BACKEND="auto",
     )
-    assert output.startswith("cudaError") and output.endswith("False\n")
+    assert "TORCHFAST_BUILD=cuda " in output and " -m pip install --force-reinstall" in output
 
 
 @needs_gpu

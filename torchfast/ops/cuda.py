@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchfast.ops import backends, self_check
 from torchfast.ops.internals import torch_interface
-from torchfast.ops.loader import Loaded, load
+from torchfast.ops.loader import Loaded, how_to_build, is_compiled, load
 from torchfast.ops.streams import Streams
 
 
@@ -49,7 +49,15 @@ def _refuse_capture(device: torch.device) -> None:
 
 @functools.cache
 def _module() -> Loaded:
-    return load("_cuda", lambda module: Loaded(None, module=module))
+    loaded = load("_cuda", lambda module: Loaded(None, module=module))
+    if not is_compiled("_cuda") and torch.cuda.is_available():
+        warnings.warn(
+            "torchfast runs on the GPU in pure torch, which is slower than torch's own optimizers, "
+            f"because {loaded.reason}. {how_to_build('cuda')}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return loaded
 
 
 def why_unusable() -> str:
