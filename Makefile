@@ -51,7 +51,7 @@ wheel:
 	build/wheel/bin/auditwheel repair --wheel-dir dist build/wheel/dist/*.whl
 
 # Each recipe names the packages that it needs. PLATFORMS chooses among them.
-PLATFORMS ?= clang python arm windows
+PLATFORMS ?= clang arm windows
 platforms: $(VENV)/.dev
 	for name in $(PLATFORMS); do VENV=$(abspath $(VENV)) bash scripts/platforms/$$name.sh || exit; done
 

@@ -65,6 +65,22 @@ def counts_of(config, folder, capsys):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.parametrize("kind", ["GPT2Config", "LlamaConfig"])
+def test_the_parameters_are_those_of_the_real_model(kind, tmp_path, capsys):
+    library = pytest.importorskip("transformers")
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "vocab_size": 999}
+    config = getattr(library, kind)(**sizes)
+    real = library.AutoModelForCausalLM.from_config(config)
+    assert counts_of(config, tmp_path, capsys)["params"] == real.num_parameters()
+
+
+def test_a_transformers_that_would_miscount_is_refused(tmp_path, capsys, monkeypatch):
+    pytest.importorskip("transformers").GPT2Config(n_layer=1).save_pretrained(tmp_path)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "5.0.0")
+    assert main(["flops", str(tmp_path), "--seq-len", "8"]) == 1
+    assert "transformers>=5.4 is required" in capsys.readouterr().err
+
+
 def test_no_layer_of_an_encoder_and_decoder_is_dropped(tmp_path, capsys):
     library = pytest.importorskip("transformers")
     sizes = {"encoder_layers": 2, "decoder_layers": 2}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchfast.common import _checks, _text
-from torchfast.common._extras import needing
+from torchfast.common._extras import import_transformers
 from torchfast.flops import count_flops
 
 _TITLES = {
@@ -22,9 +22,7 @@ _TITLES = {
 
 def on_meta(config_name: str) -> Any:
     """The model of a config, in training mode and without weights."""
-    with needing("transformers"):
-        import transformers
-
+    transformers = import_transformers()
     config = transformers.AutoConfig.from_pretrained(config_name, trust_remote_code=False)
     for name in list(vars(config)):
         if name.endswith("layerdrop"):  # it would skip layers at random

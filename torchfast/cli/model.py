@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfast.common._extras import needing
+from torchfast.common._extras import import_transformers
 from torchfast.common._factory import load_factory
 from torchfast.common._wrappers import require_module
 
@@ -51,9 +51,7 @@ def _build(name: str, is_pretrained: bool) -> nn.Module:
 
 def _from_transformers(name: str, is_pretrained: bool) -> nn.Module:
     """The class that the config names, or else the bare model. No code of the hub is run."""
-    with needing("transformers"):
-        import transformers
-
+    transformers = import_transformers()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config.use_cache = False
     named = (getattr(transformers, each, None) for each in config.architectures or ())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 @contextmanager
@@ -15,3 +16,13 @@ def needing(extra: str) -> Iterator[None]:
             f'run: pip install ".[{extra}]"',
             name=error.name,
         ) from error
+
+
+def import_transformers() -> Any:
+    """Refuses the versions that miscount tied weights, or cannot run on the meta device."""
+    with needing("transformers"):
+        import transformers
+        from transformers.utils.versions import require_version
+
+    require_version("transformers>=5.4", "Run: pip install --upgrade transformers")
+    return transformers
