@@ -9,7 +9,7 @@ from support import ROOT
 from torchfast.compat import yolov5
 
 SLOW_PAGES = "lightning", "transformers", "accelerate", "deploy", "mfu", "tutorial"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def code_of(page):
