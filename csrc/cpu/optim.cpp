@@ -31,11 +31,11 @@ TF_INLINE double sum_of_squares(const P* values, int64_t count) {
   return sum;
 }
 
-// The square of a 16-bit number is exact in float32, which is twice as fast to add. A sum near the
-// ends of float32's range, and a part of a chunk, are left to float64.
+// The square of a bfloat16 leaves 8 bits of a float32 free for the sum, which is twice as fast as
+// in float64. A sum near the ends of float32's range, and a part of a chunk, are left to float64.
 template <class P>
 TF_INLINE double sum_of_chunk(const P* values, int64_t count) {
-  if constexpr (sizeof(P) == 2) {
+  if constexpr (std::is_same_v<P, BFloat16>) {
     if (count == kChunk) {
       float even[kLanes] = {}, odd[kLanes] = {};
       for (int first = 0; first < kChunk / 2; first += kLanes) {

@@ -82,10 +82,12 @@ struct SumSquares {
   static TF_DEVICE Sum add_squares(const Pack<P, kWidth> (&packs)[kUnits]) {
     Sum sum = 0;
     TF_UNROLL for (int n = 0; n < kUnits; ++n) {
+      Sum of_unit = 0;  // short sums round less than one long sum
       TF_UNROLL for (int k = 0; k < kWidth; ++k) {
         const Sum value = widen(packs[n].values[k]);
-        sum += value * value;
+        of_unit += value * value;
       }
+      sum += of_unit;
     }
     return sum;
   }

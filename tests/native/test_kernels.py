@@ -38,7 +38,7 @@ def test_the_cuda_kernels_have_no_spills_and_no_split_access(architecture, op):
     counts = {name: accesses_of_the_aligned_path(kernel) for name, kernel in kernels.items()}
     assert [name for name, c in counts.items() if c["split"]] == []
     # A thread compares one float64, to learn whether the EMA is active.
-    steps = [n for n in counts if "::Pass<" in n and "ElementStep<double" not in n]
+    steps = [n for n in counts if "ElementStep<" in n and "ElementStep<double" not in n]
     assert [name for name in steps if counts[name]["float64"] > 1] == []
     for name, stores in WIDE_KERNELS.get(op, {}).items():
         found = {kernel: c for kernel, c in counts.items() if name in kernel}
