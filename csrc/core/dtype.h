@@ -146,7 +146,9 @@ TF_INLINE To round_stochastically(From x, uint32_t noise) {
     // Adding float16's least normal number gives a subnormal one the spacing of that exponent.
     const int32_t subnormal = bit_cast<int32_t>(bit_cast<float>(magnitude) + 0x1p-14f) - (1 << 23);
     const int32_t exact = (magnitude < 0x38800000 ? subnormal : magnitude) - kFloat16Rebias;
-    const int32_t finite = lesser((exact + int32_t(noise >> 19)) >> 13, 0x7c00);
+    // Only a value whose nearest float16 is infinite may become infinite.
+    const int32_t most = greater(exact + 0x1000, 0x7bff << 13);
+    const int32_t finite = lesser(lesser(exact + int32_t(noise >> 19), most) >> 13, 0x7c00);
     return {uint16_t((bits >> 16 & 0x8000) | (x == x ? finite : 0x7e00))};
   }
 }

@@ -110,7 +110,7 @@ def test_the_average_survives_nan_weights_and_a_rollback(device, is_attached):
 def test_an_average_that_was_given_values_that_are_not_finite_recovers(device):
     model = nn.ParameterList([torch.ones(3, device=device)])
     (ema := ModelEMA(model, 0.5, tau=0)).update()
-    ema.ema.load_state_dict({"0": torch.tensor([torch.nan, torch.inf, 3])})
+    ema.ema[0].data.copy_(torch.tensor([torch.nan, torch.inf, 3]))
     ema.update()
     assert ema.ema[0].tolist() == [1, 1, 2]
 

@@ -63,6 +63,15 @@ def test_nan_never_enters_and_an_average_that_is_not_finite_takes_the_source(dev
     assert average.tolist() == [1, 2, 2, inf, inf, inf] * 50
 
 
+def test_a_sixteen_bit_dtensor_is_averaged(process_group):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    ones = torch.ones(8, 4, dtype=torch.bfloat16)
+    average = distribute_tensor(ones, init_device_mesh("cpu", (1,)), [Shard(0)])
+    ema_update_([average], [2 * average], 0.5)
+    assert set(average.full_tensor().flatten().tolist()) == {1.5}
+
+
 def test_ordinary_tensors_are_not_left_to_the_twin(device):
     image = torch.randn(2, 3, 1, 4, device=device).to(memory_format=torch.channels_last)
     tracks = [Track(image.to(s), (image.clone().to(a),)) for a in FLOATS for s in FLOATS]

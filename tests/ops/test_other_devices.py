@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import conv_net
+from support import conv_net, perturb, snapshot, unchanged
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -112,6 +112,24 @@ def test_muon_writes_no_product_into_a_view_before_macos_15(monkeypatch):
         monkeypatch.setattr(backends, "can_write_into_views", lambda device: False)
         with LosesProductsIntoViews():
             torch.testing.assert_close(stepped(model), expected)
+
+
+def test_an_ema_on_a_gpu_without_kernels_equals_the_kernels(monkeypatch):
+    model = conv_net().to(memory_format=torch.channels_last)
+    ema, expected = (torchfast.ModelEMA(model, 0.5, tau=0) for _ in range(2))
+    for value, mode in (
+        (torch.nan, torch.inference_mode),
+        (torch.inf, torch.no_grad),
+        (1, torch.no_grad),
+    ):
+        perturb(model)
+        model[0].weight.data[0] = value
+        with torchfast.use_backend("native"):
+            expected.update()
+        with monkeypatch.context() as patch, torchfast.use_backend("torch"), mode():
+            patch.setattr(backends, "is_asynchronous", lambda device: True)
+            ema.update()
+    assert unchanged(ema.ema, snapshot(expected.ema))
 
 
 @pytest.mark.parametrize(("hip", "dtype"), [(None, torch.float16), ("7.0", torch.bfloat16)])

@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as dcp
 from optimizers import CONFIGURATIONS, NARROW, everything_in, parameters, widened
 from support import FLOATS, same_bits
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import torchfast
 from torchfast.optim import SGD, AdamW, Lion, Muon
@@ -49,6 +49,14 @@ def test_steps_below_the_precision_add_up(device, dtype, kind):
     for _ in range(200):
         optimizer.step()
     assert weight.float().mean().item() == pytest.approx(0.98, abs=1e-3)
+
+
+def test_the_largest_float16_stays_finite(device):
+    weight = nn.Parameter(torch.tensor([65504.0, -65504.0] * 500, device=device).half())
+    weight.grad = -weight.detach().sign()
+    for lr, expected in ((15, 65504), (40, torch.inf)):
+        SGD([weight], lr).step()
+        assert set(weight.abs().tolist()) == {expected}
 
 
 def test_steps_add_up_in_subnormal_float16_weights(device):
@@ -94,7 +102,8 @@ def test_a_float32_gradient_keeps_its_precision(device):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_distributed_checkpoint_of_float16_weights_needs_no_step_count(tmp_path):
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_distributed_checkpoint_of_float16_weights_needs_no_step_count(tmp_path, is_flat):
     """torch's SGD has no count either, like ours in version 0.2."""
 
     def trained(package):
@@ -104,9 +113,12 @@ def test_a_distributed_checkpoint_of_float16_weights_needs_no_step_count(tmp_pat
         optimizer.step()
         return model, optimizer
 
+    options = StateDictOptions(flatten_optimizer_state_dict=is_flat)
     old, new = trained(torch.optim), trained(torchfast.optim)
-    dcp.save(dict(enumerate(get_state_dict(*old))), checkpoint_id=tmp_path)
-    dcp.load(state := dict(enumerate(get_state_dict(*new))), checkpoint_id=tmp_path)
-    set_state_dict(*new, model_state_dict=state[0], optim_state_dict=state[1])
+    dcp.save(dict(enumerate(get_state_dict(*old, options=options))), checkpoint_id=tmp_path)
+    dcp.load(
+        state := dict(enumerate(get_state_dict(*new, options=options))), checkpoint_id=tmp_path
+    )
+    set_state_dict(*new, model_state_dict=state[0], optim_state_dict=state[1], options=options)
     found, expected = (run[1].state[run[0].weight]["momentum_buffer"] for run in (new, old))
     assert torch.equal(found, expected.float())

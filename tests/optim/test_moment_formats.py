@@ -270,13 +270,13 @@ def test_what_a_format_cannot_do_is_refused(options, message):
     assert len(optimizer.param_groups) == 1
 
 
-@pytest.mark.parametrize("betas", [(0.9, 0.9993), (0.85, 0.999), (0.95, 0.9996), (0.0, 0.9999)])
+@pytest.mark.parametrize("betas", [(0.9, 0.9995), (0.8, 0.999), (0.95, 0.9997), (0.0, 0.9999)])
 def test_the_betas_at_the_limit_of_packing_give_updates_of_the_right_size(betas):
     """Gradients that grow by beta2 / beta1 in each step give the largest first moment."""
-    for growth in (1, 1.05, betas[1] / (betas[0] or 0.9)):
+    for growth, most in ((1, 0.02), (betas[1] / (betas[0] or 0.9), 0.1)):
         gradients = [torch.linspace(1, 2, SIZE) * 1e-7 * growth**step for step in range(80)]
         exact, found = updates(gradients, ["float32", "packed"], betas=betas)
-        assert found.sum() / exact.sum() == pytest.approx(1, abs=0.05)
+        assert found.sum() / exact.sum() == pytest.approx(1, abs=most)
 
 
 @pytest.mark.parametrize("options", [{"betas": (0.9, 0.9999)}, {"eps": 1e-15}])

@@ -58,7 +58,8 @@ def kernels(device: torch.device) -> "Device | None":
         return None
     loaded = availability(device)
     if loaded.kernels is None and choice == "native":
-        remedy = f" {how_to_build(device.type)}" if device.type in _LOADERS else ""
+        can_be_built = device.type == "cpu" or (device.type == "cuda" and not torch.version.hip)
+        remedy = f" {how_to_build(device.type)}" if can_be_built else ""
         raise RuntimeError(
             f"the native backend was asked for on {device}, but {loaded.reason}.{remedy}"
         )

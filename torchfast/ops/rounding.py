@@ -91,5 +91,7 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, noise: Tensor) -> T
     size = values.abs()
     shift = (size < 2**-14) * 2**-14
     bits = ((size + shift).view(torch.int32) + (noise >> 19 & 0x1FFF)) & ~0x1FFF
-    rounded = (bits.view(torch.float32) - shift).copysign(values)
+    # Only a value whose nearest float16 is infinite may become infinite.
+    rounded = bits.view(torch.float32) - shift
+    rounded = rounded.where(size >= 65520, rounded.clamp(max=65504)).copysign(values)
     return rounded.masked_fill_(values.isnan(), torch.nan).to(dtype)

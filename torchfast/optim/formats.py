@@ -21,7 +21,7 @@ FormatName = Literal["float32", "bfloat16", "packed"]
 # The limits of packed moments. docs/reference/optim.md has the reasons.
 _QUIET_BETA1, _LARGEST_BETA1 = 0.95, 0.99
 _LEAST_EPS = 1e-12
-_LARGEST_MOMENT_RATIO = 9.1
+_LARGEST_MOMENT_RATIO = 10.6
 _INSTEAD = 'Use moments="bfloat16" for this group'
 
 

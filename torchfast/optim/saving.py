@@ -106,6 +106,10 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
         for key, (_, name, parameter, index) in zip(keys, entries_of(optimizer), strict=True):
             if not (state := saved["state"].get(key)):
                 continue
+            if isinstance(
+                state.get(states.STEP), dict
+            ):  # a flat checkpoint's mark for a missing key
+                state = {k: v for k, v in state.items() if k != states.STEP}
             if PACKED_KEY in state:
                 state = {
                     k: v for k, v in state.items() if not (k in moment_keys and type(v) is int)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchfast.common import _sharding
 from torchfast.ops import backends
 from torchfast.ops.ema.progress import ACTIVE, NOISE, WEIGHTS
 from torchfast.ops.memory import overlapping
@@ -45,6 +46,8 @@ def blend_(
     It takes any dtypes, layouts and devices. With a `key`, the average has 16 bits and is rounded
     stochastically.
     """
+    if _sharding.is_sharded(average):
+        average, source = map(_sharding.local, (average, _sharding.placed_like(average, source)))
     source, known = source.to(average.device), not isinstance(weight, Tensor)
     if known and weight == 0:
         return

@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 
 from torchfast.ops import backends, memory
 from torchfast.ops.ema.blend import Track, blend_
-from torchfast.ops.internals import copy_all_, fused_sgd_, version_of
+from torchfast.ops.internals import copy_all_, fused_sgd_
 
 Pair = tuple[Tensor, Tensor]  # an average and its source
 
@@ -61,9 +61,10 @@ class ForeachEma:
         if not is_on_gpu:
             self._batches += map(_CheckedBatch, groups)
         elif groups:
-            scratch = pairs[0][0].new_empty(2, max(sizes))
-            for group, size in zip(groups, sizes, strict=True):
-                self._batches.append(_GatheredBatch(group, scratch[:, :size]))
+            with torch.inference_mode(False):  # later updates may run outside of that mode
+                scratch = pairs[0][0].new_empty(2, max(sizes))
+                for group, size in zip(groups, sizes, strict=True):
+                    self._batches.append(_GatheredBatch(group, scratch[:, :size]))
 
     def update(self, weight: float) -> None:
         if self._copies[0]:
@@ -80,25 +81,22 @@ class ForeachEma:
 class _CheckedBatch:
     """On the CPU. If all values are finite, as is usual, the update needs no guard.
 
-    The check reads the sources into the cache, where the update finds them. The averages are
-    checked only if something else than this update has written to them.
+    The check reads the tensors into the cache, where the update finds them.
     """
 
     def __init__(self, pairs: list[Pair]) -> None:
         self._averages, self._sources = _columns(pairs)
-        self._finite_versions: list[int] | None = None
+        self._flat_averages = list(map(_flat, self._averages))
 
     def update(self, weight: float) -> None:
-        are_finite = list(map(version_of, self._averages)) == self._finite_versions
-        unchecked = self._sources if are_finite else self._sources + self._averages
-        if not math.isfinite(sum(map(float, map(torch.sum, unchecked)))):
+        products = map(torch.dot, self._flat_averages, map(_flat, self._sources))
+        if not math.isfinite(sum(map(float, products))):
             for average, source in zip(self._averages, self._sources, strict=True):
                 blend_(average, source, weight)
             return
         # SGD on the gradient `average - source` is the kernels' formula. `lerp` loses a -0.
         fused_sgd_(self._averages, self._sources, [], lr=weight, **_SGD_AS_EMA)
         increment_version(self._averages)
-        self._finite_versions = list(map(version_of, self._averages))
 
 
 class _GatheredBatch:
@@ -116,6 +114,10 @@ class _GatheredBatch:
         copy_all_(*self._gathering)
         blend_(self._flat[0], self._flat[1], weight)
         copy_all_(self._averages, self._average_copies)
+
+
+def _flat(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,))
 
 
 def _are_alike(average: Tensor, source: Tensor) -> bool:
