@@ -2,7 +2,6 @@
 
 import io
 import unicodedata
-import warnings
 
 import numpy as np
 import pictures
@@ -63,7 +62,6 @@ def assert_upright(count=8, **settings):
 @pytest.mark.parametrize(
     ("masks", "setting"),
     [
-        ("upright", None),
         ("upright", "upright"),
         ("stored", "stored"),
         ("tagged", None),
@@ -72,17 +70,17 @@ def assert_upright(count=8, **settings):
     ],
 )
 def test_photos_and_masks_come_out_upright(tmp_path, masks, setting, suffix, width):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "a mask fits")
-        assert_upright(datadir=write(tmp_path, masks, width, suffix), mask_orientation=setting)
+    assert_upright(datadir=write(tmp_path, masks, width, suffix), mask_orientation=setting)
 
 
-def test_a_stored_mask_is_recognised_by_its_size(tmp_path):
-    write(tmp_path, "stored")
+@pytest.mark.parametrize("masks", ["stored", "upright"])
+def test_without_a_setting_the_sizes_decide_or_it_is_an_error(tmp_path, masks):
+    write(tmp_path, masks)
     for n in (2, 3, 4):
+        with pytest.raises(ValueError, match=rf"{n}\.png: .*orientation {n}.*Set mask_orientation"):
+            assert_upright(datadir=tmp_path)
         (tmp_path / f"images/val/{n}.jpg").unlink()
-    with pytest.warns(UserWarning, match='set mask_orientation to "stored"'):
-        assert_upright(5, datadir=tmp_path)
+    assert_upright(5, datadir=tmp_path)
 
 
 @pytest.mark.parametrize(("masks", "setting"), [("stored", "upright"), ("upright", "stored")])
@@ -99,6 +97,10 @@ def test_transforms_turn_a_picture_and_leave_the_original(transform, orientation
     save(scene() * 50, file := io.BytesIO(), orientation, format="PNG")
     photo = Image.open(file)
     for mask in (scene(), None, scene()):
+        if mask is not None and orientation in (2, 3, 4):
+            with pytest.raises(ValueError, match="give a transform an upright photo"):
+                transform(photo, mask, np.random.default_rng(0))
+            continue
         found = transform(photo, mask, np.random.default_rng(0))
         torch.testing.assert_close(found, transform(scene() * 50, mask, np.random.default_rng(0)))
 

@@ -138,6 +138,8 @@ def test_a_draft_is_not_trusted_further_than_it_is_whole_and_current(root):
 
 
 def test_a_finished_conversion_is_kept_and_abandoned_drafts_go(root, capsys):
+    (root / "remote/.partial-mine").mkdir()
+    (root / "remote/.partial-mine/notes").write_text("mine")
     before = contents(root / "remote")
     for name in (".partial-test", ".partial-x1_y2z3w"):
         (root / "remote" / name / "shards").mkdir(parents=True)

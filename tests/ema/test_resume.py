@@ -100,8 +100,10 @@ def test_post_hoc_averages_match_tracked_ones(tmp_path):
 
 
 def test_snapshots_of_two_runs_are_not_mixed(tmp_path):
-    for updates in (50, 100, 60):
-        save_snapshot(ModelEMA(conv_net(), PowerFunction(), updates=updates), tmp_path)
+    for updates, folder in ((50, "."), (100, "."), (60, "other")):
+        save_snapshot(ModelEMA(conv_net(), PowerFunction(), updates=updates), tmp_path / folder)
+    for path in (tmp_path / "other").iterdir():
+        path.rename(tmp_path / path.name)
     with pytest.raises(ValueError, match=r"100-0\.pt is older than"):
         synthesize(tmp_path, 0.1)
 

@@ -22,6 +22,25 @@ def folder(tmp_path):
     return tmp_path
 
 
+def test_a_second_run_is_refused_and_a_resumed_one_goes_on(folder):
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    ema = ModelEMA(model := nn.Linear(2, 1, bias=False), [PowerFunction(0.05), PowerFunction(0.1)])
+    ema.update()
+    checkpoint = ema.state_dict()
+    for _ in range(4):  # also at a count that the first run has not reached
+        with pytest.raises(FileExistsError, match="another run"):
+            save_snapshot(ema, folder)
+        ema.update()
+    ema.load_state_dict(checkpoint)
+    ema.update()
+    save_snapshot(ema, folder)
+    save_snapshot(ema, folder)
+    [aside] = folder.glob("before-resume-*")
+    kept = [*folder.glob("ema-000000001-*"), *aside.iterdir()]
+    assert {path.name: path.read_bytes() for path in kept} == before
+    assert synthesize(folder, 0.07).keys() == model.state_dict().keys()
+
+
 def test_a_flipped_bit_anywhere_is_an_error_that_names_the_file(folder):
     path = min(folder.iterdir())
     intact = path.read_bytes()

@@ -87,7 +87,7 @@ def test_a_dump_has_a_line_for_each_sample_and_batch(tmp_path):
     assert len(lines) == 32 + 5 and lines[8] == {"batch": 1, "7.bias": model[7].bias.tolist()}
 
     options = {"fields": ["output"], "values_only": True, "decimals": 2, "files": 3}
-    files = dumped(tmp_path, **options)
+    files = dumped(tmp_path, **options, mode="overwrite")
     assert {name: len(lines) for name, lines in files.items()} == {
         "part-0-0": 11,
         "part-0-1": 11,
@@ -101,7 +101,7 @@ def test_a_dump_has_a_line_for_each_sample_and_batch(tmp_path):
 def test_a_converter_gets_every_line_and_its_failure_is_an_error(tmp_path):
     assert len(dumped(tmp_path, fields=["output"], converter=["gzip", "-1"])["part-0-0"]) == 32
     with pytest.raises(OSError, match="ended with status 1"):
-        dumped(tmp_path, fields=["output"], converter=["false"])
+        dumped(tmp_path, fields=["output"], converter=["false"], tag="b")
     with pytest.raises(FileNotFoundError, match="is no program"):
         dumped(tmp_path, fields=["output"], converter=["gzip; true"])
 

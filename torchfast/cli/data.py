@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     convert.set_defaults(action=_convert)
     preview = actions.add_parser("preview", help="write a PNG of samples with their masks")
     preview.add_argument("source", help="a datadir, or a file with an ADE20kConfig")
-    preview.add_argument("--out", default="preview.png")
+    preview.add_argument("--out", help="by default preview.png, or preview-2.png if that exists")
     preview.add_argument("--split", help="train, which is augmented; val or test")
     preview.add_argument("--count", type=int, default=12, help=f"at most {_MOST_TILES}")
     preview.add_argument("--mask-orientation", **_MASK_ORIENTATION)
@@ -79,5 +79,7 @@ def _preview(options: argparse.Namespace) -> None:
     while len(samples) < count:  # a small folder is read again, with new augmentations
         samples += itertools.islice(loader, count - len(samples))
     images, masks = zip(*samples, strict=True)
-    write_preview(torch.cat(images), None if masks[0] is None else torch.cat(masks), options.out)
-    print(options.out)
+    names = itertools.chain(["preview.png"], map("preview-{}.png".format, itertools.count(2)))
+    out = options.out or next(name for name in names if not Path(name).exists())
+    write_preview(torch.cat(images), None if masks[0] is None else torch.cat(masks), out)
+    print(out)

@@ -3,12 +3,16 @@
 import argparse
 import dataclasses
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import torchfast
 from torchfast.common import _files
 from torchfast.common._factory import load_factory
+
+_FILES = "model.pt", "ema.pt", "counters.pt"
+_ORIGIN = ".checkpoint_dir"  # a file beside those, which names the checkpoints of their run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resume", action="store_true", help="continue from the last checkpoint")
     parser.add_argument(
         "--out", default="weights", metavar="DIR", help="the folder for model.pt and ema.pt"
+    )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace the weights of another run in that folder"
     )
 
 
@@ -31,16 +38,49 @@ def run(options: argparse.Namespace) -> None:
     if not isinstance(job, Mapping):
         raise TypeError(f"{options.job} must return a dict of model, optimizer, loss and data")
     folder = Path(options.out).expanduser()
-    if not desc.infer:
-        folder.mkdir(parents=True, exist_ok=True)  # it is better to fail now than after the run
+    origin = (
+        os.path.relpath(Path(desc.checkpoint_dir).expanduser(), folder)
+        if desc.checkpoint_dir
+        else ""
+    )
+    earlier = _weights_in(folder)
+    if not desc.infer:  # it is better to fail now than after the run
+        if earlier and not (options.overwrite or _continues_run(desc, folder, origin)):
+            raise FileExistsError(
+                f"{folder} holds the weights of another run; choose another --out, or --overwrite"
+            )
+        folder.mkdir(parents=True, exist_ok=True)
     result = torchfast.train.fit(desc, **job)
-    if os.environ.get("RANK", "0") == "0":
-        print(result)
-        for name, weights in (
-            ("model.pt", result.state_dict),
-            ("ema.pt", result.ema_state_dict),
-            ("counters.pt", result.counters),
-        ):
-            if weights and not desc.infer:
-                _files.save(weights, folder / name)
-                print(folder / name)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    print(result)
+    if desc.infer:
+        return
+    if _weights_in(folder) != earlier:  # another run has finished meanwhile
+        folder = Path(tempfile.mkdtemp(prefix="run-", dir=folder))
+    states = result.state_dict, result.ema_state_dict, result.counters
+    for name, state in zip(_FILES, states, strict=True):
+        if state:
+            _files.save(state, folder / name)
+            print(folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)
+    if origin:
+        (folder / _ORIGIN).write_bytes(os.fsencode(origin))
+    else:
+        (folder / _ORIGIN).unlink(missing_ok=True)
+
+
+def _weights_in(folder: Path) -> dict[Path, int]:
+    """The files that a run would write, as far as they exist, with their times."""
+    paths = (folder / name for name in _FILES)
+    return {path: path.stat().st_mtime_ns for path in paths if path.exists()}
+
+
+def _continues_run(desc: "torchfast.train.TrainerDesc", folder: Path, origin: str) -> bool:
+    """Whether this run resumes the one that wrote the weights in `folder`."""
+    from torchfast.train.checkpoints import existing
+
+    if not (desc.resume and existing(str(desc.checkpoint_dir)) and (folder / _ORIGIN).exists()):
+        return False
+    return (folder / _ORIGIN).read_bytes() == os.fsencode(origin)

@@ -33,8 +33,8 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     target.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{target.name[:50]}."
     draft = target.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial")
-    for old in target.parent.glob(f"{glob.escape(prefix)}*.partial"):  # left by a killed process
-        with suppress(OSError):
+    for old in target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.partial"):
+        with suppress(OSError):  # a killed process has left it
             if time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
                 old.unlink()
     try:
@@ -76,12 +76,12 @@ def load(
 ) -> dict[str, Any]:
     """Reads a file that `save` wrote onto the CPU, and checks its "kind" and "format"."""
     path = Path(path).expanduser()
-    with path.open("rb") as file, suppress(zipfile.BadZipFile):  # `_verify` reports that
+    with path.open("rb") as file, suppress(zipfile.BadZipFile):  # `verify_checksum` reports that
         if not zipfile.is_zipfile(file):
             raise ValueError(f"{path} is truncated, or is not a torchfast {kind}")
     try:
         if verify:
-            _verify(path)
+            verify_checksum(path)
         state = torch.load(path, "cpu", weights_only=True, mmap=mmap)
     except (RuntimeError, pickle.UnpicklingError, EOFError, zipfile.BadZipFile) as error:
         problem = _text.brief(error)
@@ -100,7 +100,7 @@ def _checksum(file: BinaryIO, size: int) -> int:
     return checksum
 
 
-def _verify(path: Path) -> None:
+def verify_checksum(path: Path) -> None:
     with path.open("rb") as file:
         size = file.seek(-_END_RECORD_BYTES, os.SEEK_END) + _END_RECORD_BYTES
         if not file.read().startswith(_END_RECORD):  # so there is a comment

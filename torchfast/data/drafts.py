@@ -15,6 +15,8 @@ def draft_of(target: Path) -> Iterator[Path]:
     """The draft of `target`, with whatever a killed process left in it. It is removed on exit."""
     draft = target.with_name(_PREFIX + target.name)
     draft.mkdir(parents=True, exist_ok=True)
+    if not _is_draft(draft):
+        raise FileExistsError(f"{draft} holds files that no conversion wrote; move it away")
     try:
         with _owning(draft):
             yield draft
@@ -24,9 +26,18 @@ def draft_of(target: Path) -> Iterator[Path]:
 
 def remove_abandoned(folder: Path) -> None:
     """Removes each draft in `folder` that no running process owns."""
-    for draft in filter(Path.is_dir, folder.glob(f"{_PREFIX}*")):
+    for draft in filter(_is_draft, folder.glob(f"{_PREFIX}*")):
         with suppress(OSError), _owning(draft):  # a Timeout is an OSError too
             pass
+
+
+def _is_draft(path: Path) -> bool:
+    """Whether it is a folder without files, or with a lock and nothing but a conversion's files."""
+    if not path.is_dir() or path.is_symlink():
+        return False
+    names = {each.name for each in path.iterdir() if not each.match(".index.json.*.partial")}
+    has_files = any(each.is_file() for each in path.rglob("*"))
+    return not has_files or {"lock"} <= names <= {"lock", "shards", "writing", "index.json"}
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """EXIF orientations: how a photo's stored pixels are turned to show it upright."""
 
 import struct
-import warnings
 
 from torchfast.common._extras import needing
 
@@ -52,16 +51,16 @@ def untagged_mask_orientation(
 ) -> int:
     """The orientation of a mask without a tag, given its photo's stored size and orientation.
 
-    Without a `setting` it is upright, unless its size fits only the photo's stored pixels.
+    Without a `setting` the sizes decide, and it raises where they cannot.
     """
     if setting is not None:
         return photo if setting == "stored" else UPRIGHT
-    if photo not in _SWAPS_SIDES or size != stored_size or size[0] == size[1]:
+    if photo == UPRIGHT:
         return UPRIGHT
-    warnings.warn(
-        "a mask fits its photo only as stored, so it is turned by the photo's EXIF orientation. "
-        "Sizes cannot show this for mirrored, upside-down or square photos: if all masks are "
-        'saved this way, set mask_orientation to "stored"',
-        stacklevel=1,
+    if photo in _SWAPS_SIDES and stored_size[0] != stored_size[1]:
+        return photo if size == stored_size else UPRIGHT
+    raise ValueError(
+        f"the photo has the EXIF orientation {photo}, and the sizes cannot tell how its mask was "
+        'drawn. Set mask_orientation to "upright" if it was drawn on the photo as a viewer shows '
+        'it, or to "stored" if on the stored pixels; give a transform an upright photo and mask'
     )
-    return photo

@@ -26,7 +26,7 @@ from torchfast.ema.slots import buffer_names, slots_of
 from torchfast.ema.timing import Timing, as_schedule
 
 _PICKLE_FORMAT = 2
-_OWN_ATTRIBUTES = "_engine", "_attachment", "_copied_hooks", "_pickled_dtypes"
+_OWN_ATTRIBUTES = "_engine", "_attachment", "_copied_hooks", "_pickled_dtypes", "_is_resumed"
 
 
 class ModelEMA:
@@ -88,6 +88,7 @@ class ModelEMA:
         self._attachment: Attachment | None = None
         self._copied_hooks = CopiedHooks(model, tuple(averages))
         self._pickled_dtypes: dict[str, torch.dtype] = {}
+        self._is_resumed = updates > 0  # so it may go on in a folder of snapshots
 
     @property
     def ema(self) -> nn.Module:
@@ -133,6 +134,7 @@ class ModelEMA:
     @updates.setter
     def updates(self, value: int) -> None:
         self._engine.decider.counts.write(_checks.integer("updates", value), self.skipped)
+        self._is_resumed = value > 0
 
     @property
     def skipped(self) -> int:
@@ -358,7 +360,7 @@ class ModelEMA:
                 for weights, average in zip(new.averages, averages, strict=True):
                     states.write(weights, average, engine.rules)
             engine.decider.counts.write(new.updates, new.skipped)
-            engine.decider.timing = new.timing
+            engine.decider.timing, self._is_resumed = new.timing, new.updates > 0
             self._forget_training()
         return report
 
@@ -389,6 +391,7 @@ class ModelEMA:
         vars(self).update(state["attributes"], _unpickled=state)
         self._attachment, self._copied_hooks = None, CopiedHooks()
         self._pickled_dtypes = state.get("model_dtypes", {})
+        self._is_resumed = state["updates"] > 0
 
     @cached_property
     def _engine(self) -> Engine:

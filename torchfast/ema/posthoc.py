@@ -5,16 +5,19 @@ such profile is fitted by least squares to those of the snapshots.
 """
 
 import re
+import tempfile
 import time
 import warnings
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from torchfast.common import _checks, _files, _sharding, _text
+from torchfast.common import _checks, _files, _ranks, _sharding, _text
 from torchfast.ema.model_ema import ModelEMA
 from torchfast.ema.rules import AVERAGE
 from torchfast.ema.schedules import PowerFunction
@@ -22,6 +25,7 @@ from torchfast.ema.slots import require_match
 
 _KIND, _FORMAT = "EMA snapshot", 1
 _NAME = re.compile(r"ema-(\d+)-\d+\.pt")
+_folders_in_use = WeakKeyDictionary[ModelEMA, set[Path]]()
 
 
 class _Profile(NamedTuple):
@@ -45,7 +49,8 @@ def save_snapshot(ema: ModelEMA, directory: _files.PathLike) -> None:
 
     Args:
         ema: An EMA whose schedules are all `PowerFunction`. If it is sharded, all ranks must call.
-        directory: Where the files are written.
+        directory: Where the files are written. A new run refuses a folder with snapshots. A resumed
+            run moves those from its present count on into a subfolder, and goes on.
     """
     state = ema._state()
     timing = state.timing
@@ -58,18 +63,58 @@ def save_snapshot(ema: ModelEMA, directory: _files.PathLike) -> None:
         )
     if length < 1:
         raise ValueError(f"after {state.updates} updates the averaging has not begun")
+    is_sharded = any(map(_sharding.is_sharded, state.averages[0].values()))
+    folder, is_writing = Path(directory).expanduser().resolve(), not is_sharded or not _ranks.rank()
+    if folder not in (folders := _folders_in_use.setdefault(ema, set())):
+        with _ranks.together() if is_sharded else nullcontext():
+            if is_writing:
+                _claim(folder, state.updates, ema._is_resumed)
+        folders.add(folder)
     for index, (gamma, weights) in enumerate(zip(gammas, state.averages, strict=True)):
-        sharded = any(map(_sharding.is_sharded, weights.values()))
         whole = {
-            k: _sharding.whole(v).cpu() if sharded and isinstance(v, Tensor) else v
+            k: _sharding.whole(v).cpu() if is_sharded and isinstance(v, Tensor) else v
             for k, v in weights.items()
         }
         averaged = [name for name in weights if ema._engine.rules.of(name) == AVERAGE]
         snapshot = {"kind": _KIND, "format": _FORMAT, "length": length, "gamma": gamma}
-        snapshot |= {"time": time.time(), "files": len(gammas)}
-        if not sharded or torch.distributed.get_rank() == 0:
-            path = Path(directory) / f"ema-{state.updates:09}-{index}.pt"
+        snapshot |= {"time": time.time(), "files": len(gammas), "rank": _ranks.rank()}
+        path = folder / f"ema-{state.updates:09}-{index}.pt"
+        # Under DDP all ranks may write to one folder. The file of rank 0 is kept.
+        if is_writing and not (_ranks.rank() and path.exists() and _is_of_another_rank(path)):
             _files.save(snapshot | {"averaged": averaged, "weights": whole}, path)
+
+
+def _files_by_count(folder: Path) -> dict[int, list[Path]]:
+    paths: dict[int, list[Path]] = {}
+    for path in sorted(folder.glob("ema-*.pt")):
+        if match := _NAME.fullmatch(path.name):
+            paths.setdefault(int(match[1]), []).append(path)
+    return paths
+
+
+def _is_of_another_rank(path: Path) -> bool:
+    others = set(range(_ranks.world_size())) - {_ranks.rank()}
+    return bool(others) and _open(path).get("rank", 0) in others
+
+
+def _claim(folder: Path, updates: int, is_resumed: bool) -> None:
+    """Makes sure that this run's snapshots will neither replace others nor mix with them."""
+    in_the_way = [
+        path
+        for count, paths in _files_by_count(folder).items()
+        for path in paths
+        if (count >= updates or not is_resumed) and not _is_of_another_rank(path)
+    ]
+    if not in_the_way:
+        return
+    if not is_resumed:
+        raise FileExistsError(
+            f"{in_the_way[0]} is a snapshot of another run. Give each run its own folder; to "
+            "resume a run, first load the EMA's state"
+        )
+    aside = Path(tempfile.mkdtemp(prefix="before-resume-", dir=folder))
+    for path in in_the_way:
+        path.rename(aside / path.name)
 
 
 def synthesize(
@@ -122,10 +167,7 @@ def _header_of(path: Path) -> _Header:
 
 def _snapshots_up_to(directory: Path, updates: int | None) -> list[_Header]:
     """The files of all complete snapshots. A killed process can leave an incomplete one."""
-    paths: dict[int, list[Path]] = {}
-    for path in sorted(directory.iterdir()):
-        if match := _NAME.fullmatch(path.name):
-            paths.setdefault(int(match[1]), []).append(path)
+    paths = _files_by_count(directory)
     if updates is not None and paths and _checks.integer("updates", updates) not in paths:
         known = _text.some([str(count) for count in sorted(paths)])
         raise ValueError(f"there is no snapshot after {updates} updates, only after {known}")

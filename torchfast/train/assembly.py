@@ -115,7 +115,10 @@ class Parts:
         if (desc.fetch or desc.debug) and (_ranks.rank() == 0 or not self.strategy.reads_apart):
             yield FetchHook(model, desc.fetch, desc.print_period)
         if desc.dump:
-            resumes = desc.resume and checkpoints.existing(str(desc.checkpoint_dir))
+            # A run may have been killed before its first checkpoint.
+            resumes = desc.resume and (
+                desc.dump.mode == "create" or checkpoints.existing(str(desc.checkpoint_dir))
+            )
             yield DumpHook(
                 model,
                 seed=desc.seed,

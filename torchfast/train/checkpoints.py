@@ -1,11 +1,12 @@
 """A run's state, through torch.distributed.checkpoint.
 
-A checkpoint is written into a folder named `partial`, which is renamed when all is on the disk.
+A checkpoint is written into a hidden folder, which is renamed when all is on the disk.
 """
 
 import io
 import re
 import shutil
+import uuid
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ from torchfast.train.strategies import Strategy
 
 _FORMAT = 2
 _APART = "stored by name"
+_DRAFT = ".torchfast-draft-"
 _NAME = re.compile(r"checkpoint-(\d+)")
 
 # A tensor's key in the checkpoint, its name in the model, and the dict and key under which it is.
@@ -92,19 +94,20 @@ class Checkpoints:
         self._write(flat)
 
     def _write(self, flat: dict[str, Tensor]) -> None:
-        draft, older = Path(self._directory).expanduser() / "partial", existing(self._directory)
+        directory, older = Path(self._directory).expanduser(), existing(self._directory)
+        draft = directory / _ranks.gather(f"{_DRAFT}{uuid.uuid4().hex}")[0]
         with _ranks.together():
-            if _ranks.rank() == 0 and draft.exists():
-                shutil.rmtree(draft)
-        _through(dcp.save, flat, draft)
+            for abandoned in directory.glob(_DRAFT + "[0-9a-f]" * 32) if _ranks.rank() == 0 else ():
+                shutil.rmtree(abandoned)
+        read_or_write(dcp.save, flat, draft)
         folders.write_checksums(draft)
         with _ranks.together():
             if _ranks.rank() == 0:
                 number = int(older[-1].name.rpartition("-")[2]) + 1 if older else 1
                 draft.rename(draft.with_name(f"checkpoint-{number}"))
                 _files.flush_to_disk(draft.parent)
-                for path in older:
-                    shutil.rmtree(path)
+                for path in filter(folders.is_checkpoint, older):
+                    folders.remove_checkpoint(path)
 
     def load(self) -> dict[str, Any] | None:
         """Restores the newest checkpoint, if there is one, and returns its `rest`."""
@@ -125,7 +128,7 @@ class Checkpoints:
                 state[key] = torch.empty_like(self._parameters[name], dtype=dtype)
                 entries.append(entry)
         stored = self._strategy.stored
-        _through(
+        read_or_write(
             dcp.load, {k: stored(name, held[key])[0] for k, name, held, key in entries}, folder
         )
 
@@ -139,7 +142,9 @@ class Checkpoints:
 
     def _read_own_part(self, folder: Path, index: Any, is_verified: bool) -> dict[str, Any]:
         key = f"rank/{_ranks.rank()}" if f"rank/{_ranks.rank()}" in index else "rank/0"
-        _through(dcp.load, flat := {key: torch.empty(index[key].size, dtype=torch.uint8)}, folder)
+        read_or_write(
+            dcp.load, flat := {key: torch.empty(index[key].size, dtype=torch.uint8)}, folder
+        )
         saved = torch.load(io.BytesIO(flat[key].numpy().tobytes()), "cpu", weights_only=True)
         if saved["format"] != 1:
             _files.require_format(saved["format"], _FORMAT, str(folder))
@@ -183,11 +188,11 @@ def _extra_states(weights: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in weights.items() if not _is_apart(value)}
 
 
-def _through(action: Any, flat: dict[str, Tensor], folder: Path) -> None:
+def read_or_write(action: Any, flat: dict[str, Tensor], folder: Path, **options: Any) -> None:
     try:
         with warnings.catch_warnings():  # torch warns of a lone process even when told of it
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            action(flat, checkpoint_id=folder, no_dist=not _ranks.is_distributed())
+            action(flat, checkpoint_id=folder, no_dist=not _ranks.is_distributed(), **options)
     except dcp.CheckpointException as error:  # which `except Exception` would miss
         cause, _ = next(iter(error.failures.values()))
         raise OSError(f"cannot {action.__name__} {folder}: {_text.brief(cause)}") from cause

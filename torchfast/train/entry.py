@@ -63,6 +63,8 @@ def fit(
         model, None if desc.infer else optimizer, loss, data, validation, scheduler, hooks, counters
     )
     job.check(desc)
+    if desc.checkpoint_dir == "":
+        raise ValueError('checkpoint_dir is empty; write "." for this folder, or leave it out')
     if desc.checkpoint_dir and not desc.resume and checkpoints.existing(desc.checkpoint_dir):
         raise FileExistsError(
             f"{desc.checkpoint_dir} holds a checkpoint; set resume, or choose another folder"

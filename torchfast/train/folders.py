@@ -1,4 +1,4 @@
-"""Checks of a checkpoint's folder that all ranks make together: is it shared, and is it intact?"""
+"""A checkpoint's folder: is it shared by all ranks, is it intact, and did `fit` write it?"""
 
 import hashlib
 import time
@@ -8,6 +8,7 @@ from pathlib import Path
 from torchfast.common import _files, _ranks
 
 CHECKSUMS = "SHA256SUMS"  # in the format of `sha256sum --check`
+_INDEX = ".metadata"  # of torch.distributed.checkpoint
 _VISIBLE_WITHIN_SECONDS = 10  # a network file system may take a moment to show a new file
 
 
@@ -30,6 +31,20 @@ def require_shared(folder: Path) -> None:
     finally:
         if _ranks.rank() == 0 and probe.exists():
             probe.unlink()
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Whether `fit` wrote the folder. Other libraries have the same names, but no such key."""
+    index = folder / _INDEX
+    return index.is_file() and not folder.is_symlink() and b"rank/0" in index.read_bytes()
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Deletes the files that `fit` wrote. The folder stays if the user has put others there."""
+    for path in (*folder.glob("__*_*.distcp"), folder / CHECKSUMS, folder / _INDEX):
+        path.unlink(missing_ok=True)
+    if not any(folder.iterdir()):
+        folder.rmdir()
 
 
 def write_checksums(folder: Path) -> None:
@@ -59,9 +74,7 @@ def verify_checksums(folder: Path) -> bool:
 
 def _lines(folder: Path) -> dict[str, bytes]:
     """By file name. The ranks share the reading."""
-    names = _ranks.gather(
-        sorted(p.name for p in (*folder.glob("*.distcp"), *folder.glob(".metadata")))
-    )
+    names = _ranks.gather(sorted(p.name for p in (*folder.glob("*.distcp"), *folder.glob(_INDEX))))
     own = {}
     with _ranks.together():
         for name in names[0][_ranks.rank() :: _ranks.world_size()]:

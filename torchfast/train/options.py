@@ -34,7 +34,8 @@ class Dump(Config):
         parameters: The names of those in a line for each batch.
         files: The number of files over which a rank deals its lines.
         decimals: Rounds the numbers.
-        mode: A resumed run appends, and so repeats the batches since its checkpoint.
+        mode: What happens to the files of an earlier run; "create" refuses to start beside them.
+            A resumed run appends, and so repeats the batches since its checkpoint.
         tag: A part of the files' names.
         values_only: Writes a list without names.
         converter: A program and its arguments, such as `["gzip"]`, through which the lines pass.
@@ -47,7 +48,7 @@ class Dump(Config):
     parameters: tuple[str, ...] = ()
     files: int = 1
     decimals: int | None = None
-    mode: Literal["overwrite", "append"] = "overwrite"
+    mode: Literal["create", "overwrite", "append"] = "create"
     tag: str = ""
     values_only: bool = False
     converter: tuple[str, ...] = ()

@@ -31,18 +31,32 @@ class DumpHook(ReadingHook):
         super().__init__(model, [*dump.fields, *dump.parameters])
         self._seed, self._written = seed, 0
         self._files: list[IO[bytes]] = []
+        self._folder = Path(dump.directory).expanduser()
+        self._stem = "-".join(filter(None, ["part", dump.tag]))
+        if dump.mode == "create" and (earlier := self._earlier_files()):
+            raise FileExistsError(
+                f'{earlier[0]} exists; choose another directory or tag, or the mode "append" or '
+                '"overwrite"'
+            )
+
+    def _earlier_files(self) -> list[Path]:
+        """The files of this rank, and of ranks that this run does not have."""
+        found = []
+        for path in sorted(self._folder.glob("part-*")):
+            match = re.fullmatch(rf"{re.escape(self._stem)}-(\d+)-\d+", path.name)
+            if match and (int(match[1]) == _ranks.rank() or int(match[1]) >= _ranks.world_size()):
+                found.append(path)
+        return found
 
     def _open(self) -> None:
         """At the first batch, so that a run that cannot start overwrites nothing."""
-        dump, folder = self._options, Path(self._options.directory).expanduser()
-        stem, own = "-".join(filter(None, ["part", dump.tag])), _ranks.rank()
-        folder.mkdir(parents=True, exist_ok=True)
-        for old in folder.iterdir() if dump.mode == "overwrite" else ():
-            match = re.fullmatch(rf"{re.escape(stem)}-(\d+)-\d+", old.name)
-            if match and (int(match[1]) == own or int(match[1]) >= _ranks.world_size()):
-                old.unlink(missing_ok=True)
+        dump = self._options
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for old in self._earlier_files() if dump.mode == "overwrite" else ():
+            old.unlink(missing_ok=True)
         for index in range(dump.files):
-            file: Any = self._stack.enter_context((folder / f"{stem}-{own}-{index}").open("ab"))
+            path = self._folder / f"{self._stem}-{_ranks.rank()}-{index}"
+            file: Any = self._stack.enter_context(path.open("ab"))
             if dump.converter:
                 process = subprocess.Popen(
                     dump.converter, stdin=subprocess.PIPE, stdout=file, start_new_session=True
