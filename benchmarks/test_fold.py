@@ -29,7 +29,7 @@ def race_fuse_model(race, name, model, x, **options):
 @pytest.mark.parametrize("name", ["MobileNetV2", "ResNet-50"])
 def test_fuse_model(race, name):
     race_fuse_model(
-        race, name, build(name).eval(), torch.randn(1, 3, 64, 64), must=0.6, aim=1, rounds=15
+        race, name, build(name).eval(), torch.randn(1, 3, 64, 64), must=0.7, aim=1, rounds=15
     )
 
 

@@ -117,6 +117,29 @@ FOLDS = {
     "permute": lambda: Net(lambda m, x: m.bn(m.fc(x).permute(0, 3, 1, 2)), fc=nn.Linear(6, 4)),
     "shuffle": lambda: chain(conv(4, 8), nn.ChannelShuffle(2), nn.PixelShuffle(2), norm(2)),
     "concat": lambda: Net(lambda m, x: m.bn(torch.cat([m.conv2(x), m.conv(x)], 1)), bn=norm(8)),
+    "pair called twice": lambda: Net(lambda m, x: m.bn(m.conv(m.bn(m.conv(x)).relu()))),
+    "shared by two layers": lambda: Net(lambda m, x: m.bn(m.conv(x)) * m.bn(m.conv2(x))),
+    "called through a list": listed,
+    "called through a closure": closed,
+    "view of the output": lambda: Net(lambda m, x: m.bn(m.conv(x).mT).relu().view(2, -1)),
+    "train returns nothing": lambda: Quiet(conv(), norm()),
+    "shape reader": lambda: Net(lambda m, x: m.bn(y := m.conv(x)) + torch.ones_like(y) * len(y)),
+    "hook before the layer": lambda: hooked(chain(conv(), norm()), "0", "forward_pre"),
+    "hook on the whole": lambda: hooked(chain(conv(), norm()), ""),
+    "weight norm": lambda: chain(parametrizations.weight_norm(conv()), norm()),
+    "spectral norm": lambda: chain(nn.utils.spectral_norm(conv()), norm()),
+    "pruned": lambda: chain(*(prune.l1_unstructured(m, "weight", 1) for m in (conv(), norm()))),
+    "compiled part": lambda: chain(torch.compile(chain(conv(), norm()), backend="eager")),
+}
+
+
+@pytest.mark.parametrize("name", FOLDS)
+def test_what_folds(device, name):
+    _, report = fold(FOLDS[name](), device=device)
+    assert report.folded and not report.skipped
+
+
+FOLDS_THAT_CHANGE_FEATURES = {
     "two after a layer": lambda: chain(conv(), norm(), norm(affine=False)),
     "before linear": lambda: chain(norm(), nn.Flatten(), nn.Dropout(), nn.Linear(144, 3, False)),
     "before grouped conv": lambda: chain(norm(), conv(4, 6, padding=0, groups=2), norm(6)),
@@ -130,30 +153,25 @@ FOLDS = {
         f"before {mode}": lambda mode=mode: chain(norm(), conv(padding_mode=mode))
         for mode in ("reflect", "replicate", "circular")
     },
-    "pair called twice": lambda: Net(lambda m, x: m.bn(m.conv(m.bn(m.conv(x)).relu()))),
-    "shared by two layers": lambda: Net(lambda m, x: m.bn(m.conv(x)) * m.bn(m.conv2(x))),
-    "called through a list": listed,
-    "called through a closure": closed,
-    "view of the output": lambda: Net(lambda m, x: m.bn(m.conv(x).mT).relu().view(2, -1)),
-    "train returns nothing": lambda: Quiet(conv(), norm()),
-    "shape reader": lambda: Net(lambda m, x: m.bn(y := m.conv(x)) + torch.ones_like(y) * len(y)),
-    "hook before the layer": lambda: hooked(chain(conv(), norm()), "0", "forward_pre"),
-    "hook on the whole": lambda: hooked(chain(conv(), norm()), ""),
-    "weight norm": lambda: chain(parametrizations.weight_norm(conv()), norm()),
-    "spectral norm": lambda: chain(norm(), nn.utils.spectral_norm(conv(padding=0))),
-    "pruned": lambda: chain(*(prune.l1_unstructured(m, "weight", 1) for m in (conv(), norm()))),
-    "compiled part": lambda: chain(torch.compile(chain(conv(), norm()), backend="eager")),
+    "before spectral norm": lambda: chain(norm(), nn.utils.spectral_norm(conv(padding=0))),
+    "before weight norm": lambda: chain(
+        norm(), parametrizations.weight_norm(conv(padding_mode="reflect"))
+    ),
+    "before pooling": lambda: chain(norm(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)),
+    "before upsampling": lambda: chain(norm(), nn.Upsample(None, 2), conv(padding=0)),
 }
 
 
-@pytest.mark.parametrize("name", FOLDS)
-def test_what_folds(device, name):
-    _, report = fold(FOLDS[name](), device=device)
+@pytest.mark.parametrize("name", FOLDS_THAT_CHANGE_FEATURES)
+def test_only_all_changes_the_output_of_a_batch_norm(device, name):
+    _, report = fold(FOLDS_THAT_CHANGE_FEATURES[name](), device=device, reparameterize=True)
+    assert any('only reparameterize="all"' in reason for _, reason in report.skipped)
+    _, report = fold(FOLDS_THAT_CHANGE_FEATURES[name](), device=device, reparameterize="all")
     assert report.folded and not report.skipped
 
 
 def test_a_batch_norm_folds_into_the_one_before_it():
-    _, report = fold(chain(norm(affine=False), norm()))
+    _, report = fold(chain(norm(affine=False), norm()), reparameterize="all")
     assert report.folded == (("1", ("0",)),) and len(report.skipped) == 1
 
 
@@ -261,7 +279,12 @@ def test_only_the_fold_that_overflows_is_left(device, layer_first):
     model = chain(chain(conv(), norm()), nn.ReLU(), chain(*risky[:: 1 if layer_first else -1]))
     model.half().to(device)
     nn.init.constant_(risky[0].weight, 1000), nn.init.constant_(risky[1].weight, 1000)
-    _, report = fuse_model(model, torch.zeros(IMAGE, device=device).half(), verify=False)
+    _, report = fuse_model(
+        model,
+        torch.zeros(IMAGE, device=device).half(),
+        verify=False,
+        reparameterize=not layer_first and "all",
+    )
     assert len(report.folded) == 1 and "overflow torch.float16" in report.skipped[0].reason
 
 

@@ -69,14 +69,12 @@ def test_random_graphs_with_masks_empty_tensors_and_single_frames(program, repar
     [[(2, 0), (6, 0), (0, 0)], [(9, 0), (2, 0)], [(5, 2), (11, 0), (7, 0)]],
     ids=["empty", "one frame", "mask"],
 )
-def test_legacy_keys_makes_what_is_now_left_and_the_report_names_it(program):
+def test_a_fold_that_is_right_for_the_example_alone_is_left(program):
     model, example, _ = stream_and_inputs(program)
     model.STEPS = (*Stream.STEPS[:9], lambda m, k, y, *_: m.linear(y.mT).view(1, 4, -1))
     model.STEPS += Stream.STEPS[10:]
-    _, report = fuse_model(model, example, reparameterize=True)
-    assert not (report.folded or report.merged) and "legacy_keys=True" in str(report.to_dict())
-    _, report = fuse_model(model, example, reparameterize=True, legacy_keys=True)
-    assert report.folded or report.merged
+    _, report = fuse_model(model, example, reparameterize="all", verify=False)
+    assert not (report.folded or report.merged) and (report.skipped or report.unmerged)
 
 
 @pytest.mark.parametrize(
@@ -128,27 +126,61 @@ def test_float32s_own_rounding_is_no_reason_to_refuse():
     assert report.folded and report.max_error > 3.5e-4
 
 
-def test_a_method_whose_result_changes_is_named_with_what_to_exclude():
-    class Speaker(nn.Module):
+@pytest.mark.parametrize("reparameterize", [False, True])
+@pytest.mark.parametrize("last", [nn.ReLU, nn.Identity], ids=["before the head", "after a norm"])
+def test_the_features_after_a_batch_norm_stay(reparameterize, last):
+    class Retriever(nn.Module):
         def __init__(self):
             super().__init__()
-            self.conv, self.neck, self.fc = conv(), nn.BatchNorm1d(4), nn.Linear(4, 9)
+            self.backbone = chain(nn.Linear(9, 4), nn.BatchNorm1d(4), last())
+            self.neck, self.head = nn.BatchNorm1d(4), nn.Linear(4, 9)
+
+        def forward(self, x, return_features=False):
+            features = self.neck(self.backbone(x))
+            return features if return_features else self.head(features)
+
+    model, x = randomise_norms(Retriever()).eval(), torch.randn(3, 9)
+    fused, report = fuse_model(model, x, reparameterize=reparameterize)
+    assert [each.name for each in report.folded] == ["backbone.1"]
+    torch.testing.assert_close(fused.backbone(x), model.backbone(x))
+    torch.testing.assert_close(fused(x, return_features=True), model(x, return_features=True))
+
+
+class DropPath(nn.Module):
+    def forward(self, x):
+        return x * torch.empty(len(x), 1, 1, 1).bernoulli_(0.5) * 2 if self.training else x
+
+
+@pytest.mark.parametrize("reparameterize", [False, True, "all"])
+@pytest.mark.parametrize("kind", [nn.Dropout, nn.Dropout2d, DropPath])
+def test_monte_carlo_dropout_samples_the_same(kind, reparameterize):
+    def forward(m, x):
+        return m.bn(m.drop(m.conv(x))) + m.drop(m.conv2(x)) + m.bn2(m.last(x))
+
+    def sample(model):
+        torch.manual_seed(1)
+        model.drop.train()
+        return model(x)
+
+    model, x = randomise_norms(Net(forward, drop=kind(), last=conv())).eval(), torch.randn(IMAGE)
+    assert not fuse_model(model, x)[1].skipped
+    expected = sample(model)
+    fused, report = fuse_model(model, x, reparameterize=reparameterize)
+    assert "a dropout that is switched on" in dict(report.skipped)["bn"]
+    assert not fused.drop._forward_hooks
+    torch.testing.assert_close(sample(fused), expected)
+
+
+def test_the_default_call_installs_no_profiler(monkeypatch):
+    class WithMethods(nn.Sequential):
+        def forward(self, x):
+            return self.embed(x)
 
         def embed(self, x):
-            return self.neck(self.conv(x).relu().mean((2, 3)))
+            return self[1](self[0](x))
 
-        def scores(self, x):
-            return self(x).softmax(1)
-
-        def forward(self, x):
-            return self.fc(self.embed(x))
-
-    model, x = randomise_norms(Speaker()).eval(), torch.randn(IMAGE)
-    with pytest.warns(UserWarning, match=r"embed returns other numbers.*exclude=\['neck'\]"):
-        _, report = fuse_model(model, x)
-    assert [name for name, _ in report.changed_methods] == ["embed"]
-    fused, report = fuse_model(model, x, exclude=["neck"])
-    assert not report.changed_methods and torch.equal(fused.embed(x), model.embed(x))
+    monkeypatch.delattr("sys.setprofile")
+    assert fuse_model(WithMethods(conv(), norm()), torch.randn(IMAGE))[1].folded
 
 
 class Branches(nn.Module):

@@ -251,8 +251,6 @@ FURTHER_FOLDS = {
     ),
     "after pooling": lambda: chain(conv(), nn.AvgPool2d(2, ceil_mode=True), norm()),
     "after upsampling": lambda: chain(conv(), nn.Upsample(None, 1.5, "bicubic"), norm()),
-    "before pooling": lambda: chain(norm(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)),
-    "before upsampling": lambda: chain(norm(), nn.Upsample(None, 2), conv(padding=0)),
     "split": lambda: Net(split, q=norm(2), v=norm(2)),
     "one slice": lambda: Net(lambda m, x: m.q((y := m.conv(x))[:, 1:]) * y[:, :1], q=norm(3)),
 }

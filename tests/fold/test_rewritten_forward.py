@@ -1,6 +1,9 @@
 """A new forward must hold for other calls than the example, or the old one must stay."""
 
+import copy
+import pickle
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import folding
 import numpy as np
@@ -104,6 +107,77 @@ def test_an_attribute_that_the_parent_sets_is_not_frozen():
 
     _, report = merged(Parent(Block()), (image(), 1.0), (image(), 0.3))
     assert "0.gain, which is assigned" in report.unmerged[0].reason
+
+
+class Configured(Block):
+    shift = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.branch, self.extra = chain(conv(), norm(), nn.Identity()), None
+        self.scale, self.act = nn.Parameter(torch.tensor(2.0)), nn.ReLU()
+        self.config, self.factors, self.note = SimpleNamespace(limit=9.0), [0.5], "unread"
+
+    def forward(self, x):
+        y = (super().forward(x) + self.branch(x) * self.factors[0]) * self.scale + self.shift
+        y = y if self.extra is None else self.extra(y)
+        return F.dropout(self.act(y), 0.5, self.training).clamp(max=self.config.limit)
+
+
+REFUSED_EDITS = {
+    "attribute": lambda m: setattr(m, "gain", 2.0),
+    "class attribute": lambda m: setattr(m, "shift", 1.0),
+    "list": lambda m: m.factors.insert(0, 3.0),
+    "config": lambda m: setattr(m.config, "limit", 0.1),
+    "parameter": lambda m: setattr(m, "scale", nn.Parameter(torch.tensor(3.0))),
+    "optional layer": lambda m: setattr(m, "extra", nn.Tanh()),
+    "appended layer": lambda m: m.branch.append(nn.Tanh()),
+    "replaced identity": lambda m: m.branch.__setitem__(2, nn.Tanh()),
+    "replaced layer": lambda m: setattr(m, "conv2", conv()),
+    "mode": lambda m: m.train(),
+}
+
+
+@pytest.mark.parametrize("edit", REFUSED_EDITS)
+def test_an_edit_that_a_merged_forward_cannot_obey_raises(edit):
+    fused, report = merged(Configured())
+    assert report.merged
+    for each in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)), fused):
+        each(image())
+        REFUSED_EDITS[edit](each)
+        with pytest.raises(RuntimeError, match=r"Configured was edited after.* gain = 1\.0"):
+            each(image())
+
+
+def test_other_edits_are_obeyed():
+    model, x = Configured(), image()
+    fused, _ = merged(model)
+    for each in (model, fused):
+        each.act, each.note, each.names = nn.Tanh(), "changed", ["cat"]
+    torch.testing.assert_close(fused(x), model(x))
+    torch.testing.assert_close(torch.export.export(fused, (x,)).module()(x), model(x))
+    merged(Block())[0].train()(x)  # its forward does not read the mode
+
+
+def test_a_layer_that_is_appended_to_a_merged_sequential_raises():
+    fused, _ = merged(chain(conv(4, 16, 3, 1), conv(16, 4, 1, 0)))
+    with pytest.raises(RuntimeError, match="Sequential was edited after"):
+        fused.append(nn.ReLU())(image())
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_block_that_gets_other_options_in_an_export_stays(differs):
+    class Masked(Block):
+        def forward(self, x, mask):
+            return both(self, x) if mask is None else both(self, x) * mask
+
+    def forward(m, x):
+        return m.block(x, torch.ones_like(x) if differs and torch.compiler.is_exporting() else None)
+
+    model, x = folding.Net(forward, block=Masked()), image()
+    fused, report = merged(model)
+    assert bool(report.merged) != differs
+    torch.testing.assert_close(torch.export.export(fused, (x,)).module()(x), model(x))
 
 
 def test_arguments_that_choose_a_path():

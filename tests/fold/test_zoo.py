@@ -1,9 +1,11 @@
 """Real models, with random weights and statistics."""
 
+import pickle
 from collections import Counter
 
 import pytest
 import torch
+from folding import IMAGE, Net, conv, fold
 from support import randomise_norms
 
 from torchfast import fuse_model
@@ -23,7 +25,7 @@ def counts(model, args):
         ("tf_efficientnet_b0", 49, 0),
         ("mobilevit_xxs", 32, 0),
         ("mixnet_s", 49, 0),
-        ("levit_128s", 52, 0),
+        ("levit_128s", 52, 2),
         ("repvgg_a0", 61, 17),
     ],
 )
@@ -53,9 +55,48 @@ def test_transformers(family):
     small = library.ResNetConfig(depths=[1, 1], hidden_sizes=[8, 16], out_features=["stage2"])
     options = {"backbone_config": small, "encoder_layers": 1, "decoder_layers": 1}
     config = getattr(library, f"{family}Config")(**options if family == "Detr" else {})
-    with pytest.warns(UserWarning, match="do not call save_pretrained"):
-        norms, left = counts(getattr(library, f"{family}Model")(config), torch.randn(1, 3, 64, 64))
+    norms, left = counts(getattr(library, f"{family}Model")(config), torch.randn(1, 3, 64, 64))
     assert norms > 8 and left == 0
+
+
+def test_save_pretrained_raises_before_it_writes(tmp_path):
+    library = pytest.importorskip("transformers")
+    config = library.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    model, x = library.ResNetForImageClassification(config), torch.randn(1, 3, 32, 32)
+    fused, _ = fuse_model(model, x)
+    loaded, _ = fuse_model(model, x, state=fused.state_dict())
+    for each in (fused, fused.resnet, loaded, pickle.loads(pickle.dumps(fused))):
+        with pytest.raises(RuntimeError, match="cannot store a folded model"):
+            each.save_pretrained(tmp_path, max_shard_size="1GB")
+    assert not any(tmp_path.iterdir()) and b"torchfast" not in pickle.dumps(fused)
+    model.save_pretrained(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_merged_conformer_exports():
+    library = pytest.importorskip("transformers")
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "output_hidden_size"), 32)
+    config = library.Wav2Vec2BertConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    model, x = library.Wav2Vec2BertModel(config).eval(), torch.randn(1, 20, 160)
+    fused, _ = fuse_model(model, x, reparameterize="all")
+    torch.testing.assert_close(torch.export.export(fused, (x,)).module()(x)[0], model(x)[0])
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_batch_norm_after_a_deformable_conv(has_mask):
+    ops = pytest.importorskip("torchvision.ops")
+
+    def forward(m, x):
+        return m.bn(m.deform(x, m.offsets(x), m.mask(x).sigmoid() if has_mask else None))
+
+    def make():
+        deform = ops.DeformConv2d(4, 4, 3, padding=1, groups=2, bias=has_mask)
+        return Net(forward, deform=deform, offsets=conv(4, 18), mask=conv(4, 9))
+
+    fused, report = fold(make(), reparameterize="all")
+    assert report.folded == (("bn", ("deform",)),)
+    x = torch.randn(IMAGE).double()
+    assert torch.equal(fuse_model(make().double(), x, state=fused.state_dict())[0](x), fused(x))
 
 
 def operators_of(model, x):
@@ -81,9 +122,11 @@ def test_reparameterizing_is_exact_and_leaves_no_more_than_timms_own_merge(name)
     fused, report = fuse_model(model, x, reparameterize=True, verify=False)
     expected = model(other)
     assert (fused(other) - expected).abs().max() < 1e-11 * expected.abs().max()
-    assert report.merged and not report.unmerged and not report.skipped
+    assert report.merged and not report.unmerged
+    assert all('only reparameterize="all"' in reason for _, reason in report.skipped)
     own = timm.utils.reparameterize_model(model.float())
-    assert not operators_of(fused, x) - operators_of(own, x.float())
+    in_heads = sum(name.startswith("head") for name, _ in report.skipped)  # these give the features
+    assert operators_of(fused, x) - operators_of(own, x.float()) <= Counter(batch_norm=in_heads)
 
 
 @pytest.mark.parametrize("reparameterize", [False, True])

@@ -2,13 +2,14 @@
 
 import copy
 from collections import Counter, OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchfast.common import _sharding
+from torchfast.common import _sharding, _text
 from torchfast.common._contents import require_initialised
 from torchfast.common._wrappers import uncompiled_key, unwrap
 
@@ -35,6 +36,28 @@ def load_state(part: Any, state: Any) -> None:
         unwrap(part).load_state_dict(own)
     else:
         part.load_state_dict(state)
+
+
+def with_tied_keys(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the other names of each tied tensor, which safetensors leaves out."""
+    own = {uncompiled_key(k): v for k, v in unwrap(model).state_dict(keep_vars=True).items()}
+    saved = {id(tensor): state[key] for key, tensor in own.items() if key in state}
+    tensors = ((key, value) for key, value in own.items() if isinstance(value, Tensor))
+    return {key: saved[id(tensor)] for key, tensor in tensors if id(tensor) in saved} | dict(state)
+
+
+def mismatch(model: nn.Module, state: Mapping[str, Any]) -> str:
+    """Why the state does not have the keys and shapes of the model's own, or an empty string."""
+    own = state_of(model)
+    shared = (key for key, value in own.items() if key in state and isinstance(value, Tensor))
+    problems = {
+        "it lacks": [key for key in own if key not in state],
+        "the model lacks": [key for key in state if key not in own],
+        "the shapes differ for": [
+            k for k in shared if getattr(state[k], "shape", None) != own[k].shape
+        ],
+    }
+    return "; ".join(f"{what} {_text.some(keys, 3)}" for what, keys in problems.items() if keys)
 
 
 def storable(value: Any, where: str = "") -> Any:

@@ -19,9 +19,6 @@ def store_(
     for layer, (call, *_) in record.calls.items():
         if not (isinstance(layer, probe.LAYERS) and is_computed(layer)) or layer in banned:
             continue
-        tensors = (t for part in layer.modules() for t in part._parameters.items())
-        if any(tensor is None and name != "bias" for name, tensor in tensors):
-            continue  # a merge inside its own forward has replaced its weight
         old = dict(layer.named_parameters(names[layer]))
         become(layer, twin := plain(layer))
         positions = call.inputs if transposed_groups(layer) else call.outputs

@@ -9,7 +9,7 @@ from torch import fx, nn
 
 from torchfast.common._running import Example
 from torchfast.common._wrappers import named_modules, unwrap
-from torchfast.fold import computed_weights, exported, libraries, probe
+from torchfast.fold import computed_weights, dropouts, exported, libraries, probe
 from torchfast.fold.merge import layer_scales
 from torchfast.fold.merge.blocks import Merger
 from torchfast.fold.merge.rewrite import Options, watched_by_search
@@ -27,23 +27,24 @@ class Request(NamedTuple):
     examples: list[Example]
     excluded: Mapping[str, str]
     reparameterize: bool | Literal["all"]
-    legacy_keys: bool
 
 
 class Folding:
-    """Records `model`, to fold it in place. If it is a copy, `original` is its source."""
+    """Folds `model` in place. If it is a copy, `original` is its source."""
 
     def __init__(self, model: Any, request: Request, original: Any = None) -> None:
+        self._examples, excluded, self._reparameterize = request
+        self._finds_all = self._reparameterize == "all"
+        self.model, self._original = model, original
+        self._name_modules()
+        self._norms = list(filter(is_norm, self._names))
+        is_in_inference = any(not norm.training for norm in self._norms)
+        self._dropouts = dropouts.switched_on(self._names) if is_in_inference else []
         to_eval_mode(model)
-        self._examples, excluded, reparameterize, self._legacy_keys = request
-        self._reparameterize, self._finds_all = bool(reparameterize), reparameterize == "all"
         self._dropped = libraries.children_dropped_by_own_fold(unwrap(model), self._examples[0])
         self._stored: dict[nn.Module, Merged] = {}
-        self.model, self._original = model, original
         self.unfit: dict[str, str] = {}  # by name, why a module cannot store its folded weights
-        self._name_modules()
         self._banned = {m: excluded[name] for m, name in self._names.items() if name in excluded}
-        self._norms = list(filter(is_norm, self._names))
         self._merger: Merger | None = None
         self._merged_into: dict[nn.Module, str] = {}
         self._programs = [
@@ -52,29 +53,37 @@ class Folding:
             if self._reparameterize and isinstance(module, fx.GraphModule)
             if module not in self._banned and exported.restore_modules_(module)
         ]
-        self._expected = self._run()
 
     def _name_modules(self) -> None:
         self._names = {module: names[0] for module, names in named_modules(self.model).items()}
 
     def _run(self) -> list[Any]:
         self._watched = {m for m in self._names if isinstance(m, probe.LAYERS) or is_norm(m)}
+        if self._merger:  # a layer with a new forward is now a block around its merged layer
+            self._watched -= self._merger.blocks
+        if self._finds_all:
+            self._watched.update(filter(probe.is_deformable, self._names))
         self._record = Record(
-            unwrap(self.model), self._watched, self._original, self._reparameterize
+            unwrap(self.model), self._watched, self._original, bool(self._reparameterize)
         )
         return [self._record.run(example) for example in self._examples]
 
-    def _new_plan(self, extended: bool) -> Plan:
+    def _new_plan(self, reparameterize: bool | Literal["all"]) -> Plan:
         with torch.no_grad():
-            return Plan(self._record, self._names, self._banned, extended, self._legacy_keys)
+            return Plan(self._record, self._names, self._banned, reparameterize)
 
     def fold(self, expected: FoldReport | None = None, unfit: Mapping[str, str] = {}) -> FoldReport:
         """Plans and applies the folds, planning again if a module cannot store its new weights.
 
         For an in-place fold, `expected` and `unfit` are the results of the trial on a copy.
         """
-        if self._reparameterize:
-            self._merge()
+        with dropouts.marked(self._dropouts):
+            self._expected = self._run()
+            if self._finds_all:
+                self._note_stored(layer_scales.fold_(self._record, self._names, self._banned))
+            if self._reparameterize:
+                self._merge(follows_state=False)
+                self._after_merging()
         self._banned |= {m: unfit[name] for m, name in self._names.items() if name in unfit}
         while True:
             self._plan = self._new_plan(self._reparameterize)
@@ -87,22 +96,25 @@ class Folding:
             except Unfit as error:
                 reason = self._banned[error.module] = f"cannot take it: {error}"
                 self.unfit[self._names[error.module]] = reason
-        for program in self._programs:
-            exported.remove_identities_(program)
-        libraries.disarm_folding_methods_(
-            self.model,
-            {*self._plan.into, *self._plan.after, *self._plan.before, *self._merged_into},
-            self._dropped,
-        )
+        self._finish({*self._plan.into, *self._plan.after, *self._plan.before})
         return report
 
-    def _merge(self) -> None:
-        norms, record = self._new_plan(extended=False).norms, self._record
+    def _finish(self, folded: set[nn.Module]) -> None:
+        for program in self._programs:
+            exported.remove_identities_(program)
+        changed = {*folded, *self._merged_into}
+        libraries.disarm_folding_methods_(self.model, changed, self._dropped)
+        if self._merger:
+            self._merger.guard_forwards_()
+            changed.update(self._merger.merged, self._stored)
+        libraries.refuse_save_pretrained_(self.model, changed)
+
+    def _merge(self, follows_state: bool) -> None:
+        norms, record = self._new_plan(False).norms, self._record
         if self._finds_all:
-            self._note_stored(layer_scales.fold_(record, self._names, self._banned))
-            norms = norms_to_read(self._record) | norms
+            norms = norms_to_read(record) | norms
             record = self._record_for_all(norms)
-        options = Options(self._finds_all, self._legacy_keys)
+        options = Options(self._finds_all, follows_state)
         merger = self._merger = Merger(
             unwrap(self.model), self._examples, record, norms, self._names, self._banned, options
         )
@@ -111,11 +123,14 @@ class Folding:
             self._name_modules()
             self._run()
             self._merged_into = merger.remove_unused_(self._record)
-        if not self._finds_all:
-            left = norms_to_read(self._record) | norms
-            merger.add_what_only_all_merges(self._record_for_all(left), left)
-        else:
+
+    def _after_merging(self) -> None:
+        assert self._merger is not None
+        if self._finds_all:
             self._note_stored(computed_weights.store_(self._record, self._names, self._banned))
+        else:
+            left = norms_to_read(self._record) | dict(self._merger.norms)
+            self._merger.add_what_only_all_merges(self._record_for_all(left), left)
 
     def _note_stored(self, rows: dict[nn.Module, Merged]) -> None:
         """Records the model again if layers have been given new weights."""
@@ -170,7 +185,7 @@ class Folding:
         sole_readers = (merge.output.readers for merge in merges if len(merge.output.readers) == 1)
         taken_out.update(step.module for [step] in sole_readers if step.module in self._plan.norms)
         if any(norm in self._plan.norms and norm not in taken_out for norm in left):
-            taken_out.update(self._new_plan(extended=True).into)
+            taken_out.update(self._new_plan(True).into)
         in_programs = {
             part for m in self._names if isinstance(m, fx.GraphModule) for part in m.modules()
         }

@@ -1,7 +1,6 @@
 """Keeps a folded model usable with the tools of the library that it came from."""
 
 import inspect
-import warnings
 from collections.abc import Collection
 
 from torch import fx, nn
@@ -10,11 +9,16 @@ from torchfast.common._copying import copy_model
 from torchfast.common._reach import tensors_in
 from torchfast.common._running import Example, state_restored
 from torchfast.common._wrappers import unwrap
-from torchfast.fold.merge.tracing import bind
+from torchfast.fold.merge.tracing import bind, raiser
 from torchfast.fold.verify import run_in_eval_mode, same_results
 
 # The names under which timm, ultralytics and RepVGG's descendants offer folds of their own.
 _FOLDING_METHODS = ("fuse", "reparameterize", "switch_to_deploy")
+_CANNOT_SAVE = (
+    "save_pretrained cannot store a folded model: from_pretrained would build the BatchNorms and "
+    "the branches again, without their weights. Save the original model, and fold it after "
+    "loading; or ship this one with torch.save, torch.export or ONNX"
+)
 
 
 def disarm_folding_methods_(
@@ -86,12 +90,13 @@ def _runs_without(model: nn.Module, dropped: list[str], example: Example) -> boo
     return same_results(model, expected, found)
 
 
-def warn_of_save_pretrained(model: nn.Module) -> None:
-    if hasattr(type(model), "save_pretrained"):
-        warnings.warn(
-            "do not call save_pretrained on the folded model: from_pretrained would build the "
-            "BatchNorms and the branches again, without their weights. Save the original model, "
-            "and fold it after loading; or ship the folded one with torch.save, torch.export or "
-            "ONNX",
-            stacklevel=3,
-        )
+def refuse_save_pretrained_(model: nn.Module, changed: Collection[nn.Module]) -> None:
+    """Makes the method raise on each module that contains a `changed` one."""
+    kinds = {kind for kind in set(map(type, model.modules())) if hasattr(kind, "save_pretrained")}
+    for module in model.modules() if kinds else ():
+        if type(module) in kinds and any(part in changed for part in module.modules()):
+            code = fx.Graph()
+            refuse = code.placeholder("refuse_")
+            code.placeholder("*args"), code.placeholder("**kwargs")
+            code.output(code.call_method("__call__", (refuse,)))
+            vars(module)["save_pretrained"] = bind(code, raiser(_CANNOT_SAVE))

@@ -1,6 +1,5 @@
 """`fuse_model`, which records a run of a model, plans the folds, applies and verifies them."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
@@ -10,9 +9,9 @@ from torch import fx, nn
 
 from torchfast.common._contents import refuse_tensors
 from torchfast.common._running import Example, collector_paused
-from torchfast.common._wrappers import named_modules, require_module, unwrap
-from torchfast.fold import libraries
+from torchfast.common._wrappers import named_modules, require_module
 from torchfast.fold.folding import Folding, Request
+from torchfast.fold.loading import Loading, loaded_copy
 from torchfast.fold.plain import become, shallow_twin
 from torchfast.fold.report import FoldReport
 from torchfast.fold.trial import Trial, verified_trial
@@ -30,7 +29,7 @@ def fuse_model(
     exclude: Iterable[str | nn.Module] = (),
     more_examples: Iterable[tuple[Any, Mapping[str, Any] | None]] = (),
     reparameterize: bool | Literal["all"] = False,
-    legacy_keys: bool = False,
+    state: Mapping[str, Any] | None = None,
 ) -> tuple[Model, FoldReport]:
     """Folds every BatchNorm that a run of `model(*args, **kwargs)` shows to be foldable.
 
@@ -50,8 +49,10 @@ def fuse_model(
         reparameterize: Also merge linear branches into one layer, and fold BatchNorms across sums,
             averages and splits. This changes the keys of the folded model's `state_dict`.
             "all" also merges through padding and products, and may merge more in any version.
-        legacy_keys: Also make the folds that may be right for the example alone, as earlier
-            versions did. Use it only to load a `state_dict` that has them.
+            It keeps only the results of `forward`: it also folds a BatchNorm into the next layer,
+            which changes the features that a submodule or another method returns.
+        state: The `state_dict` of a folded or merged model, of any version. The result gets the
+            structure that its keys show, and its values. Nothing is verified then.
 
     Returns:
         The folded model in eval mode, and a `FoldReport` that says where each BatchNorm went or why
@@ -63,15 +64,17 @@ def fuse_model(
         raise ValueError(f'reparameterize must be False, True or "all", not {reparameterize!r}')
     excluded = dict.fromkeys(_excluded(model, exclude), "was excluded")
     refuse_tensors(model, lambda t: t.is_meta, "is on the meta device; folding needs the values")
-    request = Request(examples, excluded, reparameterize, legacy_keys)
+    request = Request(examples, excluded, reparameterize)
 
     with torch.inference_mode(False), collector_paused():
+        if state is not None:
+            loading = loaded_copy(model, request, state)
+            if inplace:
+                with _restored_on_error(model):
+                    (loading := Loading(model, loading.request, loading.state)).load()
+            return loading.model, loading.report
         trial = verified_trial(model, request) if verify else Trial(model, request)
         report = trial.report
-        if report.folded or report.merged:
-            libraries.warn_of_save_pretrained(unwrap(model))
-        for name, change in report.changed_methods:
-            warnings.warn(f"in the folded model, the method {name} {change}", stacklevel=2)
         if not inplace:
             return trial.folding.model, report
         request, unfit = trial.request, trial.folding.unfit

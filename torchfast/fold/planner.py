@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +23,10 @@ from torchfast.fold.channels import (
 )
 from torchfast.fold.plain import has_user_hooks, plain, stored, transposed_groups
 from torchfast.fold.record import Record, RecordedStep, Value
-from torchfast.fold.report import LEGACY_HINT
 from torchfast.ops import memory
 
 _SPLITS = {"split", "split_with_sizes", "slice", "select", "unbind"}
+_ONLY_ALL = 'only reparameterize="all" may change'
 _OTHER_AXIS = "its axis is not the channel axis of {}"
 
 
@@ -51,9 +51,9 @@ def norms_to_read(record: Record) -> dict[nn.Module, probe.Norm]:
 class Plan:
     """Says which layers absorb each BatchNorm, and what scale and shift each layer takes on.
 
-    `banned` gives the reason for each module that must not change. With `extended`, a BatchNorm
-    also crosses averages and sums, and may cover only some of a layer's channels. With
-    `legacy_keys`, a fold may rest on an axis of length 0 or 1.
+    `banned` gives the reason for each module that must not change. With `reparameterize`, a
+    BatchNorm also crosses averages and sums, and may cover only some of a layer's channels. Only
+    "all" changes a value that comes after a BatchNorm, which other code than `forward` may read.
     """
 
     def __init__(
@@ -61,8 +61,7 @@ class Plan:
         record: Record,
         names: dict[nn.Module, str],
         banned: dict[nn.Module, str],
-        extended: bool = False,
-        legacy_keys: bool = False,
+        reparameterize: bool | Literal["all"] = False,
     ) -> None:
         self.norms: dict[nn.Module, probe.Norm] = {}
         self.into: dict[nn.Module, list[nn.Module]] = {}  # the layers that absorb each BatchNorm
@@ -72,7 +71,7 @@ class Plan:
         self.before: dict[nn.Module, Affine] = {}  # the scale and shift of its input
         self.altered: set[nn.Module] = set()  # modules whose own output is meant to change
         self._record, self._names, self._banned = record, names, banned
-        self._is_extended, self._trusts_short_axes = extended, legacy_keys
+        self._is_extended, self._folds_all = bool(reparameterize), reparameterize == "all"
         self._removed: set[nn.Module] = set()  # BatchNorms that have become identities
         self._tied = _tied_modules(list(names))
 
@@ -108,7 +107,8 @@ class Plan:
             yield "has a weight that is also read directly"
         if not calls:
             yield "was not called"
-        if any(len(call.inputs) != 1 or len(call.outputs) != 1 for call in calls):
+        is_single = all(len(call.inputs) == len(call.outputs) == 1 for call in calls)
+        if not (is_single or probe.is_deformable(module)):
             yield "is not called with one tensor, for one tensor"
         if not all(memory.is_plain(tensor) for tensor in all_tensors(module)):
             yield "has a weight that is not a plain tensor"
@@ -194,6 +194,9 @@ class Plan:
             )
 
         shares = self._shares_of(norm, region, layer_calls, is_split)
+        for earlier in (*absorbers, *(step.module for step in between)):
+            if earlier in self.norms and not self._folds_all:
+                raise FoldRefusedError(f"{_ONLY_ALL} the output of {self._names[earlier]}")
         for module, share in shares.items():
             self.after[module] = self.after[module].then(share) if module in self.after else share
         if is_split:  # a slice is contiguous in a batch of one, but not in a larger batch
@@ -315,6 +318,8 @@ class Plan:
                 raise FoldRefusedError(_OTHER_AXIS.format(self._names[layer]))
             targets[layer] = rows[:, 0]
         self._require_any_length(region, labels)
+        if not self._folds_all:
+            raise FoldRefusedError(f"{_ONLY_ALL} its output, by folding it into the next layer")
         for layer, channels in targets.items():
             self.before[layer] = affine.pick(channels).then(self.before.get(layer))
         self.after.pop(norm, None)
@@ -322,8 +327,8 @@ class Plan:
         self.altered.add(norm)
 
     def _require_any_length(self, region: Region, labels: Callable[[Value], Tensor]) -> None:
-        if not self._trusts_short_axes and (doubt := short_axes.doubt_about(region, labels)):
-            raise FoldRefusedError(f"{doubt} ({LEGACY_HINT})")
+        if doubt := short_axes.doubt_about(region, labels):
+            raise FoldRefusedError(doubt)
 
     def _record_fold(self, norm: nn.Module, absorbers: list[nn.Module], region: Region) -> None:
         self.into[norm] = absorbers

@@ -3,6 +3,7 @@
 torch's own classes need no test. Any other module is copied to float64 and run on a tiny input.
 """
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -127,9 +128,15 @@ def has_torchs_forward(layer: nn.Module) -> bool:
     )
 
 
+def is_deformable(module: nn.Module) -> bool:
+    """Whether it is torchvision's DeformConv2d, which is linear in its weight for any offsets."""
+    kind = getattr(sys.modules.get("torchvision.ops"), "DeformConv2d", None)
+    return kind is not None and is_exactly(module, (kind,))
+
+
 def is_linear(layer: Any) -> bool:
     """Whether scaling a channel's weights scales its output, and the bias adds to it."""
-    return is_exactly(layer, LAYERS) or _probe_layer(layer)
+    return is_exactly(layer, LAYERS) or is_deformable(layer) or _probe_layer(layer)
 
 
 @torch.no_grad()

@@ -16,8 +16,9 @@ from torchfast.common._contents import all_tensors
 from torchfast.common._internals import OperatorMode, operands, written_by
 from torchfast.common._reach import tensors_in
 from torchfast.common._running import Example, state_restored
+from torchfast.fold.dropouts import is_marked
 from torchfast.fold.plain import has_user_hooks, intercept_calls, is_computed, user_hooks
-from torchfast.fold.probe import LAYERS, NORMS, is_exactly
+from torchfast.fold.probe import LAYERS, NORMS, is_deformable, is_exactly
 from torchfast.ops.memory import is_plain
 
 # Operators that only rearrange elements. flatten, reshape and eval dropout arrive as these.
@@ -250,7 +251,8 @@ class Record(OperatorMode):
 
     def _record_hook_reads(self, with_output: bool, module: Any, *seen: Any) -> None:
         outside, self._open = self._open, []
-        self._step("a hook", list(tensors_in(seen if with_output else seen[:2])))
+        name = "a dropout that is switched on" if is_marked(module) else "a hook"
+        self._step(name, list(tensors_in(seen if with_output else seen[:2])))
         self._open = outside
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -261,7 +263,8 @@ class Record(OperatorMode):
         )
         call = self._step(type(module).__name__, inputs, module=module)
         self._open.append(call)
-        if len(args) + len(kwargs) == 1 or type(module).__module__.startswith("torch.nn"):
+        is_torchs = type(module).__module__.startswith("torch.nn") or is_deformable(module)
+        if len(args) + len(kwargs) == 1 or is_torchs:
             self.calls[module].append(call)
         else:  # a probe cannot tell what further arguments do
             self.calls[module].append(RecordedStep(call.name, call.time, []))

@@ -5,9 +5,6 @@ from typing import Any, NamedTuple
 
 from torchfast.common import _text
 
-# Ends the reason for each fold or merge that earlier versions made, although it may be wrong.
-LEGACY_HINT = "legacy_keys=True does it regardless, to load a state that was saved with it"
-
 
 class Folded(NamedTuple):
     """The name of a folded BatchNorm, and the names of the layers that absorbed it."""
@@ -39,7 +36,8 @@ class FoldReport:
     """The result of `fuse_model`. Each BatchNorm of the model is in `folded` or in `skipped`.
 
     Attributes:
-        folded: The name of each folded BatchNorm, and the layers that absorbed it.
+        folded: The name of each folded BatchNorm, and the layers that absorbed it, which a
+            loaded `state` does not tell.
         skipped: The name of each other BatchNorm, and the reason.
         max_error: The largest absolute change of an output; None if it was not verified.
         merged: With `reparameterize`, the new layers.
@@ -47,7 +45,6 @@ class FoldReport:
         further_merges: Without it, how many merges that option would try.
         further_folds: Without it, how many of the skipped BatchNorms it would remove.
         verified_on: The inputs on which the outputs were compared.
-        changed_methods: The methods besides `forward` that now give other results.
     """
 
     folded: tuple[Folded, ...]
@@ -58,7 +55,6 @@ class FoldReport:
     further_merges: int = 0
     further_folds: int = 0
     verified_on: tuple[str, ...] = ()
-    changed_methods: tuple[Skipped, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as plain values that can be written as JSON."""
@@ -71,22 +67,22 @@ class FoldReport:
             "further_merges": self.further_merges,
             "further_folds": self.further_folds,
             "verified_on": list(self.verified_on),
-            "changed_methods": dict(self.changed_methods),
         }
 
     def __str__(self) -> str:
         error = "not verified" if self.max_error is None else f"max error {self.max_error:.1e}"
         merges = f"{len(self.merged)} merged, " * bool(self.merged)
         title = f"{len(self.folded)} folded, {len(self.skipped)} left, {merges}{error}"
-        rows = [(name, f"folded into {', '.join(into)}") for name, into in self.folded]
+        rows = [
+            (name, f"folded into {', '.join(into)}" if into else "folded")
+            for name, into in self.folded
+        ]
         rows += [(name, f"left: {reason}") for name, reason in self.skipped]
         sections = [_text.table(("BatchNorm", "Result"), rows, title) if rows else title]
         if self.merged:
             sections.append(self._table_of_merges())
         if self.unmerged:
             sections.append(_text.table(("Block", "Why its branches stay"), self.unmerged))
-        if self.changed_methods:
-            sections.append(_text.table(("Method", "What has changed"), self.changed_methods))
         if self.verified_on:
             sections.append(f"Verified on {', and on '.join(self.verified_on)}.")
         if self.further_merges or self.further_folds:

@@ -36,7 +36,7 @@ def rewrite_(plan: Plan, exact: Mapping[nn.Module, Weights]) -> None:
             values[module] = _merged_norm(module, twin, plan.norms[module].eps, plan.after[module])
         else:
             folds[module] = _fold_of(twin, plan.after[module])
-    replacements = {module: _replacement(plan, module) for module in plan.into}
+    replacements = {module: replacement_of(plan, module) for module in plan.into}
     try:
         fold_(list(folds.values()))
     except FoldError as error:
@@ -47,13 +47,13 @@ def rewrite_(plan: Plan, exact: Mapping[nn.Module, Weights]) -> None:
     for module, new in values.items():
         become(module, twins[module])
         for name, tensor in new.items():
-            _write(module, name, tensor)
+            write_(module, name, tensor)
     for module, replacement in replacements.items():
         # The object stays, so that the change reaches every reference to it, registered or not.
         become(module, replacement)
 
 
-def _replacement(plan: Plan, norm: nn.Module) -> nn.Module:
+def replacement_of(plan: Plan, norm: nn.Module) -> nn.Module:
     rest, order = plan.norms[norm].rest, plan.orders[norm]
     replacement: Any = rest(plain(norm)) if rest else nn.Identity()
     if order is not None:
@@ -98,7 +98,7 @@ def _rounded(module: nn.Module, dtype: torch.dtype, **values: Tensor) -> dict[st
     return rounded
 
 
-def _write(module: Any, name: str, values: Tensor) -> None:
+def write_(module: Any, name: str, values: Tensor) -> None:
     if (target := getattr(module, name)) is not None:
         target.copy_(values)
         return

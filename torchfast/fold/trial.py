@@ -11,8 +11,6 @@ from torchfast.common._copying import copy_model, flatten_rnn_weights
 from torchfast.common._running import Example
 from torchfast.common._wrappers import unwrap
 from torchfast.fold.folding import Folding, Request
-from torchfast.fold.methods import changed_methods
-from torchfast.fold.report import LEGACY_HINT
 from torchfast.fold.variations import Variation, variation_of
 from torchfast.fold.verify import compare_models, run_in_eval_mode
 
@@ -22,7 +20,7 @@ class Trial:
 
     def __init__(self, model: nn.Module, request: Request) -> None:
         self.original, self.request = unwrap(model), request
-        self.folding = Folding(_runnable_copy(model), request, original=model)
+        self.folding = Folding(runnable_copy(model), request, original=model)
         self.report = self.folding.fold()
 
     def agrees_on(self, example: Example, expected: object) -> bool:
@@ -52,7 +50,7 @@ class Trial:
             return None
         examples = [example.map(_widened) for example in self.request.examples]
         try:
-            model = _runnable_copy(self.original).double()
+            model = runnable_copy(self.original).double()
             wide = Trial(model, self.request._replace(examples=examples))
         except Exception:  # the model or its device insists on float32
             return None
@@ -76,23 +74,18 @@ def verified_trial(model: nn.Module, request: Request) -> Trial:
     error = trial.folding.verify(trial.original, trial.is_only_rounding)
     count = len(request.examples)
     tried = ["the example" if count == 1 else f"the {count} examples"]
-    is_varied = trial.changes() and not request.legacy_keys
-    if is_varied and (variation := variation_of(request.examples[0], trial.original)):
+    if trial.changes() and (variation := variation_of(request.examples[0], trial.original)):
         tried.append(variation.description)
         while trial.changes() and not trial.agrees_on(variation.example, variation.expected):
             trial = _without_first_wrong_change(trial, variation)
             error = trial.folding.verify(trial.original, trial.is_only_rounding)
-    report = replace(trial.report, max_error=error, verified_on=tuple(tried))
-    if trial.changes():
-        methods = changed_methods(trial.original, trial.folding.model, request.examples[0], report)
-        report = replace(report, changed_methods=tuple(methods))
-    trial.report = report
+    trial.report = replace(trial.report, max_error=error, verified_on=tuple(tried))
     return trial
 
 
 def _without_first_wrong_change(trial: Trial, variation: Variation) -> Trial:
     changes = trial.changes()
-    reason = f"would be wrong for {variation.description} ({LEGACY_HINT})"
+    reason = f"would be wrong for {variation.description}"
 
     def is_wrong_with_first(count: int) -> bool:
         partial = trial.without(changes[count:], reason)
@@ -109,7 +102,7 @@ def _without_first_wrong_change(trial: Trial, variation: Variation) -> Trial:
     return smaller
 
 
-def _runnable_copy(model: nn.Module) -> nn.Module:
+def runnable_copy(model: nn.Module) -> nn.Module:
     copied = copy_model(model)
     flatten_rnn_weights(copied)
     return copied

@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from types import FrameType
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from torchfast.common._contents import public_attributes
 from torchfast.common._reach import leaves_in
 from torchfast.common._running import Example, state_restored
 from torchfast.fold import probe
 from torchfast.fold.affine import Weights
-from torchfast.fold.calls import python_calls_watched
+from torchfast.fold.merge import export_branches, guards, tracing
+from torchfast.fold.merge.attributes import accesses_noted
 from torchfast.fold.merge.rewrite import MergedLayer, Options, rewrite_block_
 from torchfast.fold.merge.search import Merge, Search
 from torchfast.fold.merge.tracing import UntraceableError
@@ -37,20 +38,26 @@ class Merger:
     ) -> None:
         self._options = options
         self._model, self._examples, self._record = model, examples, record
-        self._norms, self._names, self._banned = norms, dict(names), banned
+        self.norms, self._names, self._banned = norms, dict(names), banned
         self._untraceable: dict[nn.Module, str] = {}
         self._assigned: dict[nn.Module, str] = {}  # an attribute that a run of the model sets
         self._layers: dict[nn.Module, MergedLayer] = {}
+        self._frozen: dict[nn.Module, guards.Frozen] = {}  # by the block
         self.exact: dict[nn.Module, Weights] = {}
         self.merged: dict[nn.Module, Merged] = {}
         self.unmerged: list[Skipped] = []
+
+    @property
+    def blocks(self) -> set[nn.Module]:
+        """The modules that have a new forward."""
+        return set(self._frozen)
 
     def merge_(self) -> None:
         """Applies the merges. If a block cannot be rewritten, its submodules are searched again."""
         done: set[tuple[nn.Module, frozenset[nn.Module]]] = set()
         while True:
             search = Search(
-                self._record, self._norms, {}, self._veto_with_blocks, self._options.finds_all
+                self._record, self.norms, {}, self._veto_with_blocks, self._options.finds_all
             )
             blocks = [each for each in _blocks_of(search.merges) if each not in done]
             if not blocks:
@@ -83,22 +90,40 @@ class Merger:
     ) -> None:
         try:
             for module in block.modules():
-                if module in self._assigned and not isinstance(module, probe.LAYERS):
+                if module in self._assigned:
                     raise UntraceableError(
                         f"might freeze {self._name_of(module)}.{self._assigned[module]}, "
                         "which is assigned while the model runs"
                     )
-            layers = rewrite_block_(
-                block, inlined, calls, self._norms, self.exact, self._veto, self._options
+            self._require_export_to_survive(block, calls)
+            layers, frozen = rewrite_block_(
+                block, inlined, calls, self.norms, self.exact, self._veto, self._options
             )
         except UntraceableError as error:
             self._untraceable[block] = f"its forward {error}"
             return
+        earlier = self._frozen.get(block, guards.Frozen((), ()))
+        self._frozen[block] = guards.Frozen(
+            [*earlier.reads, *frozen.reads], [*earlier.bypassed, *frozen.bypassed]
+        )
         keys = {part: path for path, part in block.named_modules()}
         for each in layers:
             self._names[each.layer] = f"{self._names[block]}.{keys[each.layer]}".lstrip(".")
             self._layers[each.layer], self.exact[each.layer] = each, each.weights
             self.merged[each.layer] = self._describe(each)
+
+    def _require_export_to_survive(self, block: nn.Module, calls: list[Example]) -> None:
+        """A new forward raises for other options than those of `calls`. An export may have any."""
+        if block is self._model or isinstance(block, fx.GraphModule) or self._options.follows_state:
+            return
+        arguments = tracing.arguments_of(block, calls[0])
+        has_options = len(arguments) > 1 or tracing.fixed_arguments(arguments)
+        if has_options and self._options_in_export[block] - {tracing.options_of(arguments)}:
+            raise UntraceableError("is called with other options while the model is exported")
+
+    @cached_property
+    def _options_in_export(self) -> dict[nn.Module, set[str]]:
+        return export_branches.options_in_export(self._model, self._examples[0])
 
     def _describe(self, new: MergedLayer) -> Merged:
         """The report's row for a new layer. An earlier merged layer counts as its parts."""
@@ -154,16 +179,14 @@ class Merger:
             if (kind := repr((kinds, list(kwargs)))) not in calls[block]:
                 calls[block][kind] = Example(args, kwargs).map(Tensor.clone)
 
-        def note_assignment(frame: FrameType) -> None:
-            if frame.f_code is nn.Module.__setattr__.__code__:
-                self._assigned[frame.f_locals["self"]] = frame.f_locals["name"]
-
+        owners = [m for block in blocks for m in block.modules() if not isinstance(m, probe.LAYERS)]
         for example in self._examples:
             with state_restored(self._model), torch.no_grad():  # which also removes the hooks
                 for block in blocks:
                     block.register_forward_pre_hook(keep, with_kwargs=True)
-                with python_calls_watched(note_assignment):
+                with accesses_noted(dict.fromkeys(owners)) as accesses:
                     example.map(Tensor.clone).run(self._model)
+            self._assigned.update(list(accesses.assignments))
         return {block: list(calls[block].values()) for block in blocks}
 
     def remove_unused_(self, record: Record) -> dict[nn.Module, str]:
@@ -187,6 +210,12 @@ class Merger:
             return last(gone[layer]) if layer in gone else layer
 
         return {module: self._names[last(layer)] for module, layer in gone.items()}
+
+    def guard_forwards_(self) -> None:
+        """Comes last, since the guards refuse any later change of the merged modules."""
+        for block, frozen in self._frozen.items():
+            if not isinstance(block, fx.GraphModule):
+                guards.add_(block, frozen)
 
 
 def _advice_for(block: nn.Module) -> str | None:

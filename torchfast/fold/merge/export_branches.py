@@ -1,8 +1,10 @@
 """Finds forwards that compute something else while they are exported. A graph would lose that."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -11,7 +13,8 @@ from torch import Tensor, nn
 
 from torchfast.common._reach import tensors_in
 from torchfast.common._running import Example, state_restored
-from torchfast.fold.calls import python_calls_watched
+from torchfast.fold.merge import tracing
+from torchfast.fold.merge.calls import python_calls_watched
 from torchfast.fold.verify import same_results
 
 
@@ -60,6 +63,32 @@ def question_that_matters(
         if run is None or not all(_is_unaffected(block, call, run) for call in calls):
             return name
     return None
+
+
+def options_in_export(model: nn.Module, example: Example) -> dict[nn.Module, set[str]]:
+    """The `options_of` each module's calls while the model is exported, as far as that works.
+
+    A caller may pass other arguments then. transformers passes a mask in place of None.
+    """
+    options: dict[nn.Module, set[str]] = defaultdict(set)
+
+    def note(module: nn.Module, _: Any, args: Any, kwargs: Any) -> None:
+        with suppress(tracing.UntraceableError, TypeError):
+            options[module].add(
+                tracing.options_of(tracing.arguments_of(module, Example(args, kwargs)))
+            )
+
+    with (
+        state_restored(model, eager=False),
+        torch.no_grad(),
+        warnings.catch_warnings(),
+        suppress(Exception),
+    ):
+        warnings.simplefilter("ignore")
+        for module in model.modules():
+            module.register_forward_pre_hook(partial(note, module), with_kwargs=True)
+        torch.export.export(_FixedCall(model, example), tuple(tensors_in(example)))
+    return options
 
 
 class _FixedCall(nn.Module):

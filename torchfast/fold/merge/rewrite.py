@@ -13,18 +13,18 @@ from torchfast.fold import probe
 from torchfast.fold.affine import Weights
 from torchfast.fold.merge import export_branches, tracing
 from torchfast.fold.merge.convolution import Convolution, Geometry
+from torchfast.fold.merge.guards import Frozen
 from torchfast.fold.merge.search import Merge, Search
 from torchfast.fold.merge.tracing import UntraceableError
 from torchfast.fold.plain import plain
 from torchfast.fold.record import Record, RecordedStep, Value
-from torchfast.fold.report import LEGACY_HINT
 from torchfast.fold.verify import same_results
 from torchfast.ops.fold import round_folded
 
 
 class Options(NamedTuple):
     finds_all: bool  # for `reparameterize="all"`
-    legacy_keys: bool  # accepts a graph that may have lost a branch
+    follows_state: bool  # repeats the merges of a saved state, whatever may speak against them
 
 
 def watched_by_search(
@@ -53,14 +53,16 @@ def rewrite_block_(
     exact: Mapping[nn.Module, Weights],
     veto: Callable[[Merge], str | None],
     options: Options,
-) -> list[MergedLayer]:
+) -> tuple[list[MergedLayer], Frozen]:
     """Traces the forward of `block`, searches that graph for merges, and applies them.
 
     No existing tensor is written, so other users of the old layers are unaffected. After an
     `UntraceableError` nothing has changed.
     """
     arguments = [tracing.arguments_of(block, call) for call in calls]
-    paths = {repr((list(each), tracing.fixed_arguments(each))) for each in arguments}
+    paths = set(map(tracing.options_of, arguments))
+    is_checked = not options.follows_state
+    reads: dict[tuple[nn.Module, str], None] = {}
     if isinstance(block, fx.GraphModule):
         graph = copy.deepcopy(block.graph)
     elif len(paths) > 1:
@@ -68,22 +70,20 @@ def rewrite_block_(
     else:
         proxy_class = tracing.AssignableProxy if options.finds_all else None
         with export_branches.questions_noted() as asked:
-            graph = tracing.trace(block, inlined, arguments[0], proxy_class)
-        if not options.legacy_keys:
+            graph = tracing.trace(block, inlined, arguments[0], proxy_class, reads)
+        if is_checked:
             if question := export_branches.question_that_matters(block, asked, calls):
-                raise UntraceableError(
-                    f"calls {question}(), whose answer a graph would freeze ({LEGACY_HINT})"
-                )
+                raise UntraceableError(f"calls {question}(), whose answer a graph would freeze")
             if tracing.depends_on_types(graph, block, inlined, arguments[0]):
-                raise UntraceableError(f"tests the type of a tensor ({LEGACY_HINT})")
+                raise UntraceableError("tests the type of a tensor")
 
+    called = _called_by(graph, block)
     run = _GraphRun(block, graph, watched_by_search(block, norms, options.finds_all) - {block})
     for call, its_arguments in reversed(list(zip(calls, arguments, strict=True))):
         run.record_call(call, Example(tuple(its_arguments.values()), {}))
-        if not (run.has_the_same_operators or options.legacy_keys):
+        if is_checked and not run.has_the_same_operators:
             raise UntraceableError(
-                "runs other operators as a graph, as when it tests the type of an argument "
-                f"({LEGACY_HINT})"
+                "runs other operators as a graph, as when it tests the type of an argument"
             )
     search = Search(
         run.record,
@@ -114,7 +114,12 @@ def rewrite_block_(
         block.graph = graph  # type: ignore[assignment]
     else:
         block.forward = forward
-    return list(merged.values())
+    bypassed = {*inlined, *called} - _called_by(graph, block)
+    return list(merged.values()), Frozen(reads, [m for m in block.modules() if m in bypassed])
+
+
+def _called_by(graph: fx.Graph, block: nn.Module) -> set[nn.Module]:
+    return {block.get_submodule(node.target) for node in graph.find_nodes(op="call_module")}
 
 
 def _free_path(block: nn.Module, merge: Merge, taken: Collection[str]) -> str:

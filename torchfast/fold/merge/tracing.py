@@ -20,7 +20,8 @@ from torch import Tensor, fx, nn
 
 from torchfast.common import _text
 from torchfast.common._running import Example, state_restored
-from torchfast.fold.calls import python_calls_watched
+from torchfast.fold.merge.attributes import accesses_noted
+from torchfast.fold.merge.calls import python_calls_watched
 
 _MAX_PATHS = 32
 _FIXED_TYPES = (type(None), bool, str)  # arguments that choose a path, and so cannot stay symbolic
@@ -65,22 +66,29 @@ def fixed_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if isinstance(value, _FIXED_TYPES)}
 
 
+def options_of(arguments: dict[str, Any]) -> str:
+    """Equal for two calls that one graph can serve."""
+    return repr((list(arguments), fixed_arguments(arguments)))
+
+
 def trace(
     module: nn.Module,
     inlined: Collection[nn.Module],
     arguments: dict[str, Any],
     proxy_class: type[fx.Proxy] | None = None,
+    reads: dict[tuple[nn.Module, str], None] | None = None,
 ) -> fx.Graph:
     """The graph of `module.forward`. Submodules stay calls, unless they are `inlined`.
 
     A condition on a tensor or a size is tried both ways. It is harmless if both give the same
     graph, or if one of them only raises an error, as an `assert` does. With the default
-    `proxy_class`, a statement such as `y[0] = 1` makes the forward untraceable.
+    `proxy_class`, a statement such as `y[0] = 1` makes the forward untraceable. `reads` gets the
+    attributes that the traced code reads, with their modules.
     """
     graphs, pending = {}, [list[bool]()]
     for _ in range(_MAX_PATHS):
         tracer = _Tracer(inlined, arguments, answers := pending.pop())
-        tracer.proxy_class = proxy_class or _Proxy
+        tracer.proxy_class, tracer.reads = proxy_class or _Proxy, reads
         if graph := tracer.trace_path(module):
             graphs[_outline(graph)] = graph
         taken = tracer.answers
@@ -163,6 +171,7 @@ class _Tracer(fx.Tracer):
 
     proxy_buffer_attributes = True
     proxy_class: type[fx.Proxy] = _Proxy
+    reads: dict[tuple[nn.Module, str], None] | None = None
 
     def __init__(
         self, inlined: Collection[nn.Module], arguments: dict[str, Any], answers: list[bool]
@@ -220,7 +229,10 @@ class _Tracer(fx.Tracer):
         inputs = {name: self.create_proxy("placeholder", name, (), {}) for name in self._arguments}
 
         def call(root: nn.Module) -> Any:
-            output = forward(**inputs | fixed)
+            with accesses_noted(() if self.reads is None else root.modules()) as accesses:
+                output = forward(**inputs | fixed)
+            if self.reads is not None:
+                self.reads.update(accesses.reads)
             inputs.clear()
             return output
 
@@ -302,9 +314,14 @@ def as_forward(module: nn.Module, graph: fx.Graph, arguments: dict[str, Any]) ->
     return bind(code, module)
 
 
-def bind(code: fx.Graph, module: nn.Module) -> Callable[..., Any]:
-    """The function `code`, with `module` as its first argument. It pickles with torch alone."""
-    return functools.partial(fx.GraphModule({}, code).forward, module)
+def bind(code: fx.Graph, *first_arguments: Any) -> Any:
+    """The function `code`, with its first arguments given. It pickles with torch alone."""
+    return functools.partial(fx.GraphModule({}, code).forward, *first_arguments)
+
+
+def raiser(message: str) -> Callable[[], None]:
+    """A function that raises a RuntimeError, and pickles with torch alone."""
+    return functools.partial(torch._check, False, functools.partial(str, message))
 
 
 def _ignores_keywords(forward: Callable[..., Any]) -> bool:

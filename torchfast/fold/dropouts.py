@@ -1,0 +1,43 @@
+"""Keeps folds from crossing a dropout that is meant to run in inference (Monte Carlo dropout)."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchfast.common._running import state_restored
+
+
+def switched_on(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """The modules in training mode that have no state and draw random numbers."""
+    leaves = (m for m in modules if m.training and not (m._modules or m._parameters or m._buffers))
+    return list(filter(_is_random, leaves))
+
+
+def _is_random(module: nn.Module) -> bool:
+    if type(module).__module__.startswith("torch.nn."):
+        return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
+    with state_restored(module), suppress(Exception):  # such as DropPath
+        before = torch.get_rng_state()
+        module.forward(torch.ones(2, 2, 2, 2, device="cpu"))
+        return not torch.equal(before, torch.get_rng_state())
+    return False
+
+
+@contextmanager
+def marked(dropouts: Iterable[nn.Module]) -> Iterator[None]:
+    """Gives each a hook for the block, since no fold or merge changes a value that a hook sees."""
+    with ExitStack() as stack:
+        for dropout in dropouts:
+            stack.enter_context(dropout.register_forward_hook(_mark))
+        yield
+
+
+def is_marked(module: nn.Module) -> bool:
+    return _mark in module._forward_hooks.values()
+
+
+def _mark(*_: Any) -> None:
+    pass

@@ -1,0 +1,153 @@
+"""Gives a model the structure that the keys of a folded state show, and loads the state.
+
+The state brings the values, so nothing is planned or computed. A BatchNorm whose keys are gone was
+folded, wherever to, and whichever version did it.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from torchfast.common._states import load_state, mismatch, with_tied_keys
+from torchfast.common._wrappers import named_modules, uncompiled_key, unwrap
+from torchfast.fold import probe
+from torchfast.fold.folding import Folding, Request
+from torchfast.fold.merge import layer_scales
+from torchfast.fold.plain import become, is_computed, plain
+from torchfast.fold.planner import is_norm
+from torchfast.fold.report import Folded, FoldReport, Skipped
+from torchfast.fold.rewrite import replacement_of, write_
+from torchfast.fold.trial import runnable_copy
+from torchfast.fold.verify import run_in_eval_mode, same_results
+
+_KEPT = "is in the state"
+_MERGED_KEY = re.compile(r"(.*\.)?merged(_\d+)?\.weight")
+
+
+class Loading(Folding):
+    """Changes the structure of `model` in place. `mismatch` says why the state does not fit yet."""
+
+    def __init__(self, model: nn.Module, request: Request, state: Mapping[str, Any]) -> None:
+        super().__init__(model, request)
+        self.request, self.state = request, state
+        self._run()
+        kept = self._kept_modules()
+        if self._finds_all:
+            scales = {module for module in kept if not isinstance(module, probe.LAYERS)}
+            self._note_stored(layer_scales.fold_(self._record, self._names, scales))
+        if self._reparameterize:
+            # A merged layer stays in the state only if the model also uses it elsewhere.
+            calls, uses = self._record.calls, self._record.read_directly
+            once = (m for m in calls if len(calls[m]) <= len(self._examples) and m not in uses)
+            self._banned |= {
+                m: _KEPT for m in once if m in kept and not m._modules.keys() - {"parametrizations"}
+            }
+            self._merge(follows_state=True)
+        self._banned = {}
+        folded = self._remove_norms(kept)
+        self._finish({*folded, *self._add_absorbed_tensors()})
+
+        into = dict.fromkeys(folded, ()) | {m: (name,) for m, name in self._merged_into.items()}
+        self.report = FoldReport(
+            tuple(Folded(self._names[m], into[m]) for m in self._norms if m in into),
+            tuple(Skipped(self._names[m], f"it {_KEPT}") for m in self._norms if is_norm(m)),
+            None,
+            self._merges(),
+        )
+        self.mismatch = mismatch(model, with_tied_keys(model, state))
+
+    def _kept_modules(self) -> set[nn.Module]:
+        """The modules that have a tensor of their own in the state."""
+        owners = {re.sub(r"\.(parametrizations\..*|[^.]*)$", "", f".{key}") for key in self.state}
+        aliases = named_modules(self.model).items()
+        return {
+            m for m, names in aliases if any(f".{name}".rstrip(".") in owners for name in names)
+        }
+
+    def _remove_norms(self, kept: set[nn.Module]) -> set[nn.Module]:
+        plan, removed = self._new_plan("all"), set()
+        for norm in self._norms:
+            if norm in kept or norm not in plan.norms:
+                continue
+            # The state cannot tell of a BatchNorm without keys, so that is folded if it can be.
+            if norm.state_dict() or norm in plan.into:
+                become(norm, replacement_of(plan, norm))
+                removed.add(norm)
+        return removed
+
+    def _add_absorbed_tensors(self) -> set[nn.Module]:
+        """A layer that took a BatchNorm has gained a bias, and stores a weight that it computed."""
+        changed = set()
+        for module, name in self._names.items():
+            if not (
+                isinstance(module, probe.LAYERS) or probe.is_deformable(module) or is_norm(module)
+            ):
+                continue
+            for key in ("weight", "bias"):
+                saved = self.state.get(f"{name}.{key}".lstrip("."))
+                if not isinstance(saved, Tensor) or key in (own := module.state_dict()):
+                    continue
+                if is_computed(module):
+                    become(module, plain(module))
+                if own and getattr(module, key, False) is None:
+                    write_(module, key, next(iter(own.values())).new_zeros(_channels_of(module)))
+                changed.add(module)
+        return changed
+
+    def load(self) -> None:
+        load_state(self.model, with_tied_keys(self.model, self.state))
+
+    def parts_of_unsaved_merges(self) -> set[str]:
+        """The modules to exclude, so that only merges of the state are made."""
+        known = set(self._names.values())
+        merges = (m for m in self.report.merged if f"{m.name}.weight" not in self.state)
+        return {p if p in known else p.rpartition(".")[0] for merge in merges for p in merge.parts}
+
+
+def _channels_of(module: Any) -> int:
+    if is_norm(module):
+        return len(module.running_mean)
+    return module.out_features if isinstance(module, nn.Linear) else module.out_channels
+
+
+def loaded_copy(model: nn.Module, request: Request, state: Mapping[str, Any]) -> Loading:
+    """Tries each level of `reparameterize`, beginning with that of the request."""
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise TypeError(f"state must be a state_dict, not a {type(state).__name__}")
+    state = {uncompiled_key(key): value for key, value in state.items()}
+    levels: list[bool | Literal["all"]] = [request.reparameterize, False, True, "all"]
+    problems, fitting = [], []
+    for level in dict.fromkeys(levels):
+        loading = _restructured_copy(model, request._replace(reparameterize=level), state)
+        if loading.mismatch:
+            problems.append(loading.mismatch)
+            continue
+        loading.load()
+        if level == request.reparameterize or not loading.report.merged:
+            return loading
+        fitting.append(loading)
+    if not fitting:
+        has_merges = any(map(_MERGED_KEY.fullmatch, state))
+        raise ValueError(
+            f"the state is no folded form of this model: {problems[-1 if has_merges else 0]}. "
+            "The examples must reach every folded BatchNorm and merged block"
+        )
+    # True and "all" can give the same keys to a layer that has taken in more or fewer steps.
+    results = [run_in_eval_mode(unwrap(each.model), request.examples[0]) for each in fitting]
+    if not same_results(fitting[0].model, results[0], results[-1]):
+        raise ValueError(
+            'the keys of the state fit both reparameterize=True and "all", which compute different '
+            "things with it; pass the one that it was made with"
+        )
+    return fitting[0]
+
+
+def _restructured_copy(model: nn.Module, request: Request, state: Mapping[str, Any]) -> Loading:
+    while True:
+        loading = Loading(runnable_copy(model), request, state)
+        unsaved = loading.parts_of_unsaved_merges() - request.excluded.keys()
+        if not unsaved:
+            return loading
+        request = request._replace(excluded={**request.excluded, **dict.fromkeys(unsaved, _KEPT)})

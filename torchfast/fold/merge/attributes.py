@@ -1,0 +1,43 @@
+"""Observes which attributes of some modules are read or assigned."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+
+class Accesses(NamedTuple):
+    """Each entry is a module and the name of an attribute. The dicts are ordered sets."""
+
+    reads: dict[tuple[nn.Module, str], None]
+    assignments: dict[tuple[nn.Module, str], None]
+
+
+@contextmanager
+def accesses_noted(modules: Iterable[nn.Module]) -> Iterator[Accesses]:
+    """Gives each module a subclass for the block, as torch's parametrizations do."""
+    accesses = Accesses({}, {})
+
+    @functools.cache
+    def noting(kind: Any) -> type:
+        def read(module: nn.Module, name: str) -> Any:
+            accesses.reads[module, name] = None
+            return kind.__getattribute__(module, name)
+
+        def assign(module: nn.Module, name: str, value: Any) -> None:
+            accesses.assignments[module, name] = None
+            kind.__setattr__(module, name, value)
+
+        methods = {"__getattribute__": read, "__setattr__": assign, "__module__": kind.__module__}
+        return type(kind.__name__, (kind,), methods)
+
+    with ExitStack() as stack:
+        for module in list(modules):
+            if not isinstance(module, torch.jit.ScriptModule):
+                kind: Any = type(module)
+                stack.callback(object.__setattr__, module, "__class__", kind)
+                object.__setattr__(module, "__class__", noting(kind))
+        yield accesses

@@ -1,0 +1,95 @@
+"""Makes a new forward raise after an edit of the model that the old one would have obeyed."""
+
+import functools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from torch import fx, nn
+
+from torchfast.common import _text
+from torchfast.fold.merge.tracing import bind, raiser
+
+_MARK = "is_merged"  # an attribute of each module that a new forward no longer calls
+_OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module)} - {"training"}
+
+
+class Frozen(NamedTuple):
+    """What a graph has taken over from a block's modules."""
+
+    reads: Collection[tuple[nn.Module, str]]  # the attributes that the traced code has read
+    bypassed: Collection[nn.Module]  # the submodules that the graph does not call any more
+
+
+def add_(block: nn.Module, frozen: Frozen) -> None:
+    """Puts a check before the block's new forward. It reads dicts, which is quick."""
+    code: fx.Graph = vars(block)["forward"].func.__self__.graph
+    paths = {module: path for path, module in block.named_modules()}
+    owner, *inputs = (node for node in code.nodes if node.op == "placeholder")
+    # torch traces a graph again to unpickle it, which only builtins that are arguments survive.
+    with code.inserting_before(owner.next):
+        get, length, outcomes = map(code.placeholder, ("getattr_", "len_", "outcomes_"))
+
+    @functools.cache
+    def node_at(path: str) -> fx.Node:
+        parent, _, key = path.rpartition(".")
+        if not path:
+            return owner
+        return code.call_function(operator.getitem, (attribute(node_at(parent), "_modules"), key))
+
+    @functools.cache
+    def attribute(node: fx.Node, name: str) -> fx.Node:
+        return code.call_function(getattr, (node, name))
+
+    conditions, names = [], []
+    with code.inserting_before((inputs or [outcomes])[-1].next):
+        for module in filter(paths.__contains__, frozen.bypassed):
+            vars(module)[_MARK] = True
+            conditions.append(
+                code.call_method("__call__", (get, node_at(paths[module]), _MARK, False))
+            )
+        for module, name in frozen.reads:
+            if module in paths and name == "_modules":  # its children were counted or iterated
+                count = code.call_method(
+                    "__call__", (length, attribute(node_at(paths[module]), name))
+                )
+                conditions.append(code.call_function(operator.eq, (count, len(module._modules))))
+            elif module in paths and name not in _OF_EVERY_MODULE:
+                for keys, value in _constants(module, name):
+                    found = functools.reduce(attribute, keys, node_at(paths[module]))
+                    conditions.append(code.call_function(operator.eq, (found, value)))
+                    names.append(f"{'.'.join([paths[module], *keys]).lstrip('.')} = {value!r}")
+        if conditions:
+            holds = functools.reduce(
+                lambda *both: code.call_function(operator.and_, both), conditions
+            )
+            code.call_function(operator.getitem, (outcomes, holds))
+    message = (
+        f"this {type(block).__name__} was edited after fuse_model had merged it. Its forward holds "
+        f"only for its submodules of that time{f', and for {_text.some(names)}' * bool(names)}. "
+        "Edit the original model, and merge it again"
+    )
+    # A graph has no `if`. Looking False up in this dict calls the function that raises.
+    block.forward = bind(code, block, getattr, len, defaultdict(raiser(message), {True: None}))
+
+
+def _constants(module: nn.Module, name: str) -> Iterator[tuple[list[str], Any]]:
+    """The attribute, if it is a constant. Of a config, the fields that the forward names."""
+    is_computed = hasattr(getattr(type(module), name, None), "__get__")  # from other attributes
+    value = module if is_computed else getattr(module, name, module)
+    if _is_constant(value):
+        yield [name], value
+    elif name in vars(module) and hasattr(value, "__dict__") and not callable(value):
+        named = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+        fields = vars(value).items()
+        yield from (([name, k], v) for k, v in fields if k in named and _is_constant(v))
+
+
+def _is_constant(value: Any) -> bool:
+    if type(value) in (tuple, list, dict):
+        return all(map(_is_constant, value.items() if isinstance(value, dict) else value))
+    return type(value) in (type(None), bool, int, str) or (
+        type(value) is float and not math.isnan(value)
+    )
