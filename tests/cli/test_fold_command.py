@@ -8,7 +8,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 SOURCE = """
 import torch
 from torch import nn
-def net(): return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU())
+def net(width=4): return nn.Sequential(nn.Conv2d(3, width, 3), nn.BatchNorm2d(width), nn.ReLU())
+def seeded(): return torch.manual_seed(0) and net()
+def loaded(): return (model := net()).load_state_dict(torch.load("w.pt")) and model
+instance = net()
+class TwoOutputs(nn.Conv2d):
+    def forward(self, x): return {"map": (y := super().forward(x)), "mean": y.mean((2, 3))}
+class Branching(nn.Conv2d):
+    def forward(self, x): return super().forward(x if x.sum() > 0 else -x)
+def branching(): return Branching(3, 4, 1)
 class TwoFaced(nn.Conv2d):
     def forward(self, x): return super().forward(x) + torch.compiler.is_exporting()
 def two_faced(): return TwoFaced(3, 4, 1)
@@ -44,17 +52,44 @@ def test_the_written_file_computes_what_the_weights_do(tmp_path, capsys, weights
 @pytest.mark.parametrize(
     ("model", "out", "options", "message"),
     [
-        ("models_to_fold:two_faced", "old.pt2", [], "no file was written"),
+        ("models_to_fold:two_faced", "old.pt2", ["--random-weights"], "no file was written"),
         ("models_to_fold:net", "old.pt", [], ".onnx or .pt2"),
-        ("models_to_fold:net", "old.pt2", ["--weights", "models_to_fold.py"], "not a state_dict"),
+        ("models_to_fold:net", "old.pt2", ["--weights", "models_to_fold.py"], "fold.py is damaged"),
+        ("models_to_fold:net", "old.pt2", ["--weights", "old.pt2"], "is the file of the weights"),
+        ("models_to_fold:net", "old.pt2", [], "has random weights: 0.weight"),
+        ("models_to_fold:seeded", "old.pt2", [], "nothing shows that the weights"),
+        ("models_to_fold:instance", "old.pt2", [], "nothing shows that the weights"),
+        ("models_to_fold:branching", "old.pt2", ["--random-weights"], "models_to_fold.py:11:"),
+        ("models_to_fold:branching", "old.onnx", ["--random-weights"], "data-dependent"),
     ],
 )
 def test_a_failure_names_its_cause_and_keeps_the_old_file(
-    tmp_path, capsys, model, out, options, message
+    tmp_path, capfd, model, out, options, message
 ):
     (tmp_path / out).write_text("old")
     assert fold(model, out, *options) == 1
-    assert message in capsys.readouterr().err and (tmp_path / out).read_text() == "old"
+    assert message in (text := capfd.readouterr().err) and len(text.splitlines()) <= 4
+    assert (tmp_path / out).read_text() == "old"
+
+
+def test_a_factory_that_loads_its_weights_needs_none():
+    torch.save(__import__("models_to_fold").net().state_dict(), "w.pt")
+    assert fold("models_to_fold:loaded", "out.pt2") == 0
+
+
+@pytest.mark.parametrize("out", ["out.pt2", "out.onnx"])
+def test_arguments_a_dynamic_batch_float16_and_names(out):
+    model, x = __import__("models_to_fold").TwoOutputs(3, 5, 1), torch.randn(7, 3, 32, 32)
+    torch.save(model.state_dict(), "w.pt")
+    options = "--arg in_channels=3 --arg out_channels=5 --arg kernel_size=(1,1) --weights w.pt "
+    options += "--dynamic-batch --float16 --output-name features --output-name scores"
+    assert fold("models_to_fold:TwoOutputs", out, *options.split()) == 0
+    if out.endswith("onnx"):
+        session = pytest.importorskip("onnxruntime").InferenceSession(out)
+        found = torch.from_numpy(session.run(["scores"], {"input_0": x.half().numpy()})[0])
+    else:
+        found = torch.export.load(out).module()(x.half())["scores"]
+    torch.testing.assert_close(found, model(x)["mean"].half(), atol=2e-3, rtol=2e-3)
 
 
 def test_models_of_timm_and_transformers(capsys):
@@ -66,5 +101,9 @@ def test_models_of_timm_and_transformers(capsys):
     randomise_norms(model).eval().save_pretrained("resnet")
     assert fold("resnet", "resnet.pt2") == 0
     torch.testing.assert_close(torch.export.load("resnet.pt2").module()(x)[0], model(x).logits)
+    files = pytest.importorskip("safetensors.torch")
+    state = files.load_file(path := "resnet/model.safetensors")
+    files.save_file({k: v.clone() for k, v in state.items() if "running_var" not in k}, path)
+    assert fold("resnet", "lacking.pt2") == 1 and "lacks the weights" in capsys.readouterr().err
     for name in ("timm:test_resnet", "resnet"):
         assert main(["flops", name, "--input", "1,3,32,32"]) == 0

@@ -1,7 +1,8 @@
-"""Fold a model, print the report, and write a checked .onnx or .pt2 file."""
+"""Fold a trained model, print the report, and write a checked .onnx or .pt2 file."""
 
 import argparse
-import pickle
+import ast
+import hashlib
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 
 import torchfast
 from torchfast.cli import model
-from torchfast.common._extras import needing
+from torchfast.cli.shipping import exporting, reading, weights
+from torchfast.common import _text
 from torchfast.common._reach import tensors_in
 from torchfast.common._running import Example
+from torchfast.common._states import load_state
 from torchfast.fold.verify import compare_results, run_in_eval_mode
 
 _LEVELS: dict[str, Any] = {"none": False, "stable": True, "all": "all"}
@@ -21,32 +24,87 @@ _LEVELS: dict[str, Any] = {"none": False, "stable": True, "all": "all"}
 
 def configure(parser: argparse.ArgumentParser) -> None:
     model.add_arguments(parser)
-    parser.add_argument("--weights", type=Path, help="a state_dict, of torch.save or safetensors")
-    parser.add_argument("-o", "--out", type=Path, required=True, help="a .onnx or .pt2 file")
-    parser.add_argument(
-        "--reparameterize", choices=_LEVELS, default="all", help="which merges to make"
+    add = parser.add_argument
+    add(
+        "--arg",
+        action="append",
+        default=[],
+        type=_argument,
+        metavar="NAME=VALUE",
+        help="an argument of the model's constructor, such as num_classes=10",
+    )
+    add(
+        "--weights",
+        type=Path,
+        help="a checkpoint: a file of torch.save or safetensors, or a folder",
+    )
+    add(
+        "--take",
+        metavar="NAME",
+        help="which of its weights: average (the default, if it has one), live, or a listed name",
+    )
+    add("--random-weights", action="store_true", help="go on although weights may be untrained")
+    add("-o", "--out", type=Path, required=True, help="a .onnx or .pt2 file")
+    add("--reparameterize", choices=_LEVELS, default="all", help="which merges to make")
+    add(
+        "--dynamic-batch",
+        action="store_true",
+        help="the first axis of the inputs may have any size",
+    )
+    add("--float16", action="store_true", help="convert the weights and inputs after folding")
+    add(
+        "--output-name",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="once for each output tensor",
     )
 
 
+def _argument(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f"{text!r} must read like num_classes=10")
+    try:
+        return name, ast.literal_eval({"true": "True", "false": "False"}.get(value, value))
+    except (ValueError, SyntaxError):
+        return name, value
+
+
 def run(options: argparse.Namespace) -> None:
-    out = options.out.expanduser()
-    if out.suffix not in _WRITERS:
+    out, source = options.out.expanduser(), options.weights and options.weights.expanduser()
+    if out.suffix not in exporting.WRITERS:
         raise ValueError(f"the output must end in .onnx or .pt2, unlike {out.name}")
-    module, shapes = model.load(options, is_pretrained=options.weights is None)
-    if options.weights:
-        module.load_state_dict(_read_weights(options.weights.expanduser()))
+    if source and out.exists() and out.samefile(source):
+        raise ValueError(f"{out} is the file of the weights; choose another output")
+    if options.take and not source:
+        raise ValueError("--take chooses among the weights of --weights")
+    module = _with_weights(options, source) if source else _as_built(options)
+
+    # An export takes an axis of length 1 for a constant.
+    batches = (2, 3, 1) if options.dynamic_batch else (None, None)
     generator = torch.Generator().manual_seed(0)
-    example, other = (tuple(_random_like(x, generator) for x in shapes) for _ in range(2))
+    example, *others = (
+        tuple(_random_like(x, n, generator) for x in options.input) for n in batches
+    )
+    expected = [list(tensors_in(run_in_eval_mode(module, Example(x, {})))) for x in others]
+    if (names := options.output_name) and not len(set(names)) == len(names) == len(expected[0]):
+        raise ValueError(
+            f"--output-name must give {len(expected[0])} different names, one for each output"
+        )
     fused, report = torchfast.fuse_model(
         module, example, reparameterize=_LEVELS[options.reparameterize]
     )
     print(report)
+    if options.float16:
+        fused.half()
+        example, *others = (tuple(map(_in_float16, inputs)) for inputs in (example, *others))
 
-    expected = list(tensors_in(run_in_eval_mode(module, Example(other, {}))))
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".fold-", dir=out.parent) as drafts:
-        found = _WRITERS[out.suffix](_TensorsOnly(fused), example, other, Path(drafts, out.name))
-        error, fits = compare_results(module, expected, found)
+        interface = exporting.Interface(example, options.dynamic_batch, names)
+        run_file = exporting.WRITERS[out.suffix](fused, interface, Path(drafts, out.name))
+        error, fits = compare_results(fused, expected, list(map(run_file, others)))
         if not fits:
             raise ValueError(
                 f"the exported model differs from the original by up to {error:.3g}, "
@@ -57,56 +115,51 @@ def run(options: argparse.Namespace) -> None:
     print(f"\nWrote {out}. On a new input it differs from the original by at most {error:.1e}.")
 
 
-class _TensorsOnly(nn.Module):
-    """Returns the tensors of a result, so that the file opens without the model's library."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model, self.training = model, False
-
-    def forward(self, *args: Tensor) -> Tensor | tuple[Tensor, ...]:
-        result = self.model(*args)
-        return result if isinstance(result, Tensor) else tuple(tensors_in(result))
-
-
-def _random_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    """Integers are ones, which are valid both as token ids and as a mask."""
-    if not tensor.is_floating_point():
-        return torch.ones_like(tensor)
-    return torch.randn(tensor.shape, generator=generator).to(tensor.dtype)
-
-
-def _read_weights(path: Path) -> Any:
-    if path.suffix == ".safetensors":
-        with needing("export"):
-            from safetensors.torch import load_file
-        return load_file(path)
+def _with_weights(options: argparse.Namespace, path: Path) -> nn.Module:
+    checkpoint = reading.read(path)
+    module = model.build(options.model, dict(options.arg))
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, EOFError, KeyError) as error:
-        raise ValueError(f"{path} is not a state_dict that torch.save has written") from error
-    return state.get("state_dict", state) if isinstance(state, dict) else state
+        chosen = weights.choose(module, checkpoint, options.take)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    load_state(module, chosen.state)
+    what = "the average" if chosen.kind == weights.AVERAGE else "the weights"
+    print(f"Took {what} {chosen.name} of {path}.\n")
+    return module
 
 
-def _write_program(fused: nn.Module, example: Any, other: Any, path: Path) -> list[Tensor]:
-    """Returns what the written file computes for `other`."""
-    torch.export.save(torch.export.export(fused, example), path)
-    with torch.no_grad():
-        return list(tensors_in(torch.export.load(path).module()(*other)))
+def _as_built(options: argparse.Namespace) -> nn.Module:
+    """Builds the model under two seeds. A tensor that comes from a file is the same under both."""
+    digests, random_states = [], []
+    for seed in (0,) if options.random_weights else (1, 0):
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            module = None  # frees the first one
+            module = model.build(options.model, dict(options.arg), True, options.random_weights)
+            random_states.append(torch.get_rng_state())
+        digests.append({name: _digest(p) for name, p in module.named_parameters()})
+    assert module is not None
+    if options.random_weights:
+        return module
+    advice = "Give --weights, or --random-weights if that is what you want"
+    if random := [name for name, digest in digests[0].items() if digest != digests[1].get(name)]:
+        raise ValueError(f"{options.model} has random weights: {_text.some(random, 3)}. {advice}")
+    if torch.equal(*random_states) or model.is_instance(options.model):
+        raise ValueError(f"nothing shows that the weights of {options.model} are trained. {advice}")
+    return module
 
 
-def _write_onnx(fused: nn.Module, example: Any, other: Any, path: Path) -> list[Tensor]:
-    """Returns what ONNX Runtime computes with the written file for `other`."""
-    with needing("export"):
-        import onnxruntime
-        import onnxscript  # noqa: F401
-
-    names = [f"input_{position}" for position in range(len(example))]
-    torch.onnx.export(fused, example, path, input_names=names, external_data=False, verbose=False)
-    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    given = dict(zip(names, other, strict=True))
-    inputs = {each.name: given[each.name].numpy() for each in session.get_inputs()}
-    return list(map(torch.from_numpy, session.run(None, inputs)))
+def _digest(tensor: Tensor) -> bytes:
+    return hashlib.sha256(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data).digest()
 
 
-_WRITERS = {".onnx": _write_onnx, ".pt2": _write_program}
+def _random_like(tensor: Tensor, batch: int | None, generator: torch.Generator) -> Tensor:
+    """Integers are ones, which are valid both as token ids and as a mask."""
+    shape = (batch, *tensor.shape[1:]) if batch and tensor.ndim else tensor.shape
+    if not tensor.is_floating_point():
+        return tensor.new_ones(shape)
+    return torch.randn(shape, generator=generator).to(tensor.dtype)
+
+
+def _in_float16(tensor: Tensor) -> Tensor:
+    return tensor.half() if tensor.is_floating_point() else tensor

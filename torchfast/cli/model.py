@@ -1,12 +1,14 @@
 """The model and the example that several subcommands take."""
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchfast.common import _text
 from torchfast.common._extras import import_transformers
 from torchfast.common._factory import load_factory
 from torchfast.common._wrappers import require_module
@@ -36,36 +38,67 @@ def _zeros(text: str) -> Tensor:
     return torch.zeros((), dtype=dtype).expand(*map(int, shape))
 
 
-def _build(name: str, is_pretrained: bool) -> nn.Module:
-    library, colon, rest = name.partition(":")
-    if library == "timm":
+def build(
+    name: str,
+    arguments: Mapping[str, Any] = {},
+    is_pretrained: bool = False,
+    may_lack_weights: bool = False,
+) -> nn.Module:
+    """With `is_pretrained`, a model of timm or transformers gets its published weights."""
+    if name.startswith("timm:"):
         import timm
 
-        return timm.create_model(rest, pretrained=is_pretrained)
+        return timm.create_model(name.removeprefix("timm:"), pretrained=is_pretrained, **arguments)
+    if _is_of_transformers(name):
+        return _from_transformers(
+            str(Path(name).expanduser()), arguments, is_pretrained, may_lack_weights
+        )
+    if is_instance(name) and arguments:
+        raise ValueError(f"{name} is a model already, and takes no arguments")
+    model: Any = load_factory(name) if is_instance(name) else load_factory(name)(**arguments)
+    require_module(model, f"the result of {name}")
+    return model
+
+
+def is_instance(name: str) -> bool:
+    """Whether the name is that of a model which its Python module has built on import."""
+    is_factory = not (name.startswith("timm:") or _is_of_transformers(name))
+    return is_factory and isinstance(load_factory(name), nn.Module)
+
+
+def _is_of_transformers(name: str) -> bool:
     is_folder = Path(name).expanduser().joinpath("config.json").is_file()
-    if is_folder or ("/" in name and not colon and not name.endswith(".py")):
-        return _from_transformers(str(Path(name).expanduser()), is_pretrained)
-    factory = load_factory(name)
-    return factory if isinstance(factory, nn.Module) else factory()
+    return is_folder or ("/" in name and ":" not in name and not name.endswith(".py"))
 
 
-def _from_transformers(name: str, is_pretrained: bool) -> nn.Module:
+def _from_transformers(
+    name: str, arguments: Mapping[str, Any], is_pretrained: bool, may_lack_weights: bool
+) -> nn.Module:
     """The class that the config names, or else the bare model. No code of the hub is run."""
     transformers = import_transformers()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config.use_cache = False
+    for key, value in arguments.items():
+        if not hasattr(config, key):
+            raise ValueError(f"the config of {name} has no {key}")
+        setattr(config, key, value)
     named = (getattr(transformers, each, None) for each in config.architectures or ())
     kind: Any = next(filter(None, named), None) or transformers.MODEL_MAPPING[type(config)]
-    if is_pretrained:
-        return kind.from_pretrained(name, config=config, dtype=torch.float32)
-    return kind(config)
+    if not is_pretrained:
+        return kind(config)
+    model, loading = kind.from_pretrained(
+        name, config=config, dtype=torch.float32, output_loading_info=True
+    )
+    missing = sorted(key for key in loading["missing_keys"] if "num_batches_tracked" not in key)
+    if missing and not may_lack_weights:
+        raise ValueError(
+            f"{name} lacks the weights {_text.some(missing, 3)}. Give --weights, or "
+            "--random-weights if that is what you want"
+        )
+    return model
 
 
-def load(
-    options: argparse.Namespace, is_pretrained: bool = False
-) -> tuple[nn.Module, tuple[Tensor, ...]]:
-    """With `is_pretrained`, a model of timm or transformers gets its published weights."""
-    model = _build(options.model, is_pretrained)
-    require_module(model, f"the result of {options.model}")
+def load(options: argparse.Namespace) -> tuple[nn.Module, tuple[Tensor, ...]]:
     # Floats stay unallocated, as only their shape may be needed.
-    return model, tuple(x if x.is_floating_point() else x.contiguous() for x in options.input)
+    inputs = tuple(x if x.is_floating_point() else x.contiguous() for x in options.input)
+    return build(options.model), inputs
