@@ -157,8 +157,9 @@ struct Pass {
   // The elements that a thread takes at a time: 16 bytes of each moment, or else of the weights.
   static constexpr int kAtOnce = (Step::kArrays > 0 ? sizeof(Stored) == 2 : sizeof(P) == 2) ? 8 : 4;
   // Four blocks on a multiprocessor, at 64 registers, overlap the arithmetic with the memory
-  // traffic.
-  static constexpr int kMinBlocks = sizeof(P) < 8 ? kRoundingBlocks : 1;
+  // traffic. The rules with one moment would then spill for float16.
+  static constexpr bool kNeedsMore = std::is_same_v<P, Float16> && Step::Rule::kMoments == 1;
+  static constexpr int kMinBlocks = sizeof(P) < 8 ? kRoundingBlocks - kNeedsMore : 1;
 
   // A block's part of a parameter. The addresses are those of its first element.
   struct Part {
