@@ -4,7 +4,7 @@ import argparse
 import os
 import pickle
 import shutil
-from collections import defaultdict
+from collections import defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -45,13 +45,25 @@ ONE_MODEL = {
         "best": [np.float64(0.5), np.arange(3), defaultdict(list, a=[1])],
         "optimizer": torch.optim.Adam(m.parameters()).state_dict(),
     },
+    "an SWA that has not begun": lambda m: {
+        "state_dict": m.state_dict(),
+        "callbacks": {
+            "StochasticWeightAveraging": {"average_model_state": conv_net().state_dict()}
+        },
+        "swa": AveragedModel(conv_net()).state_dict(),
+        "losses": deque([1.0, 2.0], maxlen=3),
+    },
     "twice": lambda m: {"model": m.state_dict(), "best": m.state_dict()},
     "a pickled module": lambda m: {"model": m},
     "an EMA's state": lambda m: torchfast.ModelEMA(m).state_dict(),
 }
 WITH_AVERAGE = {
     "timm": lambda m, a: {"state_dict": m.state_dict(), "state_dict_ema": behind("module.", a)},
-    "torchvision": lambda m, a: {"model": m.state_dict(), "other": AveragedModel(a).state_dict()},
+    "torchvision": lambda m, a: {
+        "model": m.state_dict(),
+        "other": behind("module.", a) | {"n_averaged": torch.tensor(3)},
+    },
+    "negated": lambda m, a: {"model_no_ema": m.state_dict(), "model_ema": a.state_dict()},
     "one dict": lambda m, a: {"state_dict": behind("model.", m) | behind("modelEMA.module.", a)},
     "ema-pytorch": lambda m, a: {"ema": behind("online_model.", m) | behind("ema_model.", a)},
     "WeightAveraging": lambda m, a: {
@@ -115,6 +127,10 @@ def test_shadow_parameters_get_the_buffers_of_the_model(tmp_path):
             "ema does not fit the model: it lacks 3.weight",
         ),
         (lambda: conv_net().append(torch.nn.Linear(2, 2)).state_dict(), "the model lacks 4.weight"),
+        (
+            lambda: behind("model.", conv_net()) | {"model_ema.0weight": torch.ones(2, 2)},
+            "seems to belong",
+        ),
         (lambda: {"epoch": 3}, "none of the model's keys"),
     ],
 )

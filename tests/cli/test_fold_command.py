@@ -92,6 +92,19 @@ def test_arguments_a_dynamic_batch_float16_and_names(out):
     torch.testing.assert_close(found, model(x)["mean"].half(), atol=2e-3, rtol=2e-3)
 
 
+def test_weights_that_transformers_saves_under_other_names():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "image_size": 32}
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(**sizes, num_hidden_layers=1)
+    )
+    model.eval().save_pretrained("vit")
+    assert fold("vit", "vit.pt2", "--weights", "vit") == 0
+    x = torch.randn(1, 3, 32, 32)
+    torch.testing.assert_close(torch.export.load("vit.pt2").module()(x)[0], model(x).logits)
+    assert fold("vit", "five.pt2", "--arg", "num_labels=5") == 1
+
+
 def test_models_of_timm_and_transformers(capsys):
     timm, transformers = pytest.importorskip("timm"), pytest.importorskip("transformers")
     torch.save(randomise_norms(timm.create_model("test_resnet")).state_dict(), "timm.pt")

@@ -65,6 +65,14 @@ def test_keys_that_fit_two_structures_are_refused_without_the_level(level):
     assert torch.equal(loaded(INPUT), fused(INPUT))
 
 
+@pytest.mark.parametrize("between", [nn.ReLU, nn.Identity])
+def test_a_missing_batch_norm_that_no_layer_has_taken_is_an_error(between):
+    model = nn.Sequential(conv(), between(), nn.BatchNorm2d(2), nn.ReLU(), conv(bias=True))
+    state = {key: value for key, value in model.state_dict().items() if key[0] != "2"}
+    with pytest.raises(ValueError, match=r"it lacks 2\.weight"):
+        fuse_model(model, INPUT, state=state)
+
+
 def test_tied_weights_load_from_safetensors(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
 

@@ -171,6 +171,12 @@ def test_monte_carlo_dropout_samples_the_same(kind, reparameterize):
     torch.testing.assert_close(sample(fused), expected)
 
 
+def test_monte_carlo_dropout_without_batch_norms_is_not_merged():
+    model = Net(lambda m, x: m.conv(x) + m.drop(m.conv2(x)), drop=nn.Dropout()).eval()
+    model.drop.train()
+    assert not fuse_model(model, torch.randn(IMAGE), reparameterize=True)[1].merged
+
+
 def test_the_default_call_installs_no_profiler(monkeypatch):
     class WithMethods(nn.Sequential):
         def forward(self, x):

@@ -117,9 +117,13 @@ class Configured(Block):
         self.branch, self.extra = chain(conv(), norm(), nn.Identity()), None
         self.scale, self.act = nn.Parameter(torch.tensor(2.0)), nn.ReLU()
         self.config, self.factors, self.note = SimpleNamespace(limit=9.0), [0.5], "unread"
+        self.function, self.offset, self.drop = torch.sin, np.float64(0), nn.Dropout()
 
     def forward(self, x):
-        y = (super().forward(x) + self.branch(x) * self.factors[0]) * self.scale + self.shift
+        y = (
+            super().forward(x) + self.drop(self.branch(x)) * self.factors[0]
+        ) * self.scale + self.shift
+        y = self.function(y + float(self.offset)) * getattr(self, "optional", 1)
         y = y if self.extra is None else self.extra(y)
         return F.dropout(self.act(y), 0.5, self.training).clamp(max=self.config.limit)
 
@@ -134,7 +138,11 @@ REFUSED_EDITS = {
     "appended layer": lambda m: m.branch.append(nn.Tanh()),
     "replaced identity": lambda m: m.branch.__setitem__(2, nn.Tanh()),
     "replaced layer": lambda m: setattr(m, "conv2", conv()),
-    "mode": lambda m: m.train(),
+    "mode": lambda m: setattr(m, "training", True),
+    "mode of a dropout": lambda m: m.drop.train(),
+    "function": lambda m: setattr(m, "function", torch.cos),
+    "numpy number": lambda m: setattr(m, "offset", np.float64(1)),
+    "new attribute": lambda m: setattr(m, "optional", 2),
 }
 
 
@@ -156,7 +164,7 @@ def test_other_edits_are_obeyed():
         each.act, each.note, each.names = nn.Tanh(), "changed", ["cat"]
     torch.testing.assert_close(fused(x), model(x))
     torch.testing.assert_close(torch.export.export(fused, (x,)).module()(x), model(x))
-    merged(Block())[0].train()(x)  # its forward does not read the mode
+    merged(net(lambda m, x: both(m, x) * (2 if m.training and m.drop else 1), drop=0))[0].train()(x)
 
 
 def test_a_layer_that_is_appended_to_a_merged_sequential_raises():

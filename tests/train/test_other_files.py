@@ -57,6 +57,8 @@ def test_only_the_same_run_or_overwrite_replaces_the_weights(tmp_path, capsys):
     assert "weights of another run" in capsys.readouterr().err
     assert contents(tmp_path / "weights") == before
     assert train("--resume", **first, epochs=2) == 0 and contents(tmp_path / "weights") != before
+    (tmp_path / "first").rename("moved"), (tmp_path / "second").rename("first")
+    assert train("--resume", checkpoint_dir="first", epochs=3) == 1
     assert train("--overwrite") == 0
     assert [path.name for path in contents(tmp_path / "weights")] == ["model.pt"]
 

@@ -119,7 +119,7 @@ def _with_weights(options: argparse.Namespace, path: Path) -> nn.Module:
     checkpoint = reading.read(path)
     module = model.build(options.model, dict(options.arg))
     try:
-        chosen = weights.choose(module, checkpoint, options.take)
+        chosen = weights.choose(module, model.with_names_of(module, checkpoint), options.take)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     load_state(module, chosen.state)

@@ -87,15 +87,41 @@ def _from_transformers(
     if not is_pretrained:
         return kind(config)
     model, loading = kind.from_pretrained(
-        name, config=config, dtype=torch.float32, output_loading_info=True
+        name,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
     )
     missing = sorted(key for key in loading["missing_keys"] if "num_batches_tracked" not in key)
+    missing += sorted(key for key, *_ in loading["mismatched_keys"])
     if missing and not may_lack_weights:
         raise ValueError(
             f"{name} lacks the weights {_text.some(missing, 3)}. Give --weights, or "
             "--random-weights if that is what you want"
         )
     return model
+
+
+def with_names_of(model: Any, saved: Any) -> Any:
+    """transformers saves some models under other keys, which only `from_pretrained` translates."""
+    if not (type(model).__module__.startswith("transformers.") and isinstance(saved, dict)):
+        return saved
+    if "model.safetensors" in saved:
+        return saved | {"model.safetensors": with_names_of(model, saved["model.safetensors"])}
+    if (
+        not all(isinstance(each, Tensor) for each in saved.values())
+        or saved.keys() <= model.state_dict().keys()
+    ):
+        return saved
+    loaded, loading = model.from_pretrained(
+        None,
+        config=model.config,
+        state_dict=dict(saved),
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    return saved if any(loading.values()) else loaded.state_dict()
 
 
 def load(options: argparse.Namespace) -> tuple[nn.Module, tuple[Tensor, ...]]:

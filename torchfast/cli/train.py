@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import os
 import tempfile
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torchfast.common import _files
 from torchfast.common._factory import load_factory
 
 _FILES = "model.pt", "ema.pt", "counters.pt"
-_ORIGIN = ".checkpoint_dir"  # a file beside those, which names the checkpoints of their run
+_RUN = ".run"  # a file beside those and beside the checkpoints, with the run's random name
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,14 +39,9 @@ def run(options: argparse.Namespace) -> None:
     if not isinstance(job, Mapping):
         raise TypeError(f"{options.job} must return a dict of model, optimizer, loss and data")
     folder = Path(options.out).expanduser()
-    origin = (
-        os.path.relpath(Path(desc.checkpoint_dir).expanduser(), folder)
-        if desc.checkpoint_dir
-        else ""
-    )
     earlier = _weights_in(folder)
     if not desc.infer:  # it is better to fail now than after the run
-        if earlier and not (options.overwrite or _continues_run(desc, folder, origin)):
+        if earlier and not (options.overwrite or _continues_run(desc, folder)):
             raise FileExistsError(
                 f"{folder} holds the weights of another run; choose another --out, or --overwrite"
             )
@@ -65,10 +61,11 @@ def run(options: argparse.Namespace) -> None:
             print(folder / name)
         else:
             (folder / name).unlink(missing_ok=True)
-    if origin:
-        (folder / _ORIGIN).write_bytes(os.fsencode(origin))
-    else:
-        (folder / _ORIGIN).unlink(missing_ok=True)
+    (folder / _RUN).unlink(missing_ok=True)
+    if desc.checkpoint_dir:
+        name = uuid.uuid4().hex
+        for each in (Path(desc.checkpoint_dir).expanduser(), folder):
+            (each / _RUN).write_text(name)
 
 
 def _weights_in(folder: Path) -> dict[Path, int]:
@@ -77,10 +74,11 @@ def _weights_in(folder: Path) -> dict[Path, int]:
     return {path: path.stat().st_mtime_ns for path in paths if path.exists()}
 
 
-def _continues_run(desc: "torchfast.train.TrainerDesc", folder: Path, origin: str) -> bool:
+def _continues_run(desc: "torchfast.train.TrainerDesc", folder: Path) -> bool:
     """Whether this run resumes the one that wrote the weights in `folder`."""
     from torchfast.train.checkpoints import existing
 
-    if not (desc.resume and existing(str(desc.checkpoint_dir)) and (folder / _ORIGIN).exists()):
+    if not (desc.resume and existing(str(desc.checkpoint_dir))):
         return False
-    return (folder / _ORIGIN).read_bytes() == os.fsencode(origin)
+    own, theirs = Path(str(desc.checkpoint_dir)).expanduser() / _RUN, folder / _RUN
+    return own.exists() and theirs.exists() and own.read_text() == theirs.read_text()

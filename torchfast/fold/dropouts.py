@@ -11,17 +11,18 @@ from torchfast.common._running import state_restored
 
 
 def switched_on(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """The modules in training mode that have no state and draw random numbers."""
-    leaves = (m for m in modules if m.training and not (m._modules or m._parameters or m._buffers))
-    return list(filter(_is_random, leaves))
+    return [module for module in modules if module.training and is_dropout(module)]
 
 
-def _is_random(module: nn.Module) -> bool:
+def is_dropout(module: nn.Module) -> bool:
+    """Whether the module has no state, and draws random numbers in training mode."""
+    if module._modules or module._parameters or module._buffers:
+        return False
     if type(module).__module__.startswith("torch.nn."):
         return isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
     with state_restored(module), suppress(Exception):  # such as DropPath
-        before = torch.get_rng_state()
-        module.forward(torch.ones(2, 2, 2, 2, device="cpu"))
+        before, module.training = torch.get_rng_state(), True
+        module.forward(torch.ones(2, 2, 16, 16, device="cpu"))
         return not torch.equal(before, torch.get_rng_state())
     return False
 

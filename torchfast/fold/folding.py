@@ -38,7 +38,7 @@ class Folding:
         self.model, self._original = model, original
         self._name_modules()
         self._norms = list(filter(is_norm, self._names))
-        is_in_inference = any(not norm.training for norm in self._norms)
+        is_in_inference = not all(each.training for each in (unwrap(model), *self._norms))
         self._dropouts = dropouts.switched_on(self._names) if is_in_inference else []
         to_eval_mode(model)
         self._dropped = libraries.children_dropped_by_own_fold(unwrap(model), self._examples[0])

@@ -1,6 +1,6 @@
 """Gives a model the structure that the keys of a folded state show, and loads the state.
 
-The state brings the values, so nothing is planned or computed. A BatchNorm whose keys are gone was
+The state brings the values, so no weight is computed. A BatchNorm whose keys are gone was
 folded, wherever to, and whichever version did it.
 """
 
@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from torchfast.common._states import load_state, mismatch, with_tied_keys
@@ -16,7 +17,7 @@ from torchfast.fold import probe
 from torchfast.fold.folding import Folding, Request
 from torchfast.fold.merge import layer_scales
 from torchfast.fold.plain import become, is_computed, plain
-from torchfast.fold.planner import is_norm
+from torchfast.fold.planner import Plan, is_norm
 from torchfast.fold.report import Folded, FoldReport, Skipped
 from torchfast.fold.rewrite import replacement_of, write_
 from torchfast.fold.trial import runnable_copy
@@ -24,6 +25,11 @@ from torchfast.fold.verify import run_in_eval_mode, same_results
 
 _KEPT = "is in the state"
 _MERGED_KEY = re.compile(r"(.*\.)?merged(_\d+)?\.weight")
+
+
+class _PlanOfAnyVersion(Plan):
+    def _require_any_length(self, *args: Any) -> None:
+        """Version 0.1 made folds that are right only while an axis has length 0 or 1."""
 
 
 class Loading(Folding):
@@ -45,8 +51,8 @@ class Loading(Folding):
                 m: _KEPT for m in once if m in kept and not m._modules.keys() - {"parametrizations"}
             }
             self._merge(follows_state=True)
-        self._banned = {}
-        folded = self._remove_norms(kept)
+        with torch.no_grad():
+            folded = self._remove_norms(kept)
         self._finish({*folded, *self._add_absorbed_tensors()})
 
         into = dict.fromkeys(folded, ()) | {m: (name,) for m, name in self._merged_into.items()}
@@ -67,14 +73,13 @@ class Loading(Folding):
         }
 
     def _remove_norms(self, kept: set[nn.Module]) -> set[nn.Module]:
-        plan, removed = self._new_plan("all"), set()
-        for norm in self._norms:
-            if norm in kept or norm not in plan.norms:
-                continue
-            # The state cannot tell of a BatchNorm without keys, so that is folded if it can be.
-            if norm.state_dict() or norm in plan.into:
-                become(norm, replacement_of(plan, norm))
-                removed.add(norm)
+        """Removes those that the state lacks, if a layer with a bias there can have taken them."""
+        layers = (m for m in self._names if isinstance(m, probe.LAYERS))
+        unfolded = [m for m in layers if f"{self._names[m]}.bias".lstrip(".") not in self.state]
+        plan = _PlanOfAnyVersion(self._record, self._names, dict.fromkeys(unfolded, _KEPT), "all")
+        removed = plan.into.keys() - kept
+        for norm in removed:
+            become(norm, replacement_of(plan, norm))
         return removed
 
     def _add_absorbed_tensors(self) -> set[nn.Module]:

@@ -113,7 +113,10 @@ class Checkpoints:
         """Restores the newest checkpoint, if there is one, and returns its `rest`."""
         if not (found := existing(self._directory)):
             return None
-        folder = found[-1]
+        if not (folder := found[-1]).joinpath(".metadata").is_file():
+            raise FileNotFoundError(
+                f"{folder} has no .metadata: it is damaged, or no checkpoint of fit"
+            )
         is_verified = folders.verify_checksums(folder)
         index: Any = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         saved = self._read_own_part(folder, index, is_verified)

@@ -30,7 +30,8 @@ def read(path: Path) -> Any:
         problem = "" if isinstance(error, pickle.UnpicklingError) else f" ({_text.brief(error)})"
         raise ValueError(
             f"{path} is damaged, or is no file of torch.save or safetensors that can be read "
-            f"without running its code{problem}"
+            f"without running its code{problem}. If it is whole and you trust it, load it yourself "
+            "and save its state_dict"
         ) from error
 
 
@@ -39,6 +40,11 @@ class _Dict:
 
     def __new__(cls, *args: Any) -> Any:
         return OrderedDict()  # it takes items and attributes
+
+
+class _List:
+    def __new__(cls, *args: Any) -> Any:
+        return []
 
 
 class _Opaque:
@@ -51,15 +57,18 @@ class _Opaque:
         pass
 
 
+def _stand_in_for(name: str) -> type:
+    if name.startswith(("numpy.", "functools.")):
+        return _Opaque
+    return _List if name.endswith(("deque", "List")) else _Dict
+
+
 def _read_pickle(path: Path) -> Any:
     untrusted = []
     if zipfile.is_zipfile(path):
         _files.verify_checksum(path)
         untrusted = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    stand_ins: list[Any] = [
-        (_Opaque if name.startswith(("numpy.", "functools.")) else _Dict, name)
-        for name in untrusted
-    ]
+    stand_ins: list[Any] = [(_stand_in_for(name), name) for name in untrusted]
     with torch.serialization.safe_globals(stand_ins):
         return torch.load(path, "cpu", weights_only=True)
 
@@ -71,14 +80,17 @@ def _read_folder(folder: Path) -> Any:
         if folders.is_checkpoint(each):
             folders.verify_checksums(each)
             return {each.name: _read_distributed(each)}
+    known = "model.pt", "ema.pt", "model.safetensors", "torchfast_ema.pt"
+    found = {name: read(folder / name) for name in known if (folder / name).is_file()}
     if (index := folder / "model.safetensors.index.json").is_file():
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        return {key: tensor for name in names for key, tensor in read(folder / name).items()}
-    known = "model.pt", "ema.pt", "model.safetensors"
-    if found := {name: read(folder / name) for name in known if (folder / name).is_file()}:
+        found["model.safetensors"] = {k: v for n in names for k, v in read(folder / n).items()}
+    if found:
         return found
     others = _text.some(sorted(path.name for path in folder.iterdir())) or "nothing"
-    raise ValueError(f"{folder} is no folder of fit or of a model; name a file. It holds {others}")
+    raise ValueError(
+        f"{folder} is no folder of fit or of a model; name a file or folder in it. It holds {others}"
+    )
 
 
 class _IndexUnpickler(pickle.Unpickler):

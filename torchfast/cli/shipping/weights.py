@@ -15,8 +15,10 @@ from torchfast.ema import shadow
 
 AVERAGE, LIVE = "average", "live"
 # The last of these words in a candidate's name tells its kind.
-_KINDS = dict.fromkeys(("ema", "average", "averages", "averaged", "avg", "swa", "shadow"), AVERAGE)
-_KINDS |= dict.fromkeys(("live", "online", "current"), LIVE)
+_KINDS = dict.fromkeys(("ema", "average", "averages", "averaged", "swa", "shadow"), AVERAGE)
+_KINDS |= dict.fromkeys(("live", "online", "current", "noema", "nonema"), LIVE)
+# Lightning's own SWA holds the initial weights here at first, and copies the result to the model.
+_UNFINISHED = "StochasticWeightAveraging"
 _MAY_LEAVE_OUT_FROZEN = re.compile(r"(averages/\d+|live_weights|checkpoint-\d+/ema|ema\.pt)\b")
 
 
@@ -40,6 +42,11 @@ def choose(model: nn.Module, checkpoint: Any, take: str | None) -> Candidate:
     fitting = [each for each in found if not mismatch(model, each.state)]
     # An average that does not fit is an error too, and no reason to take other weights.
     has_average = any(each.kind == AVERAGE for each in found)
+    if not (take or has_average) and (other := _unknown_average(model, checkpoint)):
+        raise ValueError(
+            f"{other} seems to belong to an average, whose names are not the model's. "
+            "--take live takes the live weights"
+        )
     take = take or (AVERAGE if has_average else LIVE)
 
     def asked_among(candidates: list[Candidate]) -> list[Candidate]:
@@ -59,6 +66,17 @@ def choose(model: nn.Module, checkpoint: Any, take: str | None) -> Candidate:
             f"{nearest.name} does not fit the model: {mismatch(model, nearest.state)}{advice}"
         )
     raise ValueError(f"it has no weights named {take}{advice}")
+
+
+def _unknown_average(model: nn.Module, checkpoint: Any) -> str | None:
+    """The name of a matrix of what may be an average that `_candidates` does not find."""
+    own = tuple(state_of(model))
+    for path, table in _tables_in(checkpoint, (), set()):
+        for key, value in table.items():
+            is_other = isinstance(value, Tensor) and value.ndim > 1 and not str(key).endswith(own)
+            if is_other and _kind_of(name := "/".join((*path, str(key)))) == AVERAGE:
+                return name
+    return None
 
 
 def _candidates(model: nn.Module, checkpoint: Any) -> Iterator[Candidate]:
@@ -93,6 +111,8 @@ def _tables_in(
 ) -> Iterator[tuple[tuple[str, ...], Mapping[Any, Any]]]:
     """Each dict inside `value`, with the keys that lead to it. A pickled module gives its state."""
     if not isinstance(value, Mapping | list | tuple) or id(value) in seen or len(path) > 8:
+        return
+    if _UNFINISHED in path or (isinstance(value, Mapping) and value.get("n_averaged", 1) == 0):
         return
     seen.add(id(value))
     attributes = getattr(value, "__dict__", {})
@@ -131,7 +151,8 @@ def _prefixes(state: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
 
 def _kind_of(name: str) -> str | None:
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
-    return next((_KINDS[w] for w in map(str.lower, reversed(words)) if w in _KINDS), None)
+    words = re.sub(r"\b(no|non) ema\b", r"\1ema", " ".join(words).lower()).split()
+    return next((_KINDS[word] for word in reversed(words) if word in _KINDS), None)
 
 
 def _completed(model: nn.Module, partial: Candidate, whole: list[Candidate]) -> Candidate:

@@ -1,18 +1,23 @@
 """Makes a new forward raise after an edit of the model that the old one would have obeyed."""
 
+import copy
+import enum
 import functools
-import math
+import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterator
+from numbers import Number
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx, nn
 
 from torchfast.common import _text
 from torchfast.fold.merge.tracing import bind, raiser
 
 _MARK = "is_merged"  # an attribute of each module that a new forward no longer calls
+_MISSING = "no such attribute"
 _OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module)} - {"training"}
 
 
@@ -30,56 +35,64 @@ def add_(block: nn.Module, frozen: Frozen) -> None:
     owner, *inputs = (node for node in code.nodes if node.op == "placeholder")
     # torch traces a graph again to unpickle it, which only builtins that are arguments survive.
     with code.inserting_before(owner.next):
-        get, length, outcomes = map(code.placeholder, ("getattr_", "len_", "outcomes_"))
+        get, length, values, outcomes = map(
+            code.placeholder, ("getattr_", "len_", "values_", "outcomes_")
+        )
 
     @functools.cache
     def node_at(path: str) -> fx.Node:
         parent, _, key = path.rpartition(".")
-        if not path:
-            return owner
-        return code.call_function(operator.getitem, (attribute(node_at(parent), "_modules"), key))
+        return code.call_function(operator.getitem, (children_at(parent), key)) if path else owner
 
     @functools.cache
-    def attribute(node: fx.Node, name: str) -> fx.Node:
-        return code.call_function(getattr, (node, name))
+    def children_at(path: str) -> fx.Node:
+        return code.call_function(getattr, (node_at(path), "_modules"))
 
-    conditions, names = [], []
+    def attribute(node: fx.Node, name: str, default: object = _MISSING) -> fx.Node:
+        return code.call_method("__call__", (get, node, name, default))
+
+    conditions, expected = [], {}
     with code.inserting_before((inputs or [outcomes])[-1].next):
         for module in filter(paths.__contains__, frozen.bypassed):
             vars(module)[_MARK] = True
-            conditions.append(
-                code.call_method("__call__", (get, node_at(paths[module]), _MARK, False))
-            )
+            conditions.append(attribute(node_at(paths[module]), _MARK, False))
         for module, name in frozen.reads:
             if module in paths and name == "_modules":  # its children were counted or iterated
-                count = code.call_method(
-                    "__call__", (length, attribute(node_at(paths[module]), name))
-                )
+                count = code.call_method("__call__", (length, children_at(paths[module])))
                 conditions.append(code.call_function(operator.eq, (count, len(module._modules))))
             elif module in paths and name not in _OF_EVERY_MODULE:
                 for keys, value in _constants(module, name):
+                    expected[key := ".".join([paths[module], *keys]).lstrip(".")] = value
                     found = functools.reduce(attribute, keys, node_at(paths[module]))
-                    conditions.append(code.call_function(operator.eq, (found, value)))
-                    names.append(f"{'.'.join([paths[module], *keys]).lstrip('.')} = {value!r}")
+                    wanted = code.call_function(operator.getitem, (values, key))
+                    conditions.append(code.call_function(operator.eq, (found, wanted)))
         if conditions:
             holds = functools.reduce(
                 lambda *both: code.call_function(operator.and_, both), conditions
             )
             code.call_function(operator.getitem, (outcomes, holds))
-    message = (
-        f"this {type(block).__name__} was edited after fuse_model had merged it. Its forward holds "
-        f"only for its submodules of that time{f', and for {_text.some(names)}' * bool(names)}. "
-        "Edit the original model, and merge it again"
-    )
     # A graph has no `if`. Looking False up in this dict calls the function that raises.
-    block.forward = bind(code, block, getattr, len, defaultdict(raiser(message), {True: None}))
+    refusal = defaultdict(raiser(_message(block, expected)), {True: None})
+    block.forward = bind(code, block, getattr, len, copy.deepcopy(expected), refusal)
+
+
+def _message(block: nn.Module, expected: dict[str, Any]) -> str:
+    settings = _text.some(
+        [f"{k} = {getattr(v, '__name__', v)}" for k, v in expected.items() if v is not _MISSING]
+    )
+    needs_eval = any(key.rpartition(".")[2] == "training" for key in expected)
+    return (
+        f"this {type(block).__name__} was edited after fuse_model had merged it. Its forward holds "
+        f"only for its submodules of that time{f', and for {settings}' * bool(settings)}. "
+        f"{'Call eval(), or edit' if needs_eval else 'Edit'} the original model and merge it again"
+    )
 
 
 def _constants(module: nn.Module, name: str) -> Iterator[tuple[list[str], Any]]:
     """The attribute, if it is a constant. Of a config, the fields that the forward names."""
-    is_computed = hasattr(getattr(type(module), name, None), "__get__")  # from other attributes
-    value = module if is_computed else getattr(module, name, module)
-    if _is_constant(value):
+    if hasattr(getattr(type(module), name, None), "__get__"):  # it is computed from other ones
+        return
+    if _is_constant(value := getattr(module, name, _MISSING)):
         yield [name], value
     elif name in vars(module) and hasattr(value, "__dict__") and not callable(value):
         named = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
@@ -88,8 +101,9 @@ def _constants(module: nn.Module, name: str) -> Iterator[tuple[list[str], Any]]:
 
 
 def _is_constant(value: Any) -> bool:
+    """Whether a copy of the value equals it."""
     if type(value) in (tuple, list, dict):
         return all(map(_is_constant, value.items() if isinstance(value, dict) else value))
-    return type(value) in (type(None), bool, int, str) or (
-        type(value) is float and not math.isnan(value)
-    )
+    if inspect.isfunction(value) or inspect.isbuiltin(value):
+        return "<" not in value.__qualname__  # a local function may be pointed at a copied model
+    return isinstance(value, Number | str | enum.Enum | torch.dtype | None) and bool(value == value)

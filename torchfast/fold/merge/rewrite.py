@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from torchfast.common._running import Example
 from torchfast.fold import probe
 from torchfast.fold.affine import Weights
+from torchfast.fold.dropouts import is_dropout
 from torchfast.fold.merge import export_branches, tracing
 from torchfast.fold.merge.convolution import Convolution, Geometry
 from torchfast.fold.merge.guards import Frozen
@@ -71,6 +72,9 @@ def rewrite_block_(
         proxy_class = tracing.AssignableProxy if options.finds_all else None
         with export_branches.questions_noted() as asked:
             graph = tracing.trace(block, inlined, arguments[0], proxy_class, reads)
+        modes = [module for module, name in reads if name == "training"]
+        if modes and not tracing.depends_on_mode(graph, block, inlined, arguments[0], modes):
+            reads = {read: None for read in reads if read[1] != "training"}
         if is_checked:
             if question := export_branches.question_that_matters(block, asked, calls):
                 raise UntraceableError(f"calls {question}(), whose answer a graph would freeze")
@@ -115,6 +119,7 @@ def rewrite_block_(
     else:
         block.forward = forward
     bypassed = {*inlined, *called} - _called_by(graph, block)
+    reads |= {(module, "training"): None for module in filter(is_dropout, bypassed)}
     return list(merged.values()), Frozen(reads, [m for m in block.modules() if m in bypassed])
 
 

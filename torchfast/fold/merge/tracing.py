@@ -125,6 +125,23 @@ def depends_on_types(
         return True
 
 
+def depends_on_mode(
+    graph: fx.Graph,
+    module: nn.Module,
+    inlined: Collection[nn.Module],
+    arguments: dict[str, Any],
+    parts: Collection[nn.Module],
+) -> bool:
+    """Whether the graph is another one when these parts of the module are in training mode."""
+    with state_restored(module, buffer=lambda tensor: tensor):
+        for part in parts:
+            part.training = True
+        try:
+            return _outline(trace(module, inlined, arguments, AssignableProxy)) != _outline(graph)
+        except UntraceableError:
+            return True
+
+
 def is_identity(node: fx.Node, owner: nn.Module, example: Tensor) -> bool:
     """Whether a node that has returned its input on `example` does so for every input."""
     if node.op != "call_module":
