@@ -31,11 +31,11 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 # The expression keeps Visual Studio from adding a folder for the configuration.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "$<1:${CMAKE_BINARY_DIR}>")
 
-add_library(bindings OBJECT csrc/bindings/gate.cpp csrc/bindings/jobs.cpp csrc/bindings/optim.cpp)
+add_library(bindings OBJECT csrc/bindings/validator.cpp csrc/bindings/jobs.cpp csrc/bindings/optim.cpp)
 target_link_libraries(bindings PUBLIC pybind11::module)
 
 pybind11_add_module(_cpu NO_EXTRAS
-  csrc/bindings/cpu_module.cpp csrc/bindings/dict_version.cpp csrc/bindings/watch.cpp
+  csrc/bindings/cpu_module.cpp csrc/bindings/dict_version.cpp csrc/bindings/change_detector.cpp
   csrc/core/isa.cpp csrc/core/threads.cpp
   csrc/cpu/ema.cpp csrc/cpu/fold.cpp csrc/cpu/optim.cpp csrc/cpu/rnn.cpp)
 target_link_libraries(_cpu PRIVATE bindings)

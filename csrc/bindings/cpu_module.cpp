@@ -1,7 +1,7 @@
 // torchfast.ops._cpu
+#include "bindings/change_detector.h"
 #include "bindings/device.h"
 #include "bindings/optim.h"
-#include "bindings/watch.h"
 #include "core/isa.h"
 #include "core/spans.h"
 #include "cpu/ema.h"
@@ -18,7 +18,7 @@ struct CpuDevice {
   using Optim = cpu::Optim;
   using OptimAverages = cpu::OptimAverages;
 
-  Gate gate;
+  Validator validator;
   Place place{dlpack::kCpu, 0};
 
   template <class Kernel, class... Args>
@@ -58,7 +58,7 @@ bool are_apart(const CpuDevice& device, const py::list& tensors) {
   std::vector<Span> spans;
   spans.reserve(tensors.size());
   for (const py::handle tensor : tensors) {
-    const auto view = device.gate.peek(tensor);
+    const auto view = device.validator.peek(tensor);
     if (!view || view->data == nullptr || view->extent() == 0) return false;
     spans.push_back({uintptr_t(view->data), uintptr_t(view->data) + view->extent(), spans.size()});
   }
@@ -87,13 +87,15 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("available_isas", &available_isas);
   module.def("set_isa", &set_isa);
 
-  py::class_<Watch>(module, "Watch", py::module_local(), collectable<Watch>())
-      .def("add", &Watch::add)
-      .def("pin", &Watch::pin);
+  py::class_<ChangeDetector>(module, "ChangeDetector", py::module_local(),
+                             collectable<ChangeDetector>())
+      .def("add", &ChangeDetector::add)
+      .def("check", &ChangeDetector::check);
 
   py::class_<CpuDevice> device(module, "Device", py::module_local());
-  device.def(py::init([](py::handle torch) { return CpuDevice{Gate(torch)}; }));
-  device.def("watch", [](const CpuDevice& self) { return Watch(self.gate); });
+  device.def(py::init([](py::handle torch) { return CpuDevice{Validator(torch)}; }));
+  device.def("change_detector",
+             [](const CpuDevice& self) { return ChangeDetector(self.validator); });
   device.def("are_apart", &are_apart);
   bind_ema(module, device);
   bind_fold(module, device);

@@ -17,7 +17,7 @@ struct CudaDevice {
   using Optim = cuda::Optim;
   using OptimAverages = cuda::OptimAverages;
 
-  Gate gate;
+  Validator validator;
   Place place;
   py::object host;
 
@@ -52,19 +52,19 @@ struct CudaDevice {
   }
 
   void update_lists(const std::vector<EmaSegment>& pairs, const EmaStepSource& step) const {
-    guarded([&] { cuda::update_lists(gate.current_stream(place), pairs, step); });
+    guarded([&] { cuda::update_lists(validator.current_stream(place), pairs, step); });
   }
 
   void advance_ema(EmaProgress* progress, const EmaClock& clock, const float* skip) const {
-    guarded([&] { cuda::advance_ema(gate.current_stream(place), progress, clock, skip); });
+    guarded([&] { cuda::advance_ema(validator.current_stream(place), progress, clock, skip); });
   }
 
   void count_rnn(const RnnJob& job, int64_t* faults) const {
-    guarded([&] { cuda::count_rnn(gate.current_stream(place), job, faults); });
+    guarded([&] { cuda::count_rnn(validator.current_stream(place), job, faults); });
   }
 
   void add_tokens(const int64_t* lengths, int64_t size, TokenTotal* total) const {
-    guarded([&] { cuda::add_tokens(gate.current_stream(place), lengths, size, total); });
+    guarded([&] { cuda::add_tokens(validator.current_stream(place), lengths, size, total); });
   }
 };
 
@@ -73,13 +73,13 @@ class TensorWorkspace : public cuda::Workspace {
   explicit TensorWorkspace(CudaDevice device) : device_(std::move(device)) {}
 
   char* upload(const std::vector<char>& table, size_t spare) override {
-    streams_ = {device_.gate.current_stream(device_.place)};
+    streams_ = {device_.validator.current_stream(device_.place)};
     table_ = device_.host.attr("upload")(py::bytearray(table.data(), table.size()), spare);
-    return device_.gate.admit(table_, device_.place).value().data;
+    return device_.validator.validate(table_, device_.place).value().data;
   }
 
   void* stream() override {
-    void* stream = device_.gate.current_stream(device_.place);
+    void* stream = device_.validator.current_stream(device_.place);
     if (std::find(streams_.begin(), streams_.end(), stream) == streams_.end()) {
       device_.host.attr("record_stream")(table_);
       streams_.push_back(stream);
@@ -106,7 +106,7 @@ Kernel CudaDevice::make(Args&&... args) const {
 PYBIND11_MODULE(_cuda, module) {
   py::class_<CudaDevice> device(module, "Device", py::module_local());
   device.def(py::init([](py::handle torch, int index, py::object host) {
-    return CudaDevice{Gate(torch), {cuda::kDeviceType, index}, host};
+    return CudaDevice{Validator(torch), {cuda::kDeviceType, index}, host};
   }));
   bind_ema(module, device);
   bind_fold(module, device);

@@ -7,9 +7,10 @@
 
 namespace torchfast {
 
-std::optional<EmaSegment> ema_segment(const Gate& gate, Place place, Place place_of_averages,
-                                      const py::tuple& track, int averages) {
-  const auto source = gate.admit(track[0], place);
+std::optional<EmaSegment> ema_segment(const Validator& validator, Place place,
+                                      Place place_of_averages, const py::tuple& track,
+                                      int averages) {
+  const auto source = validator.validate(track[0], place);
   const py::tuple targets = track[1];
   if (!source || !source->is_dense() || averages > kMaxAverages) return {};
 
@@ -23,7 +24,7 @@ std::optional<EmaSegment> ema_segment(const Gate& gate, Place place, Place place
   segment.source_type = bytes ? DType::kOther : source->dtype;
 
   for (int k = 0; k < averages; ++k) {
-    const auto average = gate.admit(targets[k], place_of_averages);
+    const auto average = validator.validate(targets[k], place_of_averages);
     if (!average || !average->has_layout_of(*source)) return {};
     if (bytes ? average->format != source->format : !is_float(average->dtype)) return {};
     const DType type = bytes ? DType::kOther : average->dtype;
@@ -36,9 +37,11 @@ std::optional<EmaSegment> ema_segment(const Gate& gate, Place place, Place place
 
 namespace {
 
-std::optional<EmaSegment> ema_pair(const Gate& gate, Place place, py::handle average_tensor,
-                                   py::handle source_tensor, size_t position) {
-  const auto average = gate.admit(average_tensor, place), source = gate.admit(source_tensor, place);
+std::optional<EmaSegment> ema_pair(const Validator& validator, Place place,
+                                   py::handle average_tensor, py::handle source_tensor,
+                                   size_t position) {
+  const auto average = validator.validate(average_tensor, place),
+             source = validator.validate(source_tensor, place);
   if (!average || !source || !is_float(average->dtype) || !is_float(source->dtype)) return {};
   if (!source->is_dense() || !average->has_layout_of(*source)) return {};
   return EmaSegment{source->data,  {average->data}, source->numel(),
@@ -80,14 +83,14 @@ bool drop_repetitions(std::vector<EmaSegment>& pairs) {
 
 }  // namespace
 
-std::vector<EmaSegment> ema_pairs(const Gate& gate, Place place, const py::list& averages,
+std::vector<EmaSegment> ema_pairs(const Validator& validator, Place place, const py::list& averages,
                                   const py::list& sources, std::vector<size_t>& rest) {
   const size_t count = averages.size();
   if (sources.size() != count) throw py::value_error("the lists differ in length");
   std::vector<EmaSegment> pairs;
   pairs.reserve(count);
   for (size_t i = 0; i < count; ++i) {
-    const auto pair = ema_pair(gate, place, PyList_GET_ITEM(averages.ptr(), i),
+    const auto pair = ema_pair(validator, place, PyList_GET_ITEM(averages.ptr(), i),
                                PyList_GET_ITEM(sources.ptr(), i), i);
     pair ? pairs.push_back(*pair) : rest.push_back(i);
   }
@@ -97,8 +100,8 @@ std::vector<EmaSegment> ema_pairs(const Gate& gate, Place place, const py::list&
   return {};
 }
 
-EmaStepSource ema_step(const Gate& gate, Place place, const py::tuple& step) {
-  if (!step[2].is_none()) return {{}, &ema_progress(gate, place, step[2])->step};
+EmaStepSource ema_step(const Validator& validator, Place place, const py::tuple& step) {
+  if (!step[2].is_none()) return {{}, &ema_progress(validator, place, step[2])->step};
   EmaStep known{1, step[1].cast<double>(), {}};
   const py::sequence weights = step[0];
   for (size_t k = 0; k < std::min<size_t>(weights.size(), kMaxAverages); ++k) {
@@ -123,30 +126,30 @@ EmaClock ema_clock(const py::tuple& fields) {
   return clock;
 }
 
-char* record_in(const Gate& gate, Place place, py::handle tensor, size_t bytes) {
-  const auto view = gate.admit(tensor, place);
+char* record_in(const Validator& validator, Place place, py::handle tensor, size_t bytes) {
+  const auto view = validator.validate(tensor, place);
   if (!view || view->dtype != DType::kFloat64 || !view->is_dense() ||
       size_t(view->extent()) != bytes) {
-    throw py::value_error("expected a float64 record on the plan's device");
+    throw py::value_error("expected a float64 record on the table's device");
   }
   return view->data;
 }
 
-EmaProgress* ema_progress(const Gate& gate, Place place, py::handle tensor) {
-  return reinterpret_cast<EmaProgress*>(record_in(gate, place, tensor, sizeof(EmaProgress)));
+EmaProgress* ema_progress(const Validator& validator, Place place, py::handle tensor) {
+  return reinterpret_cast<EmaProgress*>(record_in(validator, place, tensor, sizeof(EmaProgress)));
 }
 
-const float* optional_float(const Gate& gate, Place place, py::handle tensor) {
+const float* optional_float(const Validator& validator, Place place, py::handle tensor) {
   if (tensor.is_none()) return nullptr;
-  const auto view = gate.admit(tensor, place);
+  const auto view = validator.validate(tensor, place);
   if (!view || view->dtype != DType::kFloat32 || view->numel() != 1) {
-    throw py::value_error("expected one float32 on the plan's device");
+    throw py::value_error("expected one float32 on the table's device");
   }
   return reinterpret_cast<const float*>(view->data);
 }
 
-std::optional<FoldJob> fold_job(const Gate& gate, Place place, const py::tuple& fold) {
-  const auto weight = gate.admit(fold[0], place);
+std::optional<FoldJob> fold_job(const Validator& validator, Place place, const py::tuple& fold) {
+  const auto weight = validator.validate(fold[0], place);
   if (!weight || !is_float(weight->dtype) || !weight->is_dense()) return {};
   if (weight->ndim < 2 || weight->numel() == 0) return {};
 
@@ -168,7 +171,7 @@ std::optional<FoldJob> fold_job(const Gate& gate, Place place, const py::tuple& 
   for (ChannelValues* values : {&job.bias, &job.mean, &job.var, &job.gamma, &job.beta}) {
     const py::object tensor = fold[field++];
     if (tensor.is_none() && (values == &job.gamma || values == &job.beta)) continue;
-    const auto view = gate.admit(tensor, place);
+    const auto view = validator.validate(tensor, place);
     if (!view || !is_float(view->dtype)) return {};
     if (view->ndim != 1 || view->shape[0] != job.channels()) return {};
     *values = {view->data, view->strides[0], view->dtype};
@@ -177,14 +180,14 @@ std::optional<FoldJob> fold_job(const Gate& gate, Place place, const py::tuple& 
   return job;
 }
 
-std::optional<RnnJob> rnn_job(const Gate& gate, Place place, const py::tuple& cell,
+std::optional<RnnJob> rnn_job(const Validator& validator, Place place, const py::tuple& cell,
                               const py::list& operands, const py::list& results) {
   RnnJob job{};
   job.cell = {cell[0].cast<int64_t>(), cell[1].cast<int64_t>(), cell[2].cast<int64_t>()};
 
   size_t field = 0;
   for (IntMatrix& matrix : job.operands) {
-    const auto view = gate.admit(operands[field], place);
+    const auto view = validator.validate(operands[field], place);
     if (!view || view->dtype != DType::kInt64 || view->ndim != 2) return {};
     if (field++ > 0 && (view->shape[0] != job.rows || view->shape[1] != job.columns)) return {};
     job.rows = view->shape[0];
@@ -194,15 +197,15 @@ std::optional<RnnJob> rnn_job(const Gate& gate, Place place, const py::tuple& ce
 
   field = 0;
   for (int64_t** result : {&job.macs, &job.elementwise}) {
-    const auto integers = dense_integers(gate, place, results[field++]);
+    const auto integers = dense_integers(validator, place, results[field++]);
     if (!integers || integers->size != job.rows * job.columns) return {};
     *result = integers->data;
   }
   return job;
 }
 
-std::optional<Integers> dense_integers(const Gate& gate, Place place, py::handle tensor) {
-  const auto view = gate.admit(tensor, place);
+std::optional<Integers> dense_integers(const Validator& validator, Place place, py::handle tensor) {
+  const auto view = validator.validate(tensor, place);
   if (!view || view->dtype != DType::kInt64 || !view->is_dense()) return {};
   return Integers{reinterpret_cast<int64_t*>(view->data), view->numel()};
 }

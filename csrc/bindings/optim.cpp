@@ -8,13 +8,6 @@ namespace {
 // The address of an empty gradient or moment, since null would mean that there is none.
 alignas(16) char no_elements;
 
-// An attribute's name as a Python string, which is made once and never freed.
-#define TF_NAME(text)                                                \
-  ([] {                                                              \
-    static const py::handle name = PyUnicode_InternFromString(text); \
-    return name;                                                     \
-  }())
-
 struct KnownRule {
   std::string name;
   size_t moments;
@@ -74,9 +67,9 @@ MomentFormat format_named(py::handle name) {
 
 }  // namespace
 
-OptimWork::OptimWork(const Gate& gate, Place place, const py::list& parameters,
+OptimWork::OptimWork(const Validator& validator, Place place, const py::list& parameters,
                      const py::list& rules)
-    : groups(rules.size()), gate_(gate), place_(place) {
+    : groups(rules.size()), validator_(validator), place_(place) {
   for (const py::handle rule : rules) {
     rule_of_.push_back(position_of_rule(rule.attr("name").cast<std::string>()));
   }
@@ -96,7 +89,7 @@ std::optional<OptimSegment> OptimWork::segment_of(py::handle parameter) {
   segment.group = parameter.attr(TF_NAME("group")).cast<int32_t>();
   segment.salt = parameter.attr(TF_NAME("position")).cast<uint32_t>();
   segment.rule = rule_of_.at(segment.group);
-  const auto weights = gate_.admit(parameter.attr(TF_NAME("weights")), place_);
+  const auto weights = validator_.validate(parameter.attr(TF_NAME("weights")), place_);
   if (segment.rule < 0 || !weights || !is_float(weights->dtype) || !weights->is_dense()) return {};
   segment.weights = weights->data;
   segment.size = weights->numel();
@@ -118,7 +111,7 @@ std::optional<OptimSegment> OptimWork::segment_of(py::handle parameter) {
   if (!takes_gradients(rule, weights->dtype, segment.gradient_dtype)) return {};
   const DType stored = is_wide ? wide : DType::kBFloat16;
   for (size_t k = 0; k < moments.size(); ++k) {
-    const auto moment = gate_.admit(moments[k], place_);
+    const auto moment = validator_.validate(moments[k], place_);
     if (!moment || moment->dtype != stored || !moment->has_layout_of(*weights)) return {};
     segment.moments[k] = segment.size > 0 ? moment->data : &no_elements;
   }
@@ -126,7 +119,7 @@ std::optional<OptimSegment> OptimWork::segment_of(py::handle parameter) {
                                       std::pair(TF_NAME("started"), &segment.started)}) {
     const py::object tensor = parameter.attr(name);
     if (tensor.is_none()) continue;
-    const auto view = gate_.admit(tensor, place_);
+    const auto view = validator_.validate(tensor, place_);
     if (!view || view->dtype != DType::kFloat32 || view->numel() != 1) return {};
     *counter = reinterpret_cast<float*>(view->data);
   }
@@ -142,13 +135,14 @@ GroupOptions OptimWork::options_of(py::handle rule, int32_t position) const {
   const std::vector<py::handle>& names = known_rules()[position].hyperparameters;
   for (size_t k = 0; k < names.size(); ++k) {
     const py::object value = rule.attr(names[k]);
-    if (!gate_.is_plain(value)) {
+    if (!validator_.is_plain(value)) {
       options.values[k].number = value.cast<double>();
       continue;
     }
-    const auto view = gate_.admit(value, place_);
+    const auto view = validator_.validate(value, place_);
     if (!view || view->dtype > DType::kFloat32 || view->numel() != 1) {
-      throw py::value_error("a hyperparameter must be one float32 or float64 on the plan's device");
+      throw py::value_error(
+          "a hyperparameter must be one float32 or float64 on the table's device");
     }
     options.values[k].address = view->data;
     options.kinds[k] =
@@ -159,7 +153,7 @@ GroupOptions OptimWork::options_of(py::handle rule, int32_t position) const {
 
 std::vector<size_t> OptimWork::read(const py::list& rules, const py::list& all) {
   if (rules.size() != groups.size() || all.size() != taken.size() + rest.size()) {
-    throw py::value_error("the groups or the gradients do not match the planned parameters");
+    throw py::value_error("the groups or the gradients do not match the table's parameters");
   }
   for (size_t i = 0; i < groups.size(); ++i) {
     if (rule_of_[i] >= 0) groups[i] = options_of(rules[i], rule_of_[i]);
@@ -168,10 +162,9 @@ std::vector<size_t> OptimWork::read(const py::list& rules, const py::list& all) 
   const int64_t* layout = layouts_.data();
   for (size_t i = 0; i < segments.size(); ++i, layout += 1 + 2 * *layout) {
     gradients[i] = nullptr;
-    if (i + 8 < segments.size()) gate_.prefetch(PyList_GET_ITEM(all.ptr(), taken[i + 8]));
     const py::handle tensor = PyList_GET_ITEM(all.ptr(), taken[i]);
     if (tensor.is_none()) continue;
-    const auto view = gate_.admit(tensor, place_);
+    const auto view = validator_.validate(tensor, place_);
     const int64_t ndim = layout[0], *shape = layout + 1;
     if (view && view->dtype == segments[i].gradient_dtype &&
         view->has_layout(ndim, shape, shape + ndim)) {
@@ -206,7 +199,7 @@ NormLimit OptimWork::norm_limit(py::handle value) const {
 }
 
 double* OptimWork::doubles(py::handle tensor, size_t count) const {
-  return reinterpret_cast<double*>(record_in(gate_, place_, tensor, count * sizeof(double)));
+  return reinterpret_cast<double*>(record_in(validator_, place_, tensor, count * sizeof(double)));
 }
 
 StepOptions OptimWork::step_options(py::handle options) const {
@@ -214,13 +207,13 @@ StepOptions OptimWork::step_options(py::handle options) const {
           norm_limit(options.attr(TF_NAME("skip_norm"))),
           options.attr(TF_NAME("has_norm")).cast<bool>(),
           options.attr(TF_NAME("skip_nonfinite")).cast<bool>(),
-          optional_float(gate_, place_, options.attr(TF_NAME("grad_scale"))),
-          optional_float(gate_, place_, options.attr(TF_NAME("found_inf")))};
+          optional_float(validator_, place_, options.attr(TF_NAME("grad_scale"))),
+          optional_float(validator_, place_, options.attr(TF_NAME("found_inf")))};
 }
 
 StepRecord* OptimWork::step_record(py::handle tensor) const {
   if (tensor.is_none()) return nullptr;
-  return reinterpret_cast<StepRecord*>(record_in(gate_, place_, tensor, sizeof(StepRecord)));
+  return reinterpret_cast<StepRecord*>(record_in(validator_, place_, tensor, sizeof(StepRecord)));
 }
 
 }  // namespace torchfast

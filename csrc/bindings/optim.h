@@ -12,10 +12,11 @@ class OptimWork {
  public:
   // `parameters` holds ops.optim.walk.Parameter, in the order of their groups, and `rules` the
   // ops.optim.rules.Rule of each group. Only the rules' names are read.
-  OptimWork(const Gate& gate, Place place, const py::list& parameters, const py::list& rules);
+  OptimWork(const Validator& validator, Place place, const py::list& parameters,
+            const py::list& rules);
 
   // Reads the groups' hyperparameters by name, and the gradients' addresses for all `parameters`.
-  // Returns the positions of the planned parameters whose gradients the kernels cannot take in this
+  // Returns the positions of the table's parameters whose gradients the kernels cannot take in this
   // step, such as those of another layout. The caller keeps the tensors of both lists alive.
   std::vector<size_t> read(const py::list& rules, const py::list& gradients);
 
@@ -39,14 +40,14 @@ class OptimWork {
   NormLimit norm_limit(py::handle value) const;
   GroupOptions options_of(py::handle rule, int32_t position) const;
 
-  Gate gate_;
+  Validator validator_;
   Place place_;
   std::vector<int32_t> rule_of_;  // of each group: a position in `Rules`, or -1
   std::vector<int64_t> layouts_;  // of each segment in turn: its rank, shape and strides
 };
 
 template <class Device>
-struct OptimPlan {
+struct OptimTable {
   using Kernel = typename Device::Optim;
 
   Device device;
@@ -62,18 +63,18 @@ struct OptimPlan {
   }
 };
 
-// Divides an EMA's plan: a table of the averages that an optimizer's pass updates, and the rest.
+// Divides an EMA's table: a table of the averages that an optimizer's pass updates, and the rest.
 template <class Device>
 class DividedAverages {
  public:
-  DividedAverages(const OptimPlan<Device>& optimizer, const EmaPlan<Device>& ema)
+  DividedAverages(const OptimTable<Device>& optimizer, const EmaTable<Device>& ema)
       : optimizer_(optimizer),
         ema_(ema),
         stepped_by_(optimizer.work.match(ema.segments)),
         table(ema.device.template make<typename Device::OptimAverages>(fused())),
         rest(ema.device, unfused(), ema.averages) {}
 
-  // Follows the tensors that have moved in either plan. Returns false if the table is stale,
+  // Follows the tensors that have moved in either table. Returns false if the table is stale,
   // because an average's source is no longer the weights that it was matched with.
   bool follow() {
     if (moves_ == optimizer_.moves + ema_.moves) return true;
@@ -108,61 +109,65 @@ class DividedAverages {
     return work;
   }
 
-  const OptimPlan<Device>& optimizer_;  // the caller keeps both plans alive
-  const EmaPlan<Device>& ema_;
+  const OptimTable<Device>& optimizer_;  // the caller keeps both tables alive
+  const EmaTable<Device>& ema_;
   std::vector<int64_t> stepped_by_;
   int64_t moves_ = -1;
 
  public:
   typename Device::OptimAverages table;
-  EmaPlan<Device> rest;
+  EmaTable<Device> rest;
 };
 
 template <class Device>
 void bind_optim(py::module_& module, py::class_<Device>& device_class) {
-  using Plan = OptimPlan<Device>;
-  using Kernel = typename Plan::Kernel;
+  using Table = OptimTable<Device>;
+  using Kernel = typename Table::Kernel;
   using Averages = DividedAverages<Device>;
 
-  device_class.def("plan_optim",
+  device_class.def("optim_table",
                    [](const Device& device, const py::list& parameters, const py::list& rules) {
-                     OptimWork work(device.gate, device.place, parameters, rules);
+                     OptimWork work(device.validator, device.place, parameters, rules);
                      Kernel kernel = device.template make<Kernel>(work.segments);
-                     return Plan{device, std::move(work), std::move(kernel)};
+                     return Table{device, std::move(work), std::move(kernel)};
                    });
   py::class_<Averages>(module, "DividedAverages", py::module_local())
       .def_readonly("rest", &Averages::rest)
       .def("follow", &Averages::follow);
-  py::class_<Plan>(module, "OptimPlan", py::module_local())
-      .def_property_readonly("taken", [](const Plan& plan) { return plan.work.taken; })
-      .def_property_readonly("rest", [](const Plan& plan) { return plan.work.rest; })
-      .def("move_weights", &Plan::move_weights)
+  py::class_<Table>(module, "OptimTable", py::module_local())
+      .def_property_readonly("taken", [](const Table& table) { return table.work.taken; })
+      .def_property_readonly("rest", [](const Table& table) { return table.work.rest; })
+      .def("move_weights", &Table::move_weights)
       .def(
           "divide",
-          [](const Plan& plan, const EmaPlan<Device>& ema) { return Averages(plan, ema); },
+          [](const Table& table, const EmaTable<Device>& ema) { return Averages(table, ema); },
           py::keep_alive<0, 1>(), py::keep_alive<0, 2>())
-      .def("read", [](Plan& plan, const py::list& rules,
-                      const py::list& gradients) { return plan.work.read(rules, gradients); })
+      .def("read", [](Table& table, const py::list& rules,
+                      const py::list& gradients) { return table.work.read(rules, gradients); })
       .def("decide",
-           [](Plan& plan, py::handle options, py::handle record) {
-             const OptimWork& work = plan.work;
+           [](Table& table, py::handle options, py::handle record) {
+             const OptimWork& work = table.work;
              if (record.is_none()) throw py::value_error("the decision needs a record");
-             plan.device.run(plan.kernel, &Kernel::decide, work.gradients,
-                             work.step_options(options), work.step_record(record));
+             table.device.run(table.kernel, &Kernel::decide, work.gradients,
+                              work.step_options(options), work.step_record(record));
            })
       .def("write_squares",
-           [](Plan& plan, py::handle sums) {
-             plan.device.run(plan.kernel, &Kernel::write_squares,
-                             plan.work.doubles(sums, plan.work.segments.size()));
+           [](Table& table, py::handle sums) {
+             table.device.run(table.kernel, &Kernel::write_squares,
+                              table.work.doubles(sums, table.work.segments.size()));
            })
-      .def("step",
-           [](Plan& plan, py::handle record, const Averages* averages, const py::tuple& ema) {
-             const Device& device = plan.device;
-             const OptimWork& work = plan.work;
-             device.run(plan.kernel, &Kernel::step, work.gradients, work.groups,
-                        work.step_record(record), averages != nullptr ? &averages->table : nullptr,
-                        ema_step(device.gate, device.place, ema));
-           });
+      // All writes of a step. `averages` and `rest` are null without an EMA.
+      .def("step", [](Table& table, py::handle record, const py::tuple& step,
+                      const Averages* averages, EmaTable<Device>* rest, py::handle counting) {
+        const Device& device = table.device;
+        const OptimWork& work = table.work;
+        const EmaStepSource ema = ema_step(device.validator, device.place, step);
+        StepRecord* decided = work.step_record(record);
+        count_update(device, counting);
+        device.run(table.kernel, &Kernel::step, work.gradients, work.groups, decided,
+                   averages != nullptr ? &averages->table : nullptr, ema);
+        if (rest != nullptr) device.run(rest->kernel, &Device::Ema::update, ema, false);
+      });
 }
 
 }  // namespace torchfast

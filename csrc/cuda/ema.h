@@ -12,7 +12,7 @@ struct EmaItem {
   bool aligned;  // every whole unit starts at a multiple of 16 bytes, in each of the tensors
 };
 
-// A plan, whose table lives on the device. It takes one launch for each pair of float dtypes.
+// An update whose table lives on the device. It takes one launch for each pair of float dtypes.
 // No method waits for the device.
 class Ema {
  public:
@@ -30,7 +30,7 @@ class Ema {
     EmaSegment sample;  // for its dtypes
     TableBuilder::Offsets offsets;
   };
-  // Where a segment's item is in the table, and what it was planned for.
+  // Where a segment's item is in the table, and what it was made for.
   struct Entry {
     size_t offset = 0;  // 0 for an empty segment, which has no item
     uintptr_t source;

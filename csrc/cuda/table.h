@@ -1,4 +1,4 @@
-// A plan's table: built once on the host, then kept on the device. It lets one launch cover any
+// A kernel's table: built once on the host, then kept on the device. It lets one launch cover any
 // number of tensors.
 //
 // Work is cut into units of a few elements, one for a thread at a time. The units of all items
@@ -51,7 +51,7 @@ TF_INLINE int last_at_most(int64_t value, int count, Key&& key) {
   return low;
 }
 
-// A plan's device memory and stream. The kernels allocate nothing themselves.
+// A table's device memory and stream. The kernels allocate nothing themselves.
 class Workspace {
  public:
   virtual ~Workspace() = default;

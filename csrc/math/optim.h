@@ -1,4 +1,5 @@
-// One step of an optimizer, whatever its rule. The twins are record.py and walk.py of ops/optim.
+// One step of an optimizer, whatever its rule. The reference implementation is in record.py and
+// walk.py of ops/optim.
 //
 // A step has three stages. `decide` turns the sum of the gradients' squares into a StepRecord, and
 // changes nothing else. `prepare` counts the step and finds each parameter's coefficients. Then one

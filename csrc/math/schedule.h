@@ -1,5 +1,5 @@
 // Counts an EMA's updates and evaluates its schedules on the device, so that the host need not
-// know whether a step was skipped. The twin is in ops/ema/progress.py.
+// know whether a step was skipped. The reference implementation is ops/ema/progress.py.
 #pragma once
 
 #include "math/ema.h"
@@ -36,7 +36,7 @@ struct EmaProgress {
   EmaStep step;
   double updates, skipped;
   double nonfinite;  // set by a scan of the weights, and cleared by `advance`
-  double bad_decay;  // set by the twin, if a user's schedule has left the range from 0 to 1
+  double bad_decay;  // set in Python, if a user's schedule has left the range from 0 to 1
 };
 
 // At which updates the averages move, and with which decays: see Timing in ema/timing.py.

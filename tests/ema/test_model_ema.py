@@ -251,7 +251,7 @@ def check_edits(device, names):
         EDITS[name](model, ema)
     assert_next_update_is_right(ema, model)
     if torchfast.backend(device) == "native":
-        assert not ema._engine.plan.parameters.rest + ema._engine.plan.buffers.rest
+        assert not ema._engine.cache.kernels.rest
 
 
 @pytest.mark.parametrize("name", EDITS)
@@ -267,11 +267,11 @@ def test_the_updates_after_any_series_of_edits_are_right(device, names):
 def test_a_training_step_does_not_rebuild_the_plan(device):
     model = conv_net(device)
     ema, optimizer = ModelEMA(model), torch.optim.AdamW(model.parameters())
-    plan = ema._engine.plan
+    plan = ema._engine.cache
     model(torch.randn(2, 3, 8, 8, device=device)).sum().backward()
     optimizer.step()
     ema.update(model.eval())
-    assert ema._engine.plan is plan
+    assert ema._engine.cache is plan
 
 
 @pytest.mark.parametrize("name", ["buffer", "data", "parameter", "assign", "cache", "ignored"])
@@ -280,13 +280,13 @@ def test_a_tensor_that_is_replaced_by_its_like_keeps_the_native_plan(device, nam
     model.register_buffer("cache", torch.zeros(1), persistent=False)
     model.register_buffer("ignored", torch.zeros(1, device=device))
     ema = ModelEMA(model, 0.7, tau=0, policy={"ignored": "ignore"})
-    plan = ema._engine.plan
+    plan = ema._engine.cache
     for size in (2, 3):
         EDITS[name](model, ema) if name in EDITS else setattr(model, name, torch.zeros(size))
         expected = ema.ema[1].running_mean.lerp(model[1].running_mean, 0.3)
         ema.update()
         torch.testing.assert_close(ema.ema[1].running_mean, expected)
-    assert (ema._engine.plan is plan) == (
+    assert (ema._engine.cache is plan) == (
         torchfast.backend(device) == "native" or name == "data" or name not in EDITS
     )
 

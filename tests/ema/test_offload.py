@@ -20,13 +20,13 @@ from torch import nn
 import torchfast
 from torchfast import ModelEMA
 from torchfast.ops import backends, cuda
-from torchfast.ops.ema.plan import EmaPlan
+from torchfast.ops.ema.update import EmaKernels
 from torchfast.ops.streams import Streams
 
 DELAY = 100_000_000  # GPU clock cycles: 50 ms at 2 GHz, far longer than a training step below
 
 
-def delayed_update(plan, step, in_background=False, update=EmaPlan.update):
+def delayed_update(plan, step, in_background=False, update=EmaKernels.update):
     if in_background:
         torch.cuda._sleep(DELAY)
     update(plan, step, in_background)
@@ -42,7 +42,7 @@ def gpu(request):
             stack.enter_context(emulation.cpu_as_cuda())
             stack.enter_context(emulation.late_streams())
         else:
-            stack.enter_context(mock.patch.object(EmaPlan, "update", delayed_update))
+            stack.enter_context(mock.patch.object(EmaKernels, "update", delayed_update))
         yield torch.device("cuda:0" if request.param == "native-cuda" else "cpu")
 
 
@@ -284,7 +284,7 @@ def test_an_offload_that_fails_its_self_check_gives_way_to_blocking_copies(emula
     monkeypatch.setattr(backends, "availability", lambda device: loaded)
     run = Run(backends.CPU)
     run.step(2)
-    assert run.ema._engine.plan.staging and run.agrees(snapshot(run.ema.ema))
+    assert run.ema._engine.cache.staging and run.agrees(snapshot(run.ema.ema))
 
 
 def test_it_cannot_be_captured(gpu):

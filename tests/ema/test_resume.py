@@ -143,4 +143,6 @@ def test_a_model_that_holds_its_own_ema_is_pickled_with_it():
     twin = pickle.loads(pickle.dumps(model))
     perturb(twin)
     twin.average.update(twin)
-    assert unchanged(twin.average.ema, snapshot(twin))
+    average = twin.average
+    del twin.average
+    assert unchanged(average.ema, snapshot(twin))

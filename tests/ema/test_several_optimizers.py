@@ -1,18 +1,21 @@
-"""An attached EMA follows every real step, or says that it does not."""
+"""An attached EMA follows every real step of every optimizer of its model."""
 
 import copy
-import pickle
-import warnings
+import gc
+import weakref
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import snapshot, unchanged
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import torchfast
 from torchfast import ModelEMA
+from torchfast.ema import attachment
+from torchfast.ops.attached import GlobalStepHook
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -102,102 +105,124 @@ def test_an_update_is_skipped_only_if_all_steps_were(device, overflows):
     assert run.ema.updates == (1 if len(overflows) == 2 else 2)
 
 
-@pytest.mark.parametrize("second", [torch.optim.SGD, Writing])
-@pytest.mark.parametrize("first", [torch.optim.AdamW, torchfast.optim.AdamW])
-def test_attached_to_the_first_of_two_it_warns_and_to_the_last_it_is_right(first, second):
-    run = Run(kinds=(first, second))
-    run.ema.attach(run.optimizers[0])
-    with pytest.warns(RuntimeWarning, match=r"1\.bias is stepped after") as said:
-        run.train(6)
-    assert len(said) == 1
-    run = Run(kinds=(second, first))
-    run.ema.attach(run.optimizers[1])
-    run.train(6)
+KINDS = torch.optim.AdamW, torchfast.optim.AdamW, Writing
+
+
+@given(kinds=st.lists(st.sampled_from(KINDS), min_size=2, max_size=3), attached=st.integers(0, 1))
+@settings(max_examples=12)
+def test_attached_to_one_of_several_it_updates_after_the_last(device, kinds, attached):
+    run = Run(device, kinds)
+    run.ema.attach(run.optimizers[attached])
+    run.train(4)
     assert run.agrees()
 
 
-def enter(context):
-    with context:
-        pass
-
-
-READS = {
-    "ema": lambda run: run.ema.ema,
-    "state_dict": lambda run: run.ema.state_dict(),
-    "applied": lambda run: enter(run.ema.applied()),
-    "copy_to": lambda run: run.ema.copy_to(copy.deepcopy(run.model)),
-    "independent_copy": lambda run: run.ema.independent_copy(),
-    "pickle": lambda run: pickle.dumps(run.ema),
-}
-
-
-@pytest.mark.parametrize("read", READS)
-@pytest.mark.parametrize(("how", "steps"), [("replaced", 1), ("traceless", 2), ("retired", 2)])
-@pytest.mark.parametrize("before", [0, 3])
-def test_a_read_after_training_has_gone_on_without_it_warns_once(read, how, steps, before):
+@pytest.mark.parametrize("keeps_the_old", [False, True])
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("kind", KINDS)
+def test_optimizers_that_replace_the_attached_ones(kind, parts, keeps_the_old):
     run = Run()
-    run.ema.attach(*run.optimizers)
-    run.train(before)
-    kind = Writing if how == "traceless" else torch.optim.SGD
-    run.train(steps, run.optimizers[:1] if how == "retired" else [kind(run.model.parameters())])
-    with pytest.warns(RuntimeWarning, match="has been trained since the EMA's last update"):
-        READS[read](run)
-    READS[read](run)
-
-
-@pytest.mark.parametrize("read", READS)
-def test_nothing_else_is_taken_for_missed_training(read):
-    run = Run()
-    run.ema.attach(*run.optimizers)
-    with run.optimizers[1].register_step_pre_hook(lambda *_: READS[read](run) and None):
+    for before in ([kind(run.model.parameters(), 0.01)], run.optimizers):
+        run.optimizers = before
+        run.ema.attach(before)
         run.train(2)
-    saved = copy.deepcopy(run.ema.state_dict()), snapshot(run.model)
-    for edit in (
-        lambda: [p.detach().clamp_(-0.1, 0.1) for p in run.model.parameters()],
-        lambda: [run.backward() for _ in range(3)],  # accumulation, or steps that a scaler skips
-        lambda: [(run.backward(), enter(run.ema.applied())) for _ in range(3)],
-        lambda: (run.ema.load_state_dict(saved[0]), run.model.load_state_dict(saved[1])),
-        lambda: (run.train(3, [Writing(run.model.parameters())]), run.ema.update()),
-    ):
-        run.train(1)
-        edit()
-        with warnings.catch_warnings(record=True) as said:
-            READS[read](run)
-        assert not said
-    run.ema.detach()
-    run.train(3)
-    READS[read](run)
-    assert not any(p._post_accumulate_grad_hooks for p in run.model.parameters())
+        old, before = [before] if keeps_the_old else [], None
+        modules = [run.model] if parts == 1 else run.model
+        run.optimizers = [kind(each.parameters(), 0.01) for each in modules]
+        run.train(3)
+        run.train(2, *old)
+        assert run.agrees()
+        run.ema.detach()
 
 
-@pytest.mark.parametrize("write", ["in place", "through .data", "new data", "new parameter"])
-def test_a_write_to_the_parameters_inside_applied_is_not_lost_in_silence(device, write):
-    run = Run(device)
+def test_a_replaced_optimizer_is_freed():
+    run = Run()
+    run.ema.attach(run.optimizers)
     run.train(2)
-    live, layer = snapshot(run.model), run.model[1]
-    with pytest.warns(RuntimeWarning, match=r"1\.bias changed while"), run.by_hand.applied():
-        if write == "new parameter":
-            layer.bias = nn.Parameter(layer.bias + 1)
-        elif write == "new data":
-            layer.bias.data = layer.bias.data + 1
-        else:
-            (layer.bias.detach() if write == "in place" else layer.bias.data).add_(1)
-    assert unchanged(run.model, live)
+    references, run.optimizers = list(map(weakref.ref, run.optimizers)), []
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
-def test_a_second_optimizer_that_starts_late_is_noticed():
+def test_new_parameters_with_a_new_optimizer():
+    run = Run()
+    run.ema.attach(run.optimizers)
+    run.train(2)
+    run.model.load_state_dict(copy.deepcopy(run.model.state_dict()), assign=True)
+    run.optimizers = [torch.optim.SGD(run.model.parameters(), 0.01)]
+    run.train(3)
+    assert run.agrees()
+
+
+def test_a_second_optimizer_that_starts_late_is_waited_for():
     run = Run()
     run.ema.attach(run.optimizers[0])
     run.train(5, run.optimizers[:1])
-    with pytest.warns(RuntimeWarning, match="lags a step behind"):
-        run.train(12)
+    run.train(2)
+    run.ema.load_state_dict(run.by_hand.state_dict())
+    run.train(3)
+    assert run.agrees() and run.ema.updates == 10
 
 
-def test_an_edit_in_the_middle_of_an_accumulation_is_no_missed_training():
+def test_a_critic_that_is_not_attached_adds_no_update():
+    run = Run()
+    generator, critic = run.optimizers
+    run.ema.attach(generator)
+    for _ in range(4):
+        for optimizer in (*[critic] * 5, generator):
+            run.backward()
+            optimizer.step()
+        run.by_hand.update()
+    assert run.agrees()
+
+
+def test_an_attached_optimizer_that_pauses_does_not_stop_the_updates():
     run = Run()
     run.ema.attach(run.optimizers)
-    run.backward()
+    run.train(2)
+    run.train(30, run.optimizers[:1])
+    assert run.ema.updates == 2 + 30 - 16
+    run.train(10)
+    assert run.ema.updates == 16 + 10
+
+
+def test_a_step_inside_another_counts_once():
+    class Outer(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+            self.inner = torch.optim.SGD(self.param_groups, 0.01)
+
+        def step(self):
+            self.inner.step()
+
+    for choose in (lambda outer: outer, lambda outer: outer.inner):
+        run = Run()
+        run.optimizers = [Outer(run.model.parameters())]
+        run.ema.attach(choose(run.optimizers[0]))
+        run.train(3)
+        assert run.agrees()
+
+
+def test_other_models_and_counts_are_no_training():
+    run, other = Run(), Run()
+    run.ema.attach(run.optimizers)
+    run.train(2)
+    other.train(20)
+    torchfast.count_memory(
+        run.model, torch.randn(2, 3), optimizer=torch.optim.AdamW(run.model.parameters())
+    )
+    assert run.agrees()
+
+
+@pytest.mark.parametrize("is_detached", [True, False])
+def test_the_global_hook_goes_with_the_ema(monkeypatch, is_detached):
+    monkeypatch.setattr(attachment, "discovery", hook := GlobalStepHook())
+    run = Run()
+    run.ema.attach(torch.optim.SGD(run.model.parameters()))
+    run.train(2, run.optimizers[1:])
+    assert hook in _global_optimizer_pre_hooks.values() and run.ema.updates == 2
+    assert not any(p._post_accumulate_grad_hooks for p in run.model.parameters())
+    run.ema = run.ema.detach() if is_detached else None
+    gc.collect()
+    assert hook not in _global_optimizer_pre_hooks.values()
     run.train(1)
-    run.backward()
-    run.model[0].bias.data += 1
-    assert run.ema.state_dict()["updates"] == 1

@@ -71,9 +71,7 @@ def train_and_save(device, folder):
     with CommDebugMode() as traffic, mock.patch("torchfast.ops.ema.blend.blend_") as twin:
         ema.update()
     assert (
-        traffic.get_total_counts() == 0
-        and ema._engine.plan.parameters.rest == []
-        and not twin.called
+        traffic.get_total_counts() == 0 and ema._engine.cache.kernels.rest == [] and not twin.called
     )
 
     guarded = ModelEMA(model, skip_nonfinite=True)

@@ -69,10 +69,10 @@ def test_a_buffer_with_the_conjugate_or_negative_bit(device, flip):
     model = nn.Linear(1, 1, device=device)
     model.register_buffer("z", flip(torch.tensor([-1j], device=device)))
     ema = ModelEMA(model, 0.5, tau=0)
-    plan = ema._engine.plan
+    plan = ema._engine.cache
     model.z.mul_(3)
     ema.update()
-    assert ema.ema.z.item() == 2j and ema._engine.plan is plan
+    assert ema.ema.z.item() == 2j and ema._engine.cache is plan
     model.z.data = flip(model.z.data)
     ema.update()
     assert ema.ema.z.item() == -0.5j

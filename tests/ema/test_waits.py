@@ -173,8 +173,8 @@ def test_a_graph_leaves_copied_tensors_alone_until_the_averages_move(device, gua
     assert (captured.updates, captured.skipped) == (10 - guard, guard)
 
 
-def test_parameters_take_one_launch_and_buffers_of_both_kinds_another(emulated):
+def test_parameters_and_buffers_of_both_kinds_take_one_launch(emulated):
     ema = ModelEMA(conv_net().bfloat16())
     before = emulation.count_launches()
     ema.update()
-    assert emulation.count_launches() == before + 2
+    assert emulation.count_launches() == before + 1

@@ -74,6 +74,42 @@ def averaging():
     return EMACallback(decay=Reference.DECAY, tau=0)
 
 
+def test_skipping_by_a_norm_that_the_trainer_hides_is_refused():
+    task = Task()
+    task.configure_optimizers = lambda: torchfast.optim.AdamW(task.parameters(), skip_grad_norm=2)
+    with pytest.raises(ValueError, match="first clips"):
+        trainer_with(gradient_clip_val=1).fit(task, data())
+    trainer_with(gradient_clip_val=3).fit(task, data())
+
+
+def test_a_shift_that_the_module_makes_for_the_validation_is_refused():
+    class Shifting(Task):
+        def on_validation_start(self):
+            self.net[2].bias.data += 1
+
+        def on_validation_end(self):
+            self.net[2].bias.data -= 1
+
+    with pytest.raises(RuntimeError, match=r"net\.2\.bias changed while"):
+        trainer_with(averaging()).fit(Shifting(), data(), data())
+
+
+def test_an_ema_that_is_an_attribute_resumes_from_a_checkpoint(tmp_path):
+    class Holding(Task):
+        def __init__(self):
+            super().__init__()
+            self.ema = torchfast.ModelEMA(self.net, 0.9, tau=0)
+
+        def on_train_batch_end(self, *args):
+            self.ema.update()
+
+    trainer_with().fit(whole := Holding(), data())
+    (first := trainer_with(max_epochs=1)).fit(Holding(), data())
+    first.save_checkpoint(tmp_path / "last.ckpt")
+    trainer_with().fit(resumed := Holding(), data(), ckpt_path=tmp_path / "last.ckpt")
+    assert resumed.ema.updates == 24 and unchanged(resumed, snapshot(whole))
+
+
 @pytest.mark.parametrize("package", [torch.optim, torchfast.optim])
 @pytest.mark.parametrize("precision", ["32-true", "64-true", "bf16-true", "bf16-mixed", "16-mixed"])
 def test_one_update_for_each_real_step(package, precision):
@@ -91,7 +127,7 @@ def test_one_update_for_each_real_step(package, precision):
 def test_evaluation_sees_the_average_and_leaves_training_as_it_would_be_without():
     task, plain, callback, was_fused = Task(), Task(), averaging(), []
     spy = LambdaCallback(
-        on_train_batch_end=lambda *_: was_fused.append(callback.ema._engine.plan.fused)
+        on_train_batch_end=lambda *_: was_fused.append(callback.ema._engine.cache.division)
     )
     trainer_with().fit(plain, data())
     (trainer := trainer_with(callback, spy, val_check_interval=4)).fit(task, data(), data())
@@ -262,10 +298,10 @@ def test_one_update_for_each_batch_in_which_any_optimizer_steps(task):
     assert_holds(callback.ema.ema, looking.reference.average)
 
 
-def test_a_chosen_optimizer_that_waits_gives_a_warning_at_the_checkpoint(tmp_path):
-    trainer = trainer_with(EMACallback(optimizer_index=1), ModelCheckpoint(tmp_path))
-    with pytest.warns(RuntimeWarning, match="out of date"):
-        trainer.fit(TwoOptimizers(lambda index: [0]), data())
+def test_only_the_steps_of_a_chosen_optimizer_count():
+    trainer = trainer_with(callback := EMACallback(optimizer_index=1))
+    trainer.fit(TwoOptimizers(lambda index: [0, 1] if index < 5 else [0]), data())
+    assert callback.ema.updates == 10
 
 
 @pytest.mark.parametrize("back", ["on_validation_epoch_end", "on_validation_end"])

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,7 @@ from torchfast.common import _files
 
 accelerate, peft, transformers = map(pytest.importorskip, ("accelerate", "peft", "transformers"))
 from torchfast.integrations.managed import ManagedEMA  # noqa: E402
-from torchfast.integrations.transformers import EMACallback, MFUCallback  # noqa: E402
+from torchfast.integrations.transformers import EMACallback, MFUCallback, use_optimizer  # noqa: E402
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.slow]
 DATA = [
@@ -125,6 +126,12 @@ def test_a_run_resumed_from_a_moved_checkpoint_equals_an_uninterrupted_one(tmp_p
     resumed = Run(tmp_path / "resumed", lora).train(tmp_path / "moved")
     assert unchanged(resumed.model, snapshot(whole.model)) and resumed.callback.ema.updates == 12
     assert unchanged(resumed.average, snapshot(whole.average))
+    (plain := Run(tmp_path / "plain", lora)).trainer.remove_callback(EMACallback)
+    plain.trainer.train(str(tmp_path / "moved"))
+    assert unchanged(plain.model, snapshot(whole.model))
+    load = partial(peft.PeftModel.from_pretrained, gpt()) if lora else type(gpt()).from_pretrained
+    saved = load(tmp_path / "whole/checkpoint-12/ema/model")
+    torch.testing.assert_close(outputs(saved).logits, outputs(whole.average).logits)
     (tmp_path / "moved/torchfast_ema.pt").unlink()
     with pytest.warns(UserWarning, match="begins anew"):
         assert Run(tmp_path / "again", lora).train(tmp_path / "moved").callback.ema.updates == 8
@@ -152,6 +159,34 @@ def test_a_second_trainer_evaluates_the_average_until_other_weights_are_loaded(t
     second.model = gpt()
     with pytest.warns(UserWarning, match="not the one that was averaged"):
         second.save_model(tmp_path / "other")
+
+
+class Logging(transformers.TrainerCallback):
+    def on_optimizer_step(self, *args, **kwargs):
+        """It may read the gradients, so the Trainer goes on clipping them."""
+
+
+def clipping_trainer(folder, **options):
+    quiet = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
+    args = transformers.TrainingArguments(folder, max_steps=3, max_grad_norm=1e-3, **quiet)
+    return transformers.Trainer(gpt(), args, train_dataset=DATA, **options)
+
+
+@pytest.mark.parametrize("callbacks", [[], [Logging]])
+@pytest.mark.parametrize(("limit", "skips"), [(0.01, 3), (1e3, 0)])
+def test_steps_are_skipped_by_the_norm_before_clipping(tmp_path, callbacks, limit, skips):
+    trainer = clipping_trainer(tmp_path, callbacks=callbacks)
+    before = snapshot(trainer.model)
+    use_optimizer(trainer, skip_grad_norm=limit)
+    trainer.train()
+    assert unchanged(trainer.model, before) == bool(skips)
+    assert trainer.state.log_history[-1]["skipped_steps"] == skips
+
+
+def test_skipping_by_a_norm_that_the_trainer_hides_is_refused(tmp_path):
+    kind = torchfast.optim.AdamW, {"skip_grad_norm": 0.01}
+    with pytest.raises(ValueError, match="first clips"):
+        clipping_trainer(tmp_path, optimizer_cls_and_kwargs=kind).train()
 
 
 def test_two_callbacks_are_refused(tmp_path):

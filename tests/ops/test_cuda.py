@@ -85,13 +85,13 @@ IDLE = Idle()
 @pytest.mark.parametrize(
     ("name", "replacement", "reason"),
     [
-        ("plan_ema", lambda *a: IDLE, "the EMA kernel differs"),
+        ("ema_table", lambda *a: IDLE, "the EMA kernel differs"),
         ("update_lists", lambda *a: [], "the EMA kernel differs"),
         ("advance_ema", lambda *a: None, "the EMA kernel differs"),
-        ("plan_optim", lambda *a: IDLE, "the optimizer's kernel differs"),
-        ("plan_fold", lambda *a: IDLE, "the fold kernel differs"),
+        ("optim_table", lambda *a: IDLE, "the optimizer's kernel differs"),
+        ("fold_table", lambda *a: IDLE, "the fold kernel differs"),
         ("add_tokens", lambda *a: True, "the RNN kernel differs"),
-        ("plan_ema", old_driver, "cudaErrorInsufficientDriver"),
+        ("ema_table", old_driver, "cudaErrorInsufficientDriver"),
     ],
 )
 def test_emulated_kernels_that_fail_are_never_used(monkeypatch, name, replacement, reason):

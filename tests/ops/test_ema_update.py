@@ -12,7 +12,7 @@ import torchfast
 from torchfast import ema_update_
 from torchfast.ops import backends, library
 from torchfast.ops.ema.blend import EmaStep, Track, blend_track_
-from torchfast.ops.ema.plan import EmaPlan
+from torchfast.ops.ema.update import EmaKernels
 
 SIZES = [0, 1, 7, 63, 64, 255, 256, 257, 1134, 32769, 100_003]
 
@@ -77,7 +77,7 @@ def test_ordinary_tensors_are_not_left_to_the_twin(device):
     tracks = [Track(image.to(s), (image.clone().to(a),)) for a in FLOATS for s in FLOATS]
     tracks.append(Track(image > 0, (image < 0,), copy=True))
     native = torchfast.backend(device) == "native"
-    assert len(EmaPlan(tracks).rest) == (0 if native else len(tracks))
+    assert len(EmaKernels(tracks).rest) == (0 if native else len(tracks))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -7,7 +7,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support import in_ranks, on_gloo_and_nccl, same_bits
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -78,7 +84,7 @@ def fully_sharded(mesh, expected, norm, average, folder):
         optimizer.step()
     assert all_reduce.call_count == 1 and ema.updates == 3
     is_native = torchfast.backend(mesh.device_type) == "native"
-    assert not is_native or optimizer._stepper.plan.kernels._by_torch is None
+    assert not is_native or optimizer._stepper.cache.kernels._by_torch is None
 
     dcp.save(dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=folder)
     resumed = sharded(mesh)
@@ -90,6 +96,21 @@ def fully_sharded(mesh, expected, norm, average, folder):
     assert all(map(same_bits, *local))
 
 
+def broadcast_in_another_format(mesh, old, new):
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
+    model = fully_shard(network(mesh.device_type, torch.float32), mesh=mesh)
+    first, second = (torchfast.optim.AdamW(model.parameters(), moments=m) for m in (old, new))
+    train(model, first, steps=1)
+    first.zero_grad()
+    saved = get_optimizer_state_dict(model, first, options=options)
+    set_optimizer_state_dict(model, second, saved, options=options)
+    first.convert_moments(new)
+    for parameter in model.parameters():
+        expected, found = first.state[parameter], second.state[parameter]
+        assert found.keys() == expected.keys()
+        assert all(same_bits(*map(_sharding.local, (found[k], expected[k]))) for k in found)
+
+
 def run_all(device, folder):
     optimizer = torch.optim.AdamW((model := network(device)).parameters(), 0.01)
     ema = ModelEMA(model, 0.5, tau=0).attach(optimizer)
@@ -98,6 +119,8 @@ def run_all(device, folder):
         init_device_mesh(device, (2,)),
         init_device_mesh(device, (2, 1), mesh_dim_names=("a", "b")),
     )
+    broadcast_in_another_format(meshes[0], "float32", "packed")
+    broadcast_in_another_format(meshes[0], "packed", "float32")
     for backend in ("native", "torch"):
         with torchfast.use_backend(backend):
             data_parallel(device, *expected)

@@ -131,3 +131,18 @@ def test_float16_gradients_are_refused_where_other_code_would_see_them_scaled():
     with pytest.raises(ValueError, match="unscale FP16"):
         scaled_step(inner, weight)
     assert weight == 1
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_skipped_and_the_norm_tell_of_an_overflow(device, fused):
+    weight = torch.nn.Parameter(torch.ones(4, device=device))
+    optimizer = torchfast.optim.AdamW([weight], max_grad_norm=1.0, fused=fused)
+    scaler = torch.amp.GradScaler(device.type)
+    for factor in (torch.inf, 1.0, torch.inf, 2.0):
+        optimizer.zero_grad()
+        scaler.scale((weight * factor).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert optimizer._step_supports_amp_scaling == fused  # as Lightning asks
+        assert optimizer.skipped.item() == (factor == torch.inf)
+        assert optimizer.grad_norm.item() == 2 * factor

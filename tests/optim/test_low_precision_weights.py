@@ -86,7 +86,7 @@ def test_float32_gradients_take_the_kernels(device, dtype, moments, kind):
                 weight.grad = torch.randn_like(weight).to(gradient_dtype)
             optimizer.step()
             if kind is not Muon and torchfast.backend(device) == "native":
-                assert not optimizer._stepper.plan.kernels.rest
+                assert not optimizer._stepper.cache.kernels.rest
         return everything_in(optimizer, ema)
 
     assert all(map(same_bits, run([torch.float32, dtype, torch.float32]), run([dtype] * 3)))

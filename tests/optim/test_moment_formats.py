@@ -159,7 +159,7 @@ def test_each_group_has_the_bytes_of_its_format(device, kind, sizes):
         stored = [value for key, value in optimizer.state[weight].items() if key != "step"]
         assert all(type(each) is torch.Tensor and each.shape == weight.shape for each in stored)
         assert sum(each.itemsize for each in stored) == size
-    assert torchfast.backend(device) == "torch" or not optimizer._stepper.plan.kernels.rest
+    assert torchfast.backend(device) == "torch" or not optimizer._stepper.cache.kernels.rest
 
 
 @each_format

@@ -120,7 +120,7 @@ def test_the_tables_of_a_captured_step_outlive_detach(emulated):
     pair.step()
     with emulation.graph_on(emulated)[1]:
         pair.optimizer.step()
-    table = weakref.ref(ema._engine.plan.fused.tables[0])
+    table = weakref.ref(ema._engine.cache.division.tables[0])
     ema.detach()
     ema.attach(other := torchfast.optim.SGD(pair.ours))
     other.step()

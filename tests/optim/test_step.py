@@ -63,7 +63,7 @@ def test_ordinary_parameters_are_not_left_to_torch(device, name):
     ours.append(nn.Parameter(ours[4].detach().contiguous(memory_format=torch.channels_last)))
     pair = Pair(name, ours, 1)
     pair.step()
-    assert (pair.optimizer._stepper.plan.kernels._by_torch is None) == (
+    assert (pair.optimizer._stepper.cache.kernels._by_torch is None) == (
         torchfast.backend(device) == "native"
     )
 
@@ -225,7 +225,7 @@ def test_the_step_after_any_series_of_edits_is_right(device, name, edits):
 def test_a_steady_step_keeps_its_plan_and_allocates_nothing_large(device, name):
     pair = Pair(name, parameters(device, shapes=[(300, 300), (9,)]), 1)
     pair.step()
-    plan = pair.optimizer._stepper.plan
+    plan = pair.optimizer._stepper.cache
     pair.draw(without=[1])
     pair.optimizer.step()
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -233,7 +233,7 @@ def test_a_steady_step_keeps_its_plan_and_allocates_nothing_large(device, name):
     assert (
         max(e.self_cpu_memory_usage + e.self_device_memory_usage for e in profile.events()) < 4096
     )
-    assert pair.optimizer._stepper.plan is plan
+    assert pair.optimizer._stepper.cache is plan
 
 
 def test_backward_notices_the_step_of_exactly_the_parameters_with_gradients(device):

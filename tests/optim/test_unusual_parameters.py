@@ -84,9 +84,9 @@ def test_first_gradients_and_moved_weights_in_any_order_keep_both_plans(device, 
                 weight.data = weight.data.clamp(-1, 1)
         pair.step(without=without)
         by_hand.update()
-        plans.add(pair.optimizer._stepper.plan)
+        plans.add(pair.optimizer._stepper.cache)
         if torchfast.backend(device) == "native":
-            plans.add(ema._engine.plan)
+            plans.add(ema._engine.cache)
     pair.check()
     assert len(plans) <= 2 and unchanged(ema.ema, snapshot(by_hand.ema))
 
@@ -106,7 +106,7 @@ def test_weights_that_move_onto_others_are_stepped_one_after_the_other(device):
     (optimizer := SGD(ours, lr=1)).step()
     second.data = first.data
     optimizer.step()
-    assert (first == -3).all() and len(optimizer._stepper.plan.kernels.rest) == 2
+    assert (first == -3).all() and len(optimizer._stepper.cache.kernels.rest) == 2
 
 
 def test_a_replaced_parameter_is_freed_with_its_state(device):

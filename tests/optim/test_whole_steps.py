@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 
+import numpy as np
 import pytest
 import torch
 from optimizers import Pair, everything_in, parameters
@@ -154,3 +155,27 @@ def test_a_gradient_whose_storage_has_shrunk_is_refused(device, size):
     with pytest.raises(ValueError, match="gradient of parameter 1 was freed"):
         pair.optimizer.step()
     assert all(map(same_bits, everything_in(pair.optimizer), before))
+
+
+@torchfast.use_backend("native")
+def test_a_steady_step_with_an_ema_stays_short_to_read():
+    run, entered = Counting("cpu"), set()
+    run.optimizer.step()
+    run.optimizer.param_groups[0]["lr"] = 0.5
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.add(frame.f_code))
+    try:
+        run.optimizer.step()
+    finally:
+        sys.setprofile(None)
+    own = [code for code in entered if code.co_filename.startswith(torchfast.__path__[0])]
+    assert len(own) <= 35 and len({code.co_filename for code in own}) <= 14
+
+
+@pytest.mark.parametrize("betas", [[0.0, 0.0], np.zeros(2), torch.zeros(2)])
+def test_an_option_that_is_edited_in_place_is_obeyed(betas):
+    run = Counting("cpu")
+    run.optimizer.param_groups[0]["betas"] = betas
+    run.optimizer.step()
+    betas[0], run.model[0].grad = 0.5, torch.full((3,), 3.0)
+    run.optimizer.step()
+    assert run.optimizer.state[run.model[0]]["exp_avg"].tolist() == [2, 2, 2]

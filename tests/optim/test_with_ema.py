@@ -12,7 +12,7 @@ from torch import nn
 import torchfast
 from torchfast import ModelEMA
 from torchfast.ema import PowerFunction
-from torchfast.ops.optim.plan import OptimPlan
+from torchfast.ema.engine import Engine
 
 OPTIONS = {
     "plain": {},
@@ -42,8 +42,13 @@ class Run:
 
     def step(self, count=4):
         """Returns the number of fused passes."""
-        writes = OptimPlan.writes
-        with mock.patch.object(OptimPlan, "writes", side_effect=writes, autospec=True) as spy:
+        updates, prepare = [], Engine.prepare
+
+        def spy(*arguments):
+            updates.append(prepare(*arguments))
+            return updates[-1]
+
+        with mock.patch.object(Engine, "prepare", spy):
             for step in range(count):
                 self.optimizer.zero_grad()
                 like = self.model[0].weight
@@ -57,7 +62,7 @@ class Run:
                 self.unfused.update()
         assert self.ema.updates == self.unfused.updates
         assert all(map(unchanged, self.ema.emas, map(snapshot, self.unfused.emas)))
-        return sum(any(tables) for (_, _, tables, _), _ in spy.call_args_list)
+        return sum(any(update.tables) for update in updates)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -70,8 +75,8 @@ def test_all_dtypes_and_options_fuse(device, name, dtype):
 
 def test_only_what_the_optimizer_lacks_is_left_to_the_ema(emulated):
     (run := Run(emulated)).step()
-    [(_, unfused)] = run.ema._engine.plan.fused.rest.native
-    assert len(unfused.taken) == 2
+    [(_, unfused)] = run.ema._engine.cache.division.rest.native
+    assert len(unfused.taken) == 2 + len(list(run.model.buffers()))
 
 
 def test_the_guard_sees_the_new_weights(device):

@@ -119,7 +119,10 @@ def class_without_fsdp(module: Any) -> type[nn.Module]:
 
 
 def state_without_fsdp(module: nn.Module) -> dict[str, Any]:
-    state = nn.Module.__getstate__(module)
+    has_no_part = next(module.parameters(), None) is None and not module._modules
+    state = (type(module) if has_no_part and not fsdp_modules(module) else nn.Module).__getstate__(
+        module
+    )
     state = {name: value for name, value in state.items() if not name.startswith("__composable")}
     for name, hooks in state.items():
         if isinstance(hooks, OrderedDict) and any(map(_is_fsdp_hook, hooks.values())):

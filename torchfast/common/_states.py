@@ -2,14 +2,14 @@
 
 import copy
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchfast.common import _sharding, _text
+from torchfast.common import _held_ema, _sharding, _text
 from torchfast.common._contents import require_initialised
 from torchfast.common._wrappers import uncompiled_key, unwrap
 
@@ -46,9 +46,16 @@ def with_tied_keys(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]
     return {key: saved[id(tensor)] for key, tensor in tensors if id(tensor) in saved} | dict(state)
 
 
+def state_to_fill(model: nn.Module, saved: Collection[str]) -> dict[str, Any]:
+    """The model's state, without the EMAs that it holds if the saved keys lack those."""
+    own: dict[str, Any] = state_of(model)
+    held = _held_ema.keys_in(own)
+    return {k: v for k, v in own.items() if k not in held} if held.isdisjoint(saved) else own
+
+
 def mismatch(model: nn.Module, state: Mapping[str, Any]) -> str:
     """Why the state does not have the keys and shapes of the model's own, or an empty string."""
-    own = state_of(model)
+    own = state_to_fill(model, state)
     shared = (key for key, value in own.items() if key in state and isinstance(value, Tensor))
     problems = {
         "it lacks": [key for key in own if key not in state],

@@ -1,5 +1,6 @@
 """Exponential moving averages of a model's weights."""
 
+from torchfast.ema.libraries.swa import multi_avg_fn
 from torchfast.ema.model_ema import ModelEMA
 from torchfast.ema.posthoc import save_snapshot, synthesize
 from torchfast.ema.schedules import (
@@ -12,7 +13,6 @@ from torchfast.ema.schedules import (
     RationalRamp,
 )
 from torchfast.ema.state import LoadReport
-from torchfast.ema.swa import multi_avg_fn
 
 __all__ = [
     "Constant",

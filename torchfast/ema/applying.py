@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from torchfast.common import _sharding, _text
 from torchfast.common._wrappers import unwrap
-from torchfast.ema.modes import exact_merged_weights, training_form
+from torchfast.ema.libraries.schedule_free import is_schedule_free, standing_in
 from torchfast.ema.rules import SHARE, TensorRules
 from torchfast.ema.slots import Slot, slots_of
-from torchfast.ema.stand_ins import evaluates_elsewhere, standing_in
 from torchfast.ema.transfer import pairs_of, write_
+from torchfast.ema.unusual.forward_writes import ForwardWrites
+from torchfast.ema.unusual.modes import exact_merged_weights, training_form
 from torchfast.ops import memory
 from torchfast.ops.rounding import convert, narrow
 
@@ -65,7 +66,9 @@ def applied(
                 )
             loans = _loans(average, model, rules, training)
             lent: dict[str, Tensor] = {}  # the values that the model was given
-            stack.callback(_restore, model, loans, lent, edited_by_train, training)
+            written: list[_Loan] = []  # the trained parameters whose new values were dropped
+            forward = ForwardWrites(model, [loan.slot for loan in loans])
+            stack.callback(_restore, model, loans, lent, edited_by_train, training, written)
             copies: MutableMapping[int, Tensor] = WeakValueDictionary()
             for module in {slot.owner for slot, _ in pairs}:
                 _holding_average[module] = copies
@@ -86,7 +89,17 @@ def applied(
             hook = stack.enter_context(
                 unwrap(model).register_forward_pre_hook(note_received_buffers)
             )
+        stack.enter_context(forward)
         yield
+    if lost := [loan.name for loan in written if not forward.has_written(loan.slot)]:
+        message = (
+            f"{_text.some(lost)} changed while the model held the EMA's average. The live weights "
+            "are back as they were, without that change. Make it outside `ema.applied()`, and "
+            "with a callback outside the evaluation and its hooks"
+        )
+        if not forward.is_blind:
+            raise RuntimeError(message)
+        warnings.warn(f"{message}, unless the forward pass made it", RuntimeWarning, stacklevel=2)
 
 
 def _loans(
@@ -98,7 +111,7 @@ def _loans(
         values |= {
             n: None for n, s in slots.items() if rules.of(n) == SHARE and s.table == "_buffers"
         }
-    stays = training is not None and any(map(evaluates_elsewhere, training.optimizers))
+    stays = training is not None and any(map(is_schedule_free, training.optimizers))
     loans, copies = [], {}
     for name, value in values.items():
         tensor = slots[name].tensor
@@ -115,9 +128,9 @@ def _restore(
     lent: Mapping[str, Tensor],
     edited_by_train: Collection[str] | None,
     training: Training | None,
+    written: list[_Loan],
 ) -> None:
     """`lent` is empty if the average was not written whole."""
-    lost: list[str] = []
     mixed: list[str] = []  # changed by the training, and now by the evaluation too
     with training_form(model, edited_by_train):
         try:
@@ -128,8 +141,11 @@ def _restore(
                 is_parameter = loan.slot.table == "_parameters"
                 if (training or is_parameter) and _was_written(loan, lent[loan.name]):
                     is_trained = is_parameter and loan.slot.tensor.requires_grad
-                    (training.kept if training and not is_trained else lost).append(loan.name)
-                    if training and not is_trained and differs(loan.live, lent[loan.name]):
+                    if is_trained or not training:
+                        written.append(loan)
+                        continue
+                    training.kept.append(loan.name)
+                    if differs(loan.live, lent[loan.name]):
                         mixed.append(loan.name)
         finally:
             loans = [loan for loan in loans if not (training and loan.name in training.kept)]
@@ -140,14 +156,6 @@ def _restore(
             f"the evaluation changed {_text.some(mixed)}, which the training changes too. It began "
             "from the EMA's average, and the training goes on from its result. To begin from the "
             f"live value, pass policy={{{mixed[0]!r}: 'copy'}}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    if lost:
-        warnings.warn(
-            f"{_text.some(lost)} changed while the model held the EMA's average. The live weights "
-            "are back as they were, so that change is lost; make it before or after the "
-            "evaluation, outside `ema.applied()`",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -1,21 +1,22 @@
-"""Turns the steps of the optimizers that an EMA is attached to into its updates."""
+"""Turns the steps of the optimizers that train a model into updates of its EMA."""
 
+import gc
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from torchfast.common import _deepspeed
-from torchfast.common._internals import call_uncompiled
-from torchfast.ema.engine import Engine, UpdateRequest
-from torchfast.ema.hooks import StepHooks
-from torchfast.ema.internals import is_checkpoint_init_step, step_post_hooks
-from torchfast.ema.rounds import Rounds
-from torchfast.ema.witnesses import Witnesses
-from torchfast.ops.fusion import AnyOptimPlan, EmaUpdate, FusingOptimizer
+from torchfast.ema import internals
+from torchfast.ema.engine import Engine, PendingUpdate
+from torchfast.ema.libraries.hooks import StepHooks
+from torchfast.ema.rounds import Member, Rounds, parameters_of
+from torchfast.ema.slots import slots_of
+from torchfast.ops.attached import FusingOptimizer, discovery
+from torchfast.ops.ema.update import EmaUpdate
 
 
 def stepping_optimizer(optimizer: Any) -> Optimizer:
@@ -23,7 +24,7 @@ def stepping_optimizer(optimizer: Any) -> Optimizer:
     if _deepspeed.wraps_an_optimizer(optimizer):
         raise TypeError(_deepspeed.ATTACH_ADVICE)
     while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
-        if step_post_hooks(optimizer) is not None:
+        if internals.step_post_hooks(optimizer) is not None:
             break
         optimizer = optimizer.optimizer
     if not isinstance(optimizer, Optimizer):
@@ -38,126 +39,190 @@ def can_follow(optimizer: Any) -> bool:
 
 
 class Attachment:
-    """Updates an EMA once after its optimizers have all stepped.
+    """Follows the optimizers of one EMA.
 
     Args:
-        engine: That of the EMA.
-        own_update: Returns the EMA's `update` if that is overridden, and so must be called.
+        ema: The ModelEMA.
+        stock_update: `ModelEMA.update`. If the EMA has another `update`, that is called.
         optimizers: The optimizers, with or without wrappers.
+        discovers: Also follows any other optimizer that is seen to step the model.
     """
 
     def __init__(
         self,
-        engine: Engine,
-        own_update: Callable[[], Callable[[], None] | None],
+        ema: Any,
+        stock_update: Callable[..., None],
         optimizers: Sequence[Any],
+        discovers: bool,
     ) -> None:
-        self.engine, self._own_update = engine, own_update
-        optimizers = list(dict.fromkeys(map(stepping_optimizer, optimizers)))
-        self._rounds = Rounds(optimizers)
-        self._due: list[Tensor | None] = []  # for an overridden `update`: whether it was skipped
-        self._is_stepping = False  # from `begin_step` until that step has ended
-        self._has_ended_round = False  # from `join_step` until `finish_step`
-        self._has_seen_step = False  # from any optimizer's step until `end_trainer_step`
-        self._has_trainer = False  # a trainer's step may go on after the update
-        with ExitStack() as stack:
-            for index, optimizer in enumerate(optimizers):
-                follower = _Follower(self, index, optimizer)
-                if isinstance(optimizer, FusingOptimizer):
-                    optimizer._attached_emas.append(follower)
-                    stack.callback(optimizer._attached_emas.remove, follower)
-                else:
-                    stack.callback(StepHooks(optimizer, follower).remove)
-            self.witnesses = Witnesses(engine.last_model, engine.rules, optimizers)
-            stack.callback(self.witnesses.remove)
-            self.remove = stack.pop_all().close
+        self.ema, self.stock_update = ema, stock_update
+        self.engine: Engine = ema._engine
+        self.stepping: Member | None = None  # from the start of a step until its end
+        self.has_seen_step = False  # from any optimizer's step until `end_trainer_step`
+        self.must_search = discovers
+        # How many parameters each optimizer had when it was seen, or -1 if it is followed.
+        self._seen: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        with ExitStack() as self._undo:
+            optimizers = list(dict.fromkeys(map(stepping_optimizer, optimizers)))
+            self.rounds = Rounds([self._follow(each, is_attached=True) for each in optimizers])
+            if discovers:
+                self._undo.callback(discovery.listen(self._notice))
+            self._undo = self._undo.pop_all()
 
-    def before_read(self) -> None:
-        self.witnesses.before_read(self._is_stepping or self._rounds.is_open or self._has_trainer)
+    def remove(self) -> None:
+        self._undo.close()
 
-    def begin_step(self) -> None:
-        self.finish_step()
-        self.engine.refuse_while_applied()
-        self._is_stepping = True
+    def _follow(self, optimizer: Optimizer, is_attached: bool) -> Member:
+        follower = _Follower(self, member := Member(optimizer, is_attached))
+        follower.refuse_deepspeed_parameters(optimizer)
+        if isinstance(optimizer, FusingOptimizer):
+            optimizer._attached_emas.append(follower)
+            self._undo.callback(optimizer._attached_emas.remove, follower)
+        else:
+            self._undo.callback(StepHooks(optimizer, follower).remove)
+        self._seen[optimizer] = -1
+        return member
 
-    def join_step(self, index: int, plan: AnyOptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
-        self._has_seen_step = True
-        if not self._rounds.add_step(index, skipped):
-            return EmaUpdate()
-        skipped, self._has_ended_round = self._rounds.end(), True
-        if self._own_update():
-            return EmaUpdate(after=[partial(setattr, self, "_due", [skipped])])
-        return self.engine.join(plan, skipped)
+    def _notice(self, optimizer: Optimizer, *_: Any) -> None:
+        """Follows an optimizer from this step on, if it has a parameter of the model."""
+        seen = self._seen.get(optimizer)
+        size = -1 if seen == -1 else sum(len(group["params"]) for group in optimizer.param_groups)
+        if size == seen or internals.is_traced():
+            return
+        self._seen[optimizer] = size
+        held = (value for value in vars(optimizer).values() if isinstance(value, Optimizer))
+        is_wrapper = any(self._seen.get(value) == -1 for value in held)
+        if not (
+            is_wrapper or self._averaged().keys().isdisjoint(map(id, parameters_of(optimizer)))
+        ):
+            self.rounds.add_member(self._follow(optimizer, is_attached=False))
+            self.must_search = True
 
-    def finish_step(self) -> None:
-        if self.engine.deferred:
-            self.engine.submit_deferred()
-        if self._due:
-            self._update(self._due.pop(), from_optimizer=True)
-        elif self._has_ended_round:
-            self.witnesses.after_update()
-        self._is_stepping = self._has_ended_round = False
+    def _averaged(self) -> dict[int, Tensor]:
+        model, rules = self.engine.last_model, self.engine.rules
+        slots = {} if model is None else rules.followed(slots_of(model))
+        return {id(slot.tensor): slot.tensor for slot in slots.values()}
 
-    def after_step(self, index: int, skipped: Tensor | None) -> None:
-        self._has_seen_step, self._is_stepping = True, False
-        if self._rounds.add_step(index, skipped):
-            self._update(self._rounds.end(), from_optimizer=True)
+    def search(self) -> None:
+        """Finds optimizers that have yet to take their first step, so that the update can wait.
+
+        No hook has shown them so far. The search is needed only if parameters are unaccounted for.
+        """
+        self.must_search = False
+        left = {key for key, tensor in self._averaged().items() if tensor.requires_grad}
+        for member in (*self.rounds.required, *self.rounds.steps):
+            left -= member.parameter_ids
+        for each in gc.get_objects() if left and not internals.is_traced() else ():
+            is_optimizer = issubclass(type(each), Optimizer) and "param_groups" in vars(each)
+            is_new = is_optimizer and self._seen.get(each) != -1
+            if is_new and not left.isdisjoint(map(id, parameters_of(each))):
+                self.rounds.add_member(member := self._follow(each, is_attached=False))
+                member.is_late = True
+
+    def end_round(self, member: Member, skipped: Tensor | None) -> tuple[bool, Tensor | None]:
+        """Counts a step. Returns whether an update is due, and whether that is skipped."""
+        if not self.rounds.add_step(member, skipped):
+            return False, None
+        if self.must_search:
+            self.search()
+        return True, self.rounds.end()
+
+    def set_pending(self, skipped: Tensor | None, from_optimizer: bool) -> None:
+        update = self.ema.update
+        override = None if getattr(update, "__func__", None) is self.stock_update else update
+        self.engine.pending_update = PendingUpdate(skipped, from_optimizer, override)
 
     def end_trainer_step(self, has_stepped: bool) -> None:
         """Updates if some optimizers have stepped, or if the trainer has done so without them."""
-        has_seen_step, self._has_seen_step, self._has_trainer = self._has_seen_step, False, True
-        if self._rounds.is_open:
-            self._update(self._rounds.end(), from_optimizer=False)
-        elif has_stepped and not has_seen_step:
-            self._update(None, from_optimizer=False)
-
-    def _update(self, skipped: Tensor | None, from_optimizer: bool) -> None:
-        self.witnesses.after_update()
-        if (update := self._own_update()) is None:
-            self.engine.submit(UpdateRequest(None, skipped, from_optimizer))
-        elif skipped is None or not skipped:
-            update()
+        has_seen_step, self.has_seen_step = self.has_seen_step, False
+        if self.rounds.steps or (has_stepped and not has_seen_step):
+            self.set_pending(self.rounds.end() if self.rounds.steps else None, from_optimizer=False)
+            self.engine.make_pending_update()
 
 
 class _Follower:
-    """Follows one optimizer. It is an `AttachedEma` for torchfast's, and else a `StepListener`."""
+    """The `AttachedEma` of one optimizer. Only an attached optimizer keeps the EMA alive."""
 
-    def __init__(self, attachment: Attachment, index: int, optimizer: Optimizer) -> None:
-        self._attachment, self._index, self._engine = attachment, index, attachment.engine
-        self.lock = self._engine.lock
-        self._first_parameter: Tensor | None = None
-        self._is_real_step = True
-        self._refuse_deepspeed_parameters(optimizer)
+    def __init__(self, attachment: Attachment, member: Member) -> None:
+        self._weak, self._member, self.lock = (
+            weakref.ref(attachment),
+            member,
+            attachment.engine.lock,
+        )
+        self._attachment: Any = attachment if member.is_attached else None  # else only in a step
+        self._has_stepped = False
 
-    def begin_step(self, optimizer: Optimizer) -> None:
-        if _deepspeed.is_in_use():
-            self._refuse_deepspeed_parameters(optimizer)
-        self._attachment.begin_step()
-        self._is_real_step = not is_checkpoint_init_step(optimizer)
+    def begin_step(self, optimizer: Optimizer) -> bool:
+        if (attachment := self._weak()) is None:
+            return False
+        engine, member, outer = attachment.engine, self._member, attachment.stepping
+        if engine.is_applied:
+            engine.refuse_while_applied()
+        if not self._has_stepped:
+            self.refuse_deepspeed_parameters(optimizer)
+        if not getattr(optimizer, "state", True) and internals.is_checkpoint_init_step():
+            return False
+        may_be_inner = outer is not None and outer is not member and not member.is_attached
+        if outer and may_be_inner and internals.is_in_step_of(outer.optimizer()):  # as SAM's is
+            return False
+        if attachment.rounds.awaited and member not in attachment.rounds.awaited:
+            attachment.rounds.stop_waiting()
+        if engine.pending_update and not attachment.rounds.awaited:
+            engine.make_pending_update()
+        self._attachment, self._has_stepped, attachment.stepping = attachment, True, member
+        return True
 
-    def join_step(self, plan: AnyOptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
-        if not self._is_real_step:
-            return EmaUpdate()
-        return self._attachment.join_step(self._index, plan, skipped)
+    def prepare_update(self, kernels: Any, skipped: Tensor | None) -> EmaUpdate | None:
+        attachment = self._attachment
+        engine, rounds = attachment.engine, attachment.rounds
+        is_stock = getattr(attachment.ema.update, "__func__", None) is attachment.stock_update
+        # The scan for non-finite values and the unmerging need the finished new weights.
+        if not is_stock or engine.skip_nonfinite or engine.forms.edited:
+            return None
+        if attachment.must_search and rounds.members == rounds.required:
+            attachment.search()
+        if rounds.only is not self._member:
+            is_new = attachment.must_search or self._member not in rounds.required
+            if is_new or any(member.is_late for member in rounds.members):
+                return None
+            is_due, skipped = attachment.end_round(self._member, skipped)
+            if not is_due:
+                attachment.has_seen_step = True
+                return EmaUpdate()
+        attachment.has_seen_step = True
+        return engine.prepare(None, skipped, True, kernels)
 
-    def finish_step(self) -> None:
-        self._attachment.finish_step()
+    def before_pass(self, update: EmaUpdate) -> None:
+        self._attachment.engine.before_pass(update)
+
+    def after_pass(self, update: EmaUpdate) -> None:
+        self._attachment.engine.after_pass(update)
 
     def before_weights_change(self) -> None:
-        self._engine.before_weights_change()
+        self._attachment.engine.before_weights_change()
 
-    def after_step(self, skipped: Tensor | None) -> None:
-        if self._is_real_step:
-            call_uncompiled(self._attachment.after_step, self._index, skipped)
+    def add_step(self, skipped: Tensor | None) -> None:
+        attachment = self._attachment
+        attachment.has_seen_step = True
+        is_due, skipped = attachment.end_round(self._member, skipped)
+        if is_due:
+            attachment.set_pending(skipped, from_optimizer=True)
 
-    def _refuse_deepspeed_parameters(self, optimizer: Optimizer) -> None:
+    def finish_step(self) -> None:
+        attachment = self._attachment
+        attachment.stepping, self._attachment = (
+            None,
+            attachment if self._member.is_attached else None,
+        )
+        if attachment.engine.pending_update and not attachment.rounds.awaited:
+            attachment.engine.make_pending_update()
+
+    def refuse_deepspeed_parameters(self, optimizer: Optimizer) -> None:
         """Raises if DeepSpeed has replaced the optimizer's parameters, even after `attach`."""
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
-        first, model = next(parameters, None), self._engine.last_model
-        if not _deepspeed.is_in_use() or first is None or first is self._first_parameter:
-            return
-        if model is not None and set(model.parameters()).isdisjoint([first, *parameters]):
-            raise TypeError(
-                f"the optimizer has no parameter of the model. {_deepspeed.ATTACH_ADVICE}"
-            )
-        self._first_parameter = first
+        model = self._attachment and self._attachment.engine.last_model
+        if _deepspeed.is_in_use() and model is not None:
+            own = set(parameters_of(optimizer))
+            if own and own.isdisjoint(model.parameters()):
+                raise TypeError(
+                    f"the optimizer has no parameter of the model. {_deepspeed.ATTACH_ADVICE}"
+                )

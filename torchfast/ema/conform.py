@@ -1,6 +1,6 @@
 """Gives an average the shapes, dtypes, strides and weight ties that its update needs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torchfast.common._copying import flatten_rnn_weights, has_own_class, like
 from torchfast.ema.internals import convert_tensors
 from torchfast.ema.rules import IGNORE, MIRROR, SHARE, TensorRules, share_
 from torchfast.ema.slots import Slot, buffer_names, require_match, slots_of
-from torchfast.ops import memory
+from torchfast.ops import memory, rounding
 
 
 def require_fit(copy: nn.Module, live: dict[str, Slot], rules: TensorRules) -> None:
@@ -20,6 +20,7 @@ def require_fit(copy: nn.Module, live: dict[str, Slot], rules: TensorRules) -> N
         return {name: slot.tensor for name, slot in slots.items() if rules.of(name) != IGNORE}
 
     slots = slots_of(copy)
+    rules.ignore_batch_counts(slots.keys() ^ live.keys())
     # A quantised layer may repack its weight, which is no reason to refuse a shared one.
     repackable = {n for n, s in slots.items() if rules.of(n) == SHARE and has_own_class(s.tensor)}
     require_match(tensors(slots), tensors(live), "the model", buffer_names(slots) | repackable)
@@ -34,7 +35,7 @@ def require_fit(copy: nn.Module, live: dict[str, Slot], rules: TensorRules) -> N
 def conform(
     copy: nn.Module, live: dict[str, Slot], sources: Mapping[str, Tensor], rules: TensorRules
 ) -> None:
-    """Prepares the average `copy` for a plan, without changing the values of its averaged tensors.
+    """Prepares the average `copy` for the kernels, without changing its averaged values.
 
     A buffer that the model has resized is the exception: it restarts from the model's values.
     `live` holds the model's slots, and `sources` this rank's shards of the averaged and copied
@@ -94,6 +95,22 @@ def _shared_ids(average: nn.Module, rules: TensorRules) -> set[int]:
 def take_shape_and_values(slot: Slot, values: Tensor) -> None:
     """Replaces a buffer by one with the shape of `values`, on its own device and in its dtype."""
     slot.put(values.detach().to(slot.tensor.device).to(slot.tensor.dtype, copy=True))
+
+
+def copy_from_model_(
+    names: Collection[str], model: nn.Module, averages: Sequence[nn.Module], rules: TensorRules
+) -> None:
+    """Gives all averages the model's values of these tensors."""
+    live = rules.followed(slots_of(model))
+    with torch.inference_mode(False):
+        for slots in map(slots_of, averages):
+            for name in live.keys() & slots.keys() & set(names):
+                values, own = live[name].tensor.detach(), slots[name].tensor
+                if values.shape != own.shape:
+                    take_shape_and_values(slots[name], values)
+                else:
+                    with memory.writing(own.is_inference()):
+                        own.copy_(rounding.convert(values, own.device, own.dtype))
 
 
 def separate_mirrors(average: nn.Module, rules: TensorRules) -> None:

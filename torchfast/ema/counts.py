@@ -1,12 +1,13 @@
 """The numbers of updates and of skipped updates, which the device can advance by itself."""
 
-from functools import partial
+from collections.abc import Sequence
 
 import torch
 
+from torchfast.ema.schedules import Schedule
 from torchfast.ops.ema import progress
 from torchfast.ops.ema.progress import BAD_DECAY, SKIPPED, UPDATES
-from torchfast.ops.interrupts import Call
+from torchfast.ops.ema.update import Counting
 
 
 class UpdateCounts:
@@ -18,7 +19,7 @@ class UpdateCounts:
     """
 
     def __init__(self, updates: int, skipped: int = 0) -> None:
-        self.host_updates, self._host_skipped = updates, skipped
+        self.host_updates, self.host_skipped = updates, skipped
         self.on_device = False
         self.progress = torch.empty(0, device="meta")
 
@@ -27,12 +28,12 @@ class UpdateCounts:
         # MPS lacks float64.
         device = torch.device("cpu") if device.type in ("mps", "meta") else device
         if self.progress.device != device:
-            self.host_updates, self._host_skipped = self.read()
+            self.host_updates, self.host_skipped = self.read()
             self.on_device, self.progress = False, progress.new(device)
 
     def read(self) -> tuple[int, int]:
         if not self.on_device:
-            return self.host_updates, self._host_skipped
+            return self.host_updates, self.host_skipped
         values = self.progress.tolist()
         if values[BAD_DECAY]:
             self.progress[BAD_DECAY].zero_()
@@ -40,17 +41,18 @@ class UpdateCounts:
                 f"the decay must be between 0 and 1, but the schedule left that range after update "
                 f"{self.host_updates + int(values[UPDATES])}; the average has not moved since"
             )
-        return self.host_updates + int(values[UPDATES]), self._host_skipped + int(values[SKIPPED])
+        return self.host_updates + int(values[UPDATES]), self.host_skipped + int(values[SKIPPED])
 
-    def setting_updates(self, updates: int, skipped: int) -> Call:
-        """The call that changes the number of updates alone. It is native where it can be."""
-        if self.on_device:
-            return partial(self.write, updates, skipped)
-        return partial(setattr, self, "host_updates", updates)
+    def count(self, counting: Counting, schedules: Sequence[Schedule]) -> None:
+        """Counts an update. In the usual one, `count_update` of csrc/bindings/device.h does."""
+        if counting.clock is None:
+            self.write(counting.updates, counting.skipped)
+        else:
+            progress.advance_(self.progress, counting.clock, schedules, counting.skip)
 
     def write(self, updates: int, skipped: int) -> None:
         if self.on_device:
             self.progress[UPDATES].fill_(updates - self.host_updates)
-            self.progress[SKIPPED].fill_(skipped - self._host_skipped)
+            self.progress[SKIPPED].fill_(skipped - self.host_skipped)
         else:
-            self.host_updates, self._host_skipped = updates, skipped
+            self.host_updates, self.host_skipped = updates, skipped

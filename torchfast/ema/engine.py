@@ -1,56 +1,55 @@
 """Runs an EMA's updates, and makes every read of an average wait for them.
 
-An update goes from `Engine` to `ModelPlan` (plan.py), `EmaPlan` (ops/ema/plan.py), the bindings
-(csrc/bindings/device.h) and the kernel (csrc/cpu/ema.cpp or csrc/cuda/ema.cu).
+An update goes from `Engine` to ops/ema/update.py, csrc/bindings/device.h and the kernel.
 """
 
 import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchfast.common import _deepspeed, _sharding
 from torchfast.common._wrappers import require_module
-from torchfast.ema.capture import CapturedUpdates
-from torchfast.ema.conform import move, separate_mirrors
+from torchfast.ema.cache import ModelCache
+from torchfast.ema.conform import copy_from_model_, move, separate_mirrors
 from torchfast.ema.counts import UpdateCounts
-from torchfast.ema.decision import Decider
-from torchfast.ema.forms import AverageForms
-from torchfast.ema.internals import intercept_use, trigger_interception
+from torchfast.ema.internals import intercept_use
 from torchfast.ema.offload import Transfer
-from torchfast.ema.plan import ModelPlan
 from torchfast.ema.rules import TensorRules
 from torchfast.ema.slots import slots_of
 from torchfast.ema.timing import Timing
+from torchfast.ema.unusual.attributes import copy_extra_state
+from torchfast.ema.unusual.forms import AverageForms
 from torchfast.ops import backends
+from torchfast.ops.change_detection import ModelSnapshot
 from torchfast.ops.ema.blend import EmaStep
-from torchfast.ops.fusion import AnyOptimPlan, EmaUpdate
-from torchfast.ops.interrupts import Call, run_uninterrupted
-from torchfast.ops.watch import ModelSnapshot
+from torchfast.ops.ema.progress import NONFINITE, Clock
+from torchfast.ops.ema.update import Counting, EmaUpdate, Tables
+from torchfast.ops.interrupts import SignalsHeld
+from torchfast.ops.memory import is_plain
 
 
-class UpdateRequest(NamedTuple):
-    """Asks for one update, after or during one training step."""
+class PendingUpdate(NamedTuple):
+    """An update that is due, but must wait for a hook, a subclass or another optimizer."""
 
-    model: nn.Module | None = None  # by default the last one
-    skipped: Tensor | None = None  # nonzero if the optimizer has skipped this step
-    # If so, the weights will not change before the next optimizer step.
-    from_optimizer: bool = False
+    skipped: Tensor | None  # nonzero if the optimizer has skipped its step
+    from_optimizer: bool  # if so, the weights will not change before the next optimizer step
+    override: Callable[[], None] | None  # the EMA's `update`, if that is overridden
 
 
 class Engine:
-    """`submit` starts an update, and `wait` finishes it. Every read of an average waits first.
+    """`update` launches an update, and `wait` finishes it. Every read of an average waits first.
 
     Attributes:
         device: Where the user has asked for the averages to be, if anywhere.
-        deferred: An update that is due once the optimizer's step, with its hooks, is over.
+        pending_update: The update that is due, if any. Nothing else records that.
+        unloaded: The tensors that a loaded state lacked. They are the model's until an update.
     """
 
     def __init__(
@@ -62,75 +61,180 @@ class Engine:
         skip_nonfinite: bool,
         device: torch.device | None,
     ) -> None:
-        self.decider = Decider(timing, counts, skip_nonfinite, rules.dtype is torch.bfloat16)
+        self.timing, self.counts, self.skip_nonfinite = timing, counts, skip_nonfinite
         self.forms, self.device = AverageForms(averages), device
         self.rules = rules.without_sharing(self.forms.edited or ())
         for average in averages:
             separate_mirrors(average, self.rules)
+
         self.lock = threading.RLock()
-        self.is_applied = False
-        self.deferred: UpdateRequest | None = None
-        self.plan: ModelPlan | None = None
+        self.is_applied = self._has_warned_of_devices = self._is_extra_state_old = False
+        self.pending_update: PendingUpdate | None = None
+        self.unloaded: Collection[str] = ()
+        self.cache: ModelCache | None = None
         self.last_model: nn.Module | None = None
         self._averages = averages
         self._transfer: Transfer | None = None
         self._interceptions: ExitStack | None = None
-        self._captured = CapturedUpdates()
-        self._has_warned_of_devices = False
+        self._held_for_graphs: list[object] = []  # the memory that CUDA graphs replay on
 
     def begin(self, model: nn.Module) -> None:
-        """Puts fresh copies of `model` into eval mode, and plans their first update."""
+        """Puts fresh copies of `model` into eval mode, and builds the cache."""
         self.forms.begin()
         with self.weights(), self.forms.live_weights_unmerged(model):
-            self._current_plan(model)
+            self._rebuild_cache(model, ModelSnapshot())
 
-    def submit(self, request: UpdateRequest, first: Sequence[Call] = ()) -> None:
-        """Counts an update and launches it. With a valid plan, it need not wait for the GPU."""
+    def update(
+        self, model: nn.Module | None, skipped: Tensor | None = None, from_optimizer: bool = False
+    ) -> None:
+        """Counts an update and launches it. With a valid cache, it does not synchronize."""
         with self.lock:
-            self.refuse_while_applied()
             if self.forms.edited is None:
-                update = self._prepare(request, None)
-                return run_uninterrupted([*first, *update.before, *update.after])
+                update = self.prepare(model, skipped, from_optimizer)
+                if update.is_native and update.rest_table:
+                    return update.rest_table.update(update.step, False, update.counting)
+                return self._write(update)
+            self.refuse_while_applied()
             self._enter_training_form()
             try:
-                with self.forms.live_weights_unmerged(self.model_or_last(request.model)):
-                    update = self._prepare(request, None)
-                    run_uninterrupted([*first, *update.before, *update.after])
+                with self.forms.live_weights_unmerged(self.model_or_last(model)):
+                    self._write(self.prepare(model, skipped, from_optimizer))
             finally:
                 self._prepare_for_use()
 
-    def join(self, optimizer: AnyOptimPlan | None, skipped: Tensor | None) -> EmaUpdate:
-        """See `AttachedEma.join_step`. The caller holds the lock."""
-        request = UpdateRequest(None, skipped, True)
-        # The scan for non-finite values and the unmerging need the finished new weights.
-        if optimizer is None or self.decider.skip_nonfinite or self.forms.edited:
-            return EmaUpdate(after=[partial(setattr, self, "deferred", request)])
-        self.refuse_while_applied()
-        update = self._prepare(request, optimizer)
-        if self.forms.edited is None:
-            return update
-        return update._replace(
-            before=[partial(self._enter_training_form), *update.before],
-            after=[*update.after, partial(self._prepare_for_use)],
-        )
+    def _write(self, update: EmaUpdate) -> None:
+        with SignalsHeld():
+            self.before_pass(update)
+            self.after_pass(update)
 
-    def submit_deferred(self) -> None:
-        """The update stays due if a signal comes first, but not if it raises an error."""
+    def make_pending_update(self) -> None:
         with self.lock:
-            if self.deferred is not None:
-                try:
-                    self.submit(self.deferred, [partial(setattr, self, "deferred", None)])
-                except Exception:
-                    self.deferred = None
-                    raise
+            if self.pending_update is not None:
+                with SignalsHeld():
+                    skipped, from_optimizer, override = self.pending_update
+                    self.pending_update = None
+                    if override is None:
+                        self.update(None, skipped, from_optimizer)
+                    elif skipped is None or not skipped:
+                        override()
+
+    def prepare(
+        self,
+        model: nn.Module | None,
+        skipped: Tensor | None,
+        from_optimizer: bool,
+        fused: Any = None,
+    ) -> EmaUpdate:
+        """Does all that can fail, and writes no average. The caller holds the lock.
+
+        `fused` is the kernels of an optimizer whose pass should take the averages that it can.
+        """
+        if self.is_applied:
+            self.refuse_while_applied()
+        if self._transfer:
+            self._transfer.before_weights_change()
+        model = self.last_model if model is None else model
+        if model is None or model is not self.last_model:
+            model = self.model_or_last(model)
+        if "named_modules" in model.__dict__:  # it is another EMA's average: see `intercept_use`
+            model.named_modules()
+        cache, keep_alive = self.cache, None
+        is_capturing = cache is not None and backends.capturing(cache.device)
+        if cache is not None:
+            # A captured graph has the tensors' addresses built in, so they must not move.
+            may_move = not (is_capturing or self._held_for_graphs)
+            keep_alive = cache.check(model, self._averages, may_move)
+        if cache is None or keep_alive is None:
+            if is_capturing:
+                raise RuntimeError("the model has changed; take one step before the capture")
+            cache = self._rebuild_cache(model, keep_alive := ModelSnapshot())
+        if self.unloaded:
+            copy_from_model_(self.unloaded, model, self._averages, self.rules)
+            self.unloaded = ()
+
+        tables: Tables = (None,)
+        rest = cache.kernels
+        if fused is not None and not cache.is_elsewhere:
+            _, tables, rest = cache.divide(fused, is_capturing)
+        if is_capturing:
+            self._hold_for_graph(cache, keep_alive)
+        counting, step, is_native = self._decide(cache, skipped, is_capturing)
+        self._is_extra_state_old = bool(cache.with_extra_state)
+        is_native = is_native and cache.is_one_table and self.forms.edited is None
+        is_native = is_native and (fused is None or fused.record.device == cache.device)
+        if step is None:
+            return EmaUpdate(counting, is_native=is_native)
+        cache.bump_versions()
+        table = rest.native[0][1] if is_native and rest.native else None
+        return EmaUpdate(counting, step, tables, rest, is_native, table, keep_alive, from_optimizer)
+
+    def _decide(
+        self, cache: ModelCache, skipped: Tensor | None, is_capturing: bool
+    ) -> tuple[Counting | None, EmaStep | None, bool]:
+        """Returns how the update counts, how far the averages move, and whether C++ can count it.
+
+        If that depends on a value on the GPU, a kernel decides, so that nothing synchronizes.
+        """
+        counts, timing, is_stochastic = self.counts, self.timing, self.rules.dtype is torch.bfloat16
+        depends_on_device = skipped is not None or self.skip_nonfinite or counts.on_device
+        if is_capturing or (
+            depends_on_device and cache.can_decide_on_device and timing.takes_tensors
+        ):
+            clock, progress = timing.clock(counts.host_updates, is_stochastic), counts.progress
+            if self.skip_nonfinite:
+                self._scan(cache, clock)
+            counts.on_device = True
+            skip = None if skipped is None else skipped.to(progress.device, torch.float32)
+            step = EmaStep((), 0 if is_stochastic else -1, progress)
+            return Counting(counts, clock=clock, skip=skip), step, bool(clock.formulas)
+
+        if skipped is not None and is_plain(_sharding.local(skipped)) and skipped:  # no fake one
+            return None, None, True
+        done, skips = (
+            counts.read() if counts.on_device else (counts.host_updates, counts.host_skipped)
+        )
+        weights = timing.weights(done + 1)
+        if weights and self.skip_nonfinite:
+            cache.staging.fetch()
+            if self._scan(cache, Clock()):
+                counts.progress[NONFINITE].zero_()
+                return Counting(counts, done, skips + 1), None, False
+        moves = EmaStep(weights, done + 1 if is_stochastic else -1) if weights else None
+        return Counting(counts, done + 1, skips), moves, not counts.on_device
+
+    def _scan(self, cache: ModelCache, clock: Clock) -> Tensor:
+        """Scans the weights. The returned flag is nonzero if any rank has a non-finite one."""
+        for kernels in (cache.late_kernels, cache.kernels):
+            kernels.scan(self.counts.progress, clock)
+        _sharding.all_reduce_(flag := self.counts.progress[NONFINITE], cache.process_groups, "MAX")
+        return flag
+
+    def before_pass(self, update: EmaUpdate) -> None:
+        if update.counting:
+            self._enter_training_form()
+            self.counts.count(update.counting, self.timing.decays)
+
+    def after_pass(self, update: EmaUpdate) -> None:
+        """Updates the averages that the optimizer's pass, if there was one, has left."""
+        if update.rest and (cache := self.cache):
+            if not self.skip_nonfinite:  # else the scan has fetched them
+                cache.staging.fetch()
+            update.rest.update(update.step)
+            if self._transfer:
+                may_overlap = update.from_optimizer and not self.forms.edited
+                read_late = cache.read_late if may_overlap else {}
+                self._transfer.start(cache.late_kernels, update.step, update.keep_alive, read_late)
+                if not update.from_optimizer:  # the caller may read the average next, by any means
+                    self._transfer.wait()
+        self._prepare_for_use()
 
     def wait(self) -> list[nn.Module]:
         """Finishes any pending update, and returns the averages, ready for a forward pass."""
-        if self.deferred or self._interceptions or self._captured:
+        is_behind = self.pending_update or self._is_extra_state_old or self.unloaded
+        if is_behind or self._interceptions or self._held_for_graphs:
             with self.lock:
-                self.submit_deferred()
-                self._complete_update()
-                if self._captured:  # a replay may have outdated what eval mode has cached
+                self._catch_up()
+                if self._held_for_graphs:  # a replay may have outdated what eval mode has cached
                     self._enter_training_form()
                 self.forms.leave_training_form()
         return self._averages
@@ -139,27 +243,34 @@ class Engine:
     def weights(self) -> Iterator[list[nn.Module]]:
         """The averages, complete and in their training form, to be saved, loaded or copied."""
         with self.lock:
-            self.submit_deferred()
-            self._complete_update()
+            self._catch_up()
             self._enter_training_form()
             try:
                 yield self._averages
             finally:
                 self._prepare_for_use()
 
+    def _catch_up(self) -> None:
+        self.make_pending_update()
+        self._complete_update()
+        if self._is_extra_state_old and self.cache:
+            copy_extra_state(self.cache.with_extra_state)
+            self._is_extra_state_old = False
+        if self.unloaded and self.last_model is not None and not self.is_applied:
+            copy_from_model_(self.unloaded, self.last_model, self._averages, self.rules)
+
     def read_counts(self) -> tuple[int, int]:
         """The numbers of updates and of skipped updates."""
-        self.submit_deferred()
-        return self.decider.counts.read()
+        self.make_pending_update()
+        return self.counts.read()
 
     def move_to(self, device: torch.device) -> None:
         with self.weights(), torch.inference_mode(False):
-            live = slots_of(self.plan.model) if self.plan else {}
+            live = slots_of(self.cache.model) if self.cache else {}
             for average in self._averages:
                 move(average, device, self.rules, live)
-            self.device = device
-            if self.plan:  # averages that were on the CPU already may now count as offloaded
-                self.plan.is_stale = True
+            if self.cache:  # averages that were on the CPU already may now count as offloaded
+                self.cache.is_stale = True
 
     def before_weights_change(self) -> None:
         if self._transfer:
@@ -180,71 +291,31 @@ class Engine:
             raise ValueError("a copied or unpickled ModelEMA has no model; call update(model)")
         return self.last_model
 
-    def _prepare(self, request: UpdateRequest, optimizer: AnyOptimPlan | None) -> EmaUpdate:
-        """Does all that can fail, and returns the writes. They use the optimizer's pass if any."""
-        self.before_weights_change()
-        plan, keep_alive, is_capturing = self._current_plan(request.model)
-        plan.require_still_frozen()
-        fused = plan.fused_with(optimizer, may_plan=not is_capturing) if optimizer else None
-        if is_capturing:
-            progress = self.decider.counts.progress
-            self._captured.hold(plan, self.forms.edited, keep_alive, fused, progress)
-        count, step = self.decider.decide(plan, request.skipped, is_capturing)
-        if step is None:
-            return EmaUpdate(count)
-        plan.bump_versions()
-        calls = plan.buffers.calls(step)
-        if self._transfer:
-            calls.append(partial(self._start_transfer, plan, step, keep_alive, request))
-        else:
-            calls += (fused.rest if fused else plan.parameters).calls(step)
-        if plan.staging and not self.decider.skip_nonfinite:  # else the scan has fetched them
-            calls.insert(0, partial(plan.staging.fetch))
-        return EmaUpdate(count, fused.tables if fused else (), step, calls, keep_alive)
+    def _hold_for_graph(self, cache: ModelCache, keep_alive: object) -> None:
+        if cache.is_elsewhere:
+            raise RuntimeError("an average on another device cannot be updated in a CUDA graph")
+        if self.forms.edited:
+            raise RuntimeError(
+                f"train() edits {min(self.forms.edited)}, and the replay of a CUDA graph "
+                "cannot call train(); update the EMA outside the graph"
+            )
+        self._held_for_graphs.append((cache, cache.division, keep_alive, self.counts.progress))
 
-    def _start_transfer(
-        self, plan: ModelPlan, step: EmaStep, keep_alive: object, request: UpdateRequest
-    ) -> None:
-        assert self._transfer is not None
-        may_overlap = request.from_optimizer and not self.forms.edited
-        self._transfer.start(
-            plan.parameters, step, keep_alive, plan.read_late if may_overlap else {}
-        )
-        if request.from_optimizer:
-            self._prepare_for_use()
-        else:  # the caller may read the average next, by any means
-            self._transfer.wait()
-
-    def _current_plan(self, model: nn.Module | None) -> tuple[ModelPlan, object, bool]:
-        """Returns a valid plan, an object that keeps its tensors' memory alive, and whether a CUDA
-        graph is being captured."""
-        plan, model = self.plan, self.model_or_last(model)
-        trigger_interception(model)  # it may be another EMA's average
-        is_capturing = plan is not None and backends.capturing(plan.device)
-        if plan is not None and plan.is_for(model, self._averages):
-            # A captured graph has the tensors' addresses built in, so they must not move.
-            keep_alive = plan.watch.pin(allow_moves=not (is_capturing or self._captured))
-            if keep_alive is not None:
-                return plan, keep_alive, is_capturing
-        if is_capturing:
-            raise RuntimeError("the model has changed; take one step before the capture")
-        snapshot = ModelSnapshot()  # it holds the memory that the new plan reads
-        return self._make_plan(model, snapshot), snapshot, False
-
-    def _make_plan(self, model: nn.Module, snapshot: ModelSnapshot) -> ModelPlan:
+    def _rebuild_cache(self, model: nn.Module, snapshot: ModelSnapshot) -> ModelCache:
+        """`snapshot` receives the memory that the new cache reads."""
         self._complete_update()
         _sharding.reshard(model)
         _sharding.refuse_fsdp1(model)
         _deepspeed.refuse_stage_3(model)
-        plan = ModelPlan(model, self._averages, self.rules, snapshot, self.device is not None)
-        self.decider.counts.move_to(plan.device)
-        if plan.streams is not (self._transfer and self._transfer.streams):
-            self._transfer = Transfer(plan.streams) if plan.streams else None
+        cache = ModelCache(model, self._averages, self.rules, snapshot, self.device is not None)
+        self.counts.move_to(cache.device)
+        if cache.streams is not (self._transfer and self._transfer.streams):
+            self._transfer = Transfer(cache.streams) if cache.streams else None
         self.forms.remember_live_model(model)
-        self.plan, self.last_model = plan, model
-        if plan.device_mismatch and self.device is None and not self._has_warned_of_devices:
+        self.cache, self.last_model = cache, model
+        if cache.device_mismatch and self.device is None and not self._has_warned_of_devices:
             self._has_warned_of_devices = True
-            there, here = plan.device_mismatch
+            there, here = cache.device_mismatch
             warnings.warn(
                 f"the model is on {there}, but its average is still on {here}, so each update "
                 f'copies all weights and waits. Call ema.to("{there}") to move the average, or '
@@ -252,7 +323,7 @@ class Engine:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return plan
+        return cache
 
     def _enter_training_form(self) -> None:
         if self.forms.must_switch_to_write:
@@ -286,5 +357,5 @@ class Engine:
     def __del__(self) -> None:
         """Finishes a pending update, since the averages may outlive the EMA."""
         if vars(self).get("_interceptions") and not sys.is_finalizing():
-            self.deferred = None
+            self.pending_update = None
             self.wait()

@@ -13,6 +13,7 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 
 from torchfast.common._internals import call_uncompiled, is_called_from
 
+_HOOK_ID = -1  # torch counts its own from 0
 # Whatever runs, lists, saves, loads, converts or copies a module calls one of these.
 _USES = (
     "_call_impl",
@@ -38,6 +39,24 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     return {name: table for name, table in vars(module).items() if name.startswith(kinds)}
 
 
+def add_forward_hooks(module: nn.Module, before: Any, after: Any) -> None:
+    """Surrounds the other hooks. The id is fixed, since each new one would cause a recompile."""
+    module._forward_pre_hooks[_HOOK_ID], module._forward_hooks[_HOOK_ID] = before, after
+    module._forward_pre_hooks.move_to_end(_HOOK_ID, last=False)  # type: ignore[attr-defined]
+    module._forward_hooks_always_called[_HOOK_ID] = True
+
+
+def remove_forward_hooks(module: nn.Module) -> None:
+    for hooks in hook_tables(module).values():
+        hooks.pop(_HOOK_ID, None)
+
+
+def runs_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `torch.compiler.assume_constant_result`, without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Converts each tensor as `module.to` does, but lets `convert` leave some unchanged."""
     module._apply(convert)
@@ -58,12 +77,6 @@ def intercept_use(module: nn.Module, before: Callable[[], object]) -> Iterator[N
         for name in names:
             attributes.pop(name, None)
         attributes.update(shadowed)
-
-
-def trigger_interception(module: nn.Module) -> None:
-    """Triggers `intercept_use` for a caller that reads the module's tensors directly."""
-    if "named_modules" in module.__dict__:
-        module.named_modules()
 
 
 def _use(module: nn.Module, name: str, before: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +109,17 @@ def is_inside_own_step(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
-def is_checkpoint_init_step(optimizer: torch.optim.Optimizer) -> bool:
+def is_checkpoint_init_step() -> bool:
     """Whether this is the dummy step by which torch.distributed.checkpoint creates the state."""
-    has_state = getattr(optimizer, "state", True)
-    return not has_state and call_uncompiled(is_called_from, "_init_optim_state")
+    return bool(call_uncompiled(is_called_from, "_init_optim_state"))
+
+
+def is_in_step_of(optimizer: object) -> bool:
+    """Whether a `step` of this optimizer is on the call stack."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(f.f_code.co_name == "step" and f.f_locals.get("self") is optimizer for f in frames)
+
+
+def is_traced() -> bool:
+    """Whether operators are being traced or counted, and may run without values."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing())

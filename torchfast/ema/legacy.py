@@ -3,6 +3,8 @@
 import sys
 from typing import Any, NamedTuple
 
+from torchfast.ema.libraries import swa
+
 
 class UpdateCount(NamedTuple):
     value: int
@@ -18,6 +20,7 @@ class Recipe:
 
 for _name in ("cadence", "count", "recipe"):  # where such a pickle looks for the classes
     sys.modules[f"{__package__}.{_name}"] = sys.modules[__name__]
+sys.modules[f"{__package__}.swa"] = swa  # a pickled AveragedModel names a function of it
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:

@@ -4,40 +4,44 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchfast.common import _checks, _deepspeed, _files, _sharding
+from torchfast.common import _checks, _deepspeed, _files, _held_ema, _sharding
 from torchfast.common._contents import public_attributes
 from torchfast.common._internals import call_uncompiled
 from torchfast.common._wrappers import require_module, unwrap
-from torchfast.ema import applying, export, legacy, shadow, transfer
+from torchfast.ema import applying, export, legacy, transfer
 from torchfast.ema import state as states
 from torchfast.ema.attachment import Attachment
 from torchfast.ema.counts import UpdateCounts
-from torchfast.ema.engine import Engine, UpdateRequest
-from torchfast.ema.independence import CopiedHooks, guard_patched_methods
+from torchfast.ema.engine import Engine
+from torchfast.ema.libraries import shadow
 from torchfast.ema.rules import COPY, Policy, TensorRules, must_be_copied
 from torchfast.ema.schedules import Schedule
 from torchfast.ema.slots import buffer_names, slots_of
 from torchfast.ema.timing import Timing, as_schedule
+from torchfast.ema.unusual import attributes
+from torchfast.ema.unusual.independence import CopiedHooks, guard_patched_methods
 
 _PICKLE_FORMAT = 2
-_OWN_ATTRIBUTES = "_engine", "_attachment", "_copied_hooks", "_pickled_dtypes", "_is_resumed"
+_OWN_ATTRIBUTES = {"_engine", "_attachment", "_copied_hooks", "_pickled_dtypes", "_is_resumed"}
+_OWN_ATTRIBUTES |= vars(nn.Module()).keys()
 
 
-class ModelEMA:
+class ModelEMA(nn.Module):
     """An exponential moving average of everything in a model's state_dict.
 
         ema = ModelEMA(model)
         ema.update(model)  # after each optimizer step
         ema.ema(images)  # a plain copy of the model, in eval mode
 
-    It is not an `nn.Module`, so a LightningModule that holds it neither moves nor saves it;
-    `torchfast.integrations` has callbacks that do both.
+    A module that holds it as an attribute saves, loads and moves it. The averages are not among
+    that module's parameters, and keep their dtype and their eval mode.
 
     Args:
         model: The model to average. It may be compiled, wrapped in DDP or sharded by FSDP2.
@@ -50,12 +54,17 @@ class ModelEMA:
         policy: "average", "copy" or "ignore" by the name of a tensor or module, as in
             `{"*.running_*": "copy"}`; the first match holds. Or a function of name and tensor,
             whose None keeps the default. `applied` and `copy_to` leave ignored tensors alone.
-        trainable_only: Shares frozen parameters and buffers with the model instead of copying them.
+        trainable_only: Shares frozen parameters and buffers with the model instead of copying them,
+            except in layers with running statistics.
         skip_nonfinite: Skips an update if a weight is not finite, and counts it in `skipped`. A
             constant `-inf` mask does not count. The check reads the model once more.
         dtype: The averages' dtype: float32, float64, or bfloat16, which is rounded stochastically.
         device: Where the averages are kept. "cpu" offloads them if the model is on a GPU.
     """
+
+    # It registers no submodule, so that the module that holds it finds no parameters here.
+    __setattr__, __delattr__ = object.__setattr__, object.__delattr__  # type: ignore[assignment]
+    __jit_unused_properties__ = ("ema", "emas", "decay", "decays", "updates", "skipped")
 
     def __init__(
         self,
@@ -72,6 +81,7 @@ class ModelEMA:
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
+        nn.Module.__init__(self)
         require_module(model)
         _sharding.reshard(model)
         _sharding.refuse_fsdp1(model)
@@ -102,7 +112,7 @@ class ModelEMA:
     @property
     def emas(self) -> list[nn.Module]:
         """All averages, in the order of their decays."""
-        self._before_read()
+        self._copied_hooks.drop_removed()
         return self._engine.wait()
 
     @emas.setter
@@ -112,7 +122,7 @@ class ModelEMA:
     @property
     def decays(self) -> tuple[Schedule, ...]:
         """The decay schedule of each average."""
-        return self._engine.decider.timing.decays
+        return self._engine.timing.decays
 
     @property
     def decay(self) -> Schedule:
@@ -122,9 +132,7 @@ class ModelEMA:
     @decay.setter
     def decay(self, decay: float | Schedule) -> None:
         decays = (as_schedule(decay), *self.decays[1:])
-        self._engine.decider.timing = dataclasses.replace(
-            self._engine.decider.timing, decays=decays
-        )
+        self._engine.timing = dataclasses.replace(self._engine.timing, decays=decays)
 
     @property
     def updates(self) -> int:
@@ -133,7 +141,7 @@ class ModelEMA:
 
     @updates.setter
     def updates(self, value: int) -> None:
-        self._engine.decider.counts.write(_checks.integer("updates", value), self.skipped)
+        self._engine.counts.write(_checks.integer("updates", value), self.skipped)
         self._is_resumed = value > 0
 
     @property
@@ -143,7 +151,7 @@ class ModelEMA:
 
     @skipped.setter
     def skipped(self, value: int) -> None:
-        self._engine.decider.counts.write(self.updates, _checks.integer("skipped", value))
+        self._engine.counts.write(self.updates, _checks.integer("skipped", value))
 
     def update(self, model: nn.Module | None = None) -> None:
         """Counts an update, and moves the averages towards the model's weights.
@@ -151,15 +159,12 @@ class ModelEMA:
         Args:
             model: The live model. The default is the one that this EMA was last given.
         """
-        call_uncompiled(self._update, model)  # the compiler cannot trace it
-
-    def _update(self, model: nn.Module | None) -> None:
-        self._engine.submit(UpdateRequest(model))
-        if self._attachment:
-            self._attachment.witnesses.after_update(is_by_hand=True)
+        call_uncompiled(self._engine.update, model)  # the compiler cannot trace it
 
     def attach(self, optimizer: Optimizer | Sequence[Optimizer], *others: Optimizer) -> "ModelEMA":
         """Updates after each optimizer step, except skipped ones, until `detach`.
+
+        It also follows any other optimizer that steps the model, such as one that replaces this.
 
         Args:
             optimizer: Any optimizer, or a list of them. Those of `torchfast.optim` update the
@@ -179,11 +184,11 @@ class ModelEMA:
         )
         if not optimizers:
             raise ValueError("attach needs at least one optimizer")
-        self._attach(optimizers)
+        self._attach(optimizers, discovers=True)
         return self
 
-    def _attach(self, optimizers: Sequence[Any]) -> None:
-        self._attachment = Attachment(self._engine, self._overridden_update, optimizers)
+    def _attach(self, optimizers: Sequence[Any], discovers: bool) -> None:
+        self._attachment = Attachment(self, ModelEMA.update, optimizers, discovers)
 
     def detach(self) -> None:
         """Undoes `attach`, if the EMA is attached."""
@@ -192,19 +197,7 @@ class ModelEMA:
         self._attachment = None
         self._engine.wait()
 
-    def _before_read(self) -> None:
-        self._copied_hooks.drop_removed()
-        if self._attachment and not self._engine.is_applied:
-            call_uncompiled(self._attachment.before_read)
-
-    def _forget_training(self) -> None:
-        if self._attachment:
-            self._attachment.witnesses.forget()
-
-    def _overridden_update(self) -> Callable[[], None] | None:
-        return None if getattr(self.update, "__func__", None) is ModelEMA.update else self.update
-
-    def to(self, device: torch.device | str | int) -> "ModelEMA":
+    def to(self, device: torch.device | str | int) -> "ModelEMA":  # type: ignore[override]
         """Moves the averages. Tensors that they share with the model stay where they are.
 
         Args:
@@ -213,7 +206,18 @@ class ModelEMA:
         Returns:
             This EMA.
         """
-        self._engine.move_to(torch.device(device))
+        self._engine.move_to(device := torch.device(device))
+        self._engine.device = device
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ModelEMA":
+        """Takes the new device of a module that holds the EMA, unless the user has chosen one."""
+        engine = self._engine
+        for slot in islice(engine.rules.followed(slots_of(self.ema)).values(), 1):
+            here = slot.tensor.device
+            there = fn(torch.empty(0, device=here)).device
+            if engine.device is None and here != there and "meta" not in (here.type, there.type):
+                engine.move_to(there)
         return self
 
     @contextmanager
@@ -232,13 +236,12 @@ class ModelEMA:
     @contextmanager
     def _applied(self, index: int, training: applying.Training | None) -> Iterator[nn.Module]:
         engine = self._engine
-        self._before_read()
+        self._copied_hooks.drop_removed()
         with ExitStack() as stack:
             with engine.lock:
                 engine.refuse_while_applied()
                 model = engine.model_or_last(None)
-                engine.submit_deferred()
-                stack.callback(self._forget_training)
+                engine.make_pending_update()
                 stack.callback(setattr, engine, "is_applied", False)
                 engine.is_applied = True
                 with engine.weights() as averages:
@@ -257,12 +260,14 @@ class ModelEMA:
         """
         require_module(model)
         engine = self._engine
-        self._before_read()
+        self._copied_hooks.drop_removed()
         with engine.weights() as averages:
-            if engine.last_model is not None and unwrap(model) is unwrap(engine.last_model):
+            is_live = engine.last_model is not None and unwrap(model) is unwrap(engine.last_model)
+            if is_live:
                 engine.refuse_while_applied()
             transfer.copy_into(averages[index], model, engine.rules, engine.forms.edited)
-        self._forget_training()
+            others = [] if is_live else [model]  # the live model's extra state is the newer one
+            attributes.copy_extra_state(attributes.pairs_with_extra_state(averages[index], others))
 
     def independent_copy(self, index: int = 0, *, dtype: export.DTypeChoice = None) -> nn.Module:
         """Copies an average for editing, such as merging a LoRA. If sharded, all ranks must call.
@@ -294,6 +299,8 @@ class ModelEMA:
     ) -> None:
         """Copies plain Python attributes, such as class names, onto the averages.
 
+        Of submodules it copies those that hold only numbers and strings, such as a temperature.
+
         Args:
             model: The model whose public attributes are copied.
             include: If not empty, only these attributes are copied.
@@ -307,21 +314,54 @@ class ModelEMA:
                 if name not in ("training", "forward") and not (computed or is_method):
                     for average in self.emas:
                         setattr(average, name, value)
+        with self._engine.weights() as averages, self._engine.forms.live_weights_unmerged(model):
+            for average in averages:
+                for pair in islice(attributes.module_pairs(model, average), 1, None):
+                    attributes.copy_settings(*pair, include, exclude)
 
-    def _state(self) -> states.State:
+    def _state(self, even_if_applied: bool = False) -> states.State:
         engine = self._engine
         with engine.weights() as averages:
-            engine.refuse_while_applied()
+            if not even_if_applied:
+                engine.refuse_while_applied()
             to_clone = engine.forms.edited or ()  # the next use of `.ema` would change views
             weights = [states.weights_of(average, engine.rules, to_clone) for average in averages]
-            return states.State(weights, *engine.read_counts(), engine.decider.timing)
+            return states.State(weights, *engine.read_counts(), engine.timing)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Returns a dict of the averages' state_dicts, the update counts and the schedules."""
-        self._before_read()
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        """Returns a dict of the averages' state_dicts, the update counts and the schedules.
+
+        Args:
+            args: Given only by a module that holds the EMA, which gets flat keys.
+            kwargs: Likewise.
+        """
+        if args or kwargs.get("destination") is not None:
+            return super().state_dict(*args, **kwargs)
         return self._state().to_dict()
 
-    def load_state_dict(
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        flat = _held_ema.flatten(*self._state(even_if_applied=True)[:3])
+        destination.update({prefix + key: value for key, value in flat.items()})
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        """A state without an EMA leaves this one as it is."""
+        flat = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
+        if (found := _held_ema.unflatten(flat, len(self.decays))) is None:
+            return super()._load_from_state_dict(state, prefix, *rest)
+        report = self.load_state_dict(self.state_dict() | found, strict=False)
+        missing, unexpected, errors = rest[-3:]
+        missing += [f"{prefix}ema.{key}" for key in report.missing_keys]
+        unexpected += [f"{prefix}ema.{key}" for key in report.unexpected_keys]
+        errors += [f"size mismatch for {prefix}ema.{key}" for key in report.mismatched_keys]
+
+    def __getattr__(self, name: str) -> Any:
+        """The keys of the further averages in such a state are attributes too."""
+        is_average = (
+            name.startswith("ema_") and name[4:].isdigit() and int(name[4:]) < len(self.decays)
+        )
+        return self.emas[int(name[4:])] if is_average else object.__getattribute__(self, name)
+
+    def load_state_dict(  # type: ignore[override]
         self, state: Mapping[str, Any], updates: int | None = None, *, strict: bool = True
     ) -> states.LoadReport:
         """Restores a checkpoint. One that does not match raises, and changes nothing.
@@ -346,6 +386,10 @@ class ModelEMA:
                     )
                 new = states.read(state, updates, current, engine.rules, averages[0])
                 resizable = buffer_names(slots_of(averages[0]))
+            model = engine.last_model if engine.rules.trainable_only else None
+            unloaded = states.norm_layers_once_shared(state, model)
+            kept = {name: value for name, value in current.averages[0].items() if name in unloaded}
+            new = new._replace(averages=[kept | dict(each) for each in new.averages])
             if not strict:  # an averaged buffer of another shape belongs to another layer
                 resizable = {name for name in resizable if engine.rules.of(name) == COPY}
                 new, report = states.keep_what_fits(new, current, resizable)
@@ -359,9 +403,9 @@ class ModelEMA:
             with nullcontext(engine.wait()) if is_merged else engine.weights() as averages:
                 for weights, average in zip(new.averages, averages, strict=True):
                     states.write(weights, average, engine.rules)
-            engine.decider.counts.write(new.updates, new.skipped)
-            engine.decider.timing, self._is_resumed = new.timing, new.updates > 0
-            self._forget_training()
+            engine.counts.write(new.updates, new.skipped)
+            engine.unloaded = unloaded
+            engine.timing, self._is_resumed = new.timing, new.updates > 0
         return report
 
     def __getstate__(self) -> dict[str, Any]:
@@ -372,13 +416,14 @@ class ModelEMA:
             "averages": self.emas,
             "updates": self.updates,
             "skipped": self.skipped,
-            "skip_nonfinite": engine.decider.skip_nonfinite,
+            "skip_nonfinite": engine.skip_nonfinite,
             "device": engine.device,
             "decays": list(self.decays),
-            "start": engine.decider.timing.start,
-            "every": engine.decider.timing.every,
+            "start": engine.timing.start,
+            "every": engine.timing.every,
             "rules": engine.rules.by_name,
             "dtype": engine.rules.dtype,
+            "trainable_only": engine.rules.trainable_only,
             "model_dtypes": self._model_dtypes(),
             "attributes": {k: v for k, v in vars(self).items() if k not in _OWN_ATTRIBUTES},
         }
@@ -388,6 +433,7 @@ class ModelEMA:
             _files.require_format(state["pickle_format"], _PICKLE_FORMAT, "the pickled ModelEMA")
         else:
             state = legacy.upgraded(state)
+        nn.Module.__init__(self)
         vars(self).update(state["attributes"], _unpickled=state)
         self._attachment, self._copied_hooks = None, CopiedHooks()
         self._pickled_dtypes = state.get("model_dtypes", {})
@@ -404,7 +450,7 @@ class ModelEMA:
         return Engine(
             averages,
             Timing.of(state["decays"], 0, state["start"], state["every"]),
-            TensorRules(rules, state["dtype"]),
+            TensorRules(dict(rules), state["dtype"], state.get("trainable_only", False)),
             UpdateCounts(state["updates"], state["skipped"]),
             state["skip_nonfinite"],
             state["device"],

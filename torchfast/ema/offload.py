@@ -1,22 +1,20 @@
 """Averages in pinned host memory, which a GPU kernel updates while the next step computes."""
 
-import functools
 import warnings
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchfast.common import _sharding
 from torchfast.ema.slots import Slot, slots_of
 from torchfast.ops import backends, memory
+from torchfast.ops.attached import GlobalStepHook
 from torchfast.ops.ema import staging
 from torchfast.ops.ema.blend import EmaStep
-from torchfast.ops.ema.plan import EmaPlan
+from torchfast.ops.ema.update import EmaKernels
 from torchfast.ops.internals import version_of
 from torchfast.ops.streams import Streams
 
@@ -24,6 +22,9 @@ from torchfast.ops.streams import Streams
 # the ones that training loops edit after the step, as CLIP clamps its temperature.
 _SMALL = 4096
 _ALIGNMENT = 256
+# The optimizers of these packages call their closure before they write any weight.
+_CLOSURE_FIRST = ("torch.optim.", "torchfast.", "timm.optim.", "bitsandbytes.")
+_all_steps = GlobalStepHook()  # any optimizer may hold some of the weights
 
 
 def can_be_read_late(slot: Slot) -> bool:
@@ -95,20 +96,19 @@ class Transfer:
         self._being_read: dict[str, Tensor] = {}
         self._versions: list[int] = []
         self._may_overlap = True
-        _hook_all_optimizers()
-        _transfers.add(self)
+        _all_steps.listen(self._before_step)
 
     @property
     def is_running(self) -> bool:
         return self._event is not None
 
     def start(
-        self, plan: EmaPlan, step: EmaStep, keep_alive: object, read_late: dict[str, Tensor]
+        self, kernels: EmaKernels, step: EmaStep, keep_alive: object, read_late: dict[str, Tensor]
     ) -> None:
         """Updates the parameters' averages; on the side stream if `read_late` names any."""
         overlaps = bool(read_late) and self._may_overlap
         with self.streams.on_side_stream() if overlaps else nullcontext():
-            plan.update(step, in_background=True)
+            kernels.update(step, in_background=True)
             self._event, self._keep_alive = self.streams.record_event(), keep_alive
         self._being_read = read_late if overlaps else {}
         self._versions = list(map(version_of, self._being_read.values()))
@@ -147,36 +147,18 @@ class Transfer:
                 )
                 return
 
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes an optimizer step wait until the update has read the weights.
 
-_transfers: weakref.WeakSet[Transfer] = weakref.WeakSet()
+        The wait comes after the closure, in which Lightning runs the forward and backward passes.
+        """
+        closure = args[1] if len(args) == 2 else kwargs.get("closure")
+        if not (closure and type(optimizer).step.__module__.startswith(_CLOSURE_FIRST)):
+            return self.before_weights_change()
 
-# The optimizers of these packages call their closure before they write any weight.
-_CLOSURE_FIRST = ("torch.optim.", "torchfast.", "timm.optim.", "bitsandbytes.")
+        def closure_then_wait() -> Any:
+            loss = closure()
+            self.before_weights_change()
+            return loss
 
-
-@functools.cache
-def _hook_all_optimizers() -> None:
-    """Any optimizer may hold some of the weights, not only the one that the EMA is attached to."""
-    register_optimizer_step_pre_hook(_before_step)
-
-
-def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Makes an optimizer step wait until the offloaded updates have read the weights.
-
-    The wait comes after the closure, in which Lightning runs the forward and backward passes.
-    """
-    closure = args[1] if len(args) == 2 else kwargs.get("closure")
-    if not (_transfers and closure and type(optimizer).step.__module__.startswith(_CLOSURE_FIRST)):
-        return _order_all_transfers()
-
-    def closure_then_wait() -> Any:
-        loss = closure()
-        _order_all_transfers()
-        return loss
-
-    return args[:1], kwargs | {"closure": closure_then_wait}
-
-
-def _order_all_transfers() -> None:
-    for transfer in list(_transfers):
-        transfer.before_weights_change()
+        return args[:1], kwargs | {"closure": closure_then_wait}

@@ -1,65 +1,146 @@
-"""Tells when each of several optimizers has stepped, which makes one update due."""
+"""Tells which step of which optimizer makes an update due."""
 
-from collections.abc import Sequence
+import weakref
+from collections import Counter
+from collections.abc import Iterator
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchfast.ops.internals import version_of
 
-class Rounds:
-    """A round ends at a step of the optimizer that steps last, once all others have stepped.
+# When an optimizer has taken more steps than this without an update, those that are missing count
+# as retired. Each time that one of them returns, it is waited for this many times longer.
+_PATIENCE = 16
 
-    The first round shows which one that is. It then stays the same, so that a step that a scaler
-    skips in one optimizer cannot move the updates between the steps of an iteration.
+
+def parameters_of(optimizer: Optimizer | None) -> Iterator[Tensor]:
+    return (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
+
+
+class Member:
+    """An optimizer that an EMA follows.
 
     Attributes:
-        is_open: Whether there has been a step since the last round ended.
+        is_attached: Whether it was given to `attach`. Any other was seen to step the model.
+        is_late: Whether it steps after the required optimizers, so that the update waits for it.
     """
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self.is_open = False
-        self._optimizers = optimizers
-        self._last = 0 if len(optimizers) == 1 else None
-        self._stepped: set[int] = set()
-        self._skipped: Tensor | None = None
-        self._used_gradients: dict[int, Tensor | None] = {}  # only during the first round
+    def __init__(self, optimizer: Optimizer, is_attached: bool) -> None:
+        self.optimizer, self.is_attached = weakref.ref(optimizer), is_attached
+        self.parameter_ids = set(map(id, parameters_of(optimizer)))
+        self.is_late = False
+        self._noted: tuple[weakref.ref[Tensor], int] | None = None
 
-    def add_step(self, index: int, skipped: Tensor | None) -> bool:
+    @property
+    def is_gone(self) -> bool:
+        return self.optimizer() is None
+
+    def overlaps(self, other: "Member") -> bool:
+        return not self.parameter_ids.isdisjoint(other.parameter_ids)
+
+    def gradient(self) -> Tensor | None:
+        gradients = (p.grad for p in parameters_of(self.optimizer()))
+        return next((gradient for gradient in gradients if gradient is not None), None)
+
+    def note_gradient(self) -> None:
+        gradient = self.gradient()
+        is_versioned = gradient is not None and not gradient.is_inference()
+        self._noted = (weakref.ref(gradient), version_of(gradient)) if is_versioned else None  # type: ignore[arg-type]
+
+    def has_noted_gradient(self, unwritten: bool = True) -> bool:
+        gradient = self.gradient()
+        if gradient is None or self._noted is None or self._noted[0]() is not gradient:
+            return False
+        return not unwritten or self._noted[1] == version_of(gradient)
+
+
+class Rounds:
+    """A round is the steps between two updates. It ends when all required optimizers have stepped.
+
+    Those are the attached ones at first. One that steps the same parameters replaces them. Any
+    other optimizer of the model adds no update, and can only delay one until it has stepped too.
+
+    Attributes:
+        only: The one optimizer, if there is no other. Each of its steps is then a round.
+        awaited: The late optimizers that have yet to step before the last round's update.
+        steps: Those of each optimizer in this round.
+    """
+
+    def __init__(self, attached: list[Member]) -> None:
+        self.members = list(attached)
+        self.awaited: set[Member] = set()
+        self.steps: Counter[Member] = Counter()
+        self.only = attached[0] if len(attached) == 1 else None
+        self._skipped: Tensor | None = None
+        self._patience = _PATIENCE
+        self._require(attached)
+
+    def add_member(self, member: Member) -> None:
+        self.members = [each for each in self.members if not each.is_gone] + [member]
+        self.only = None
+
+    def _require(self, members: list[Member]) -> None:
+        # The first round shows which one steps last. That then stays the same, so that a step that
+        # a scaler skips in one optimizer cannot move the updates into the middle of an iteration.
+        self.required = members
+        self._last = members[0] if len(members) == 1 else None
+
+    def stop_waiting(self) -> None:
+        while self.awaited:
+            self.awaited.pop().is_late = False
+
+    def add_step(self, member: Member, skipped: Tensor | None) -> bool:
         """Returns whether this step ends the round. `skipped` is None, or nonzero if it was."""
-        if len(self._optimizers) == 1:
-            self._skipped = skipped
-            return True
-        if not self.is_open:
+        if member in self.awaited:
+            self.awaited.remove(member)
+            return False
+        if not self.steps:
             self._skipped = None if skipped is None else skipped.clone()
         elif skipped is None or self._skipped is None:
             self._skipped = None
         else:
             self._skipped = self._skipped.to(skipped.device) * skipped
-        self.is_open = True
-        self._stepped.add(index)
-        if self._last is None:
-            self._find_last(index)
-        return index == self._last and len(self._stepped) == len(self._optimizers)
+        self.steps[member] += 1
+
+        if member not in self.required:
+            self._place(member)
+        if self.steps[member] > self._patience:
+            self._require(list(self.steps))
+            self._last = member
+        if self._last is None and member in self.required:
+            self._find_last(member)
+        return member is self._last and all(map(self.steps.__contains__, self.required))
+
+    def _place(self, member: Member) -> None:
+        replaced = [each for each in self.required if each.is_gone or each.overlaps(member)]
+        staying = [each for each in self.required if each not in replaced]
+        if replaced:
+            self._require([*staying, member])
+            for other in self.members:  # it may take another part of what was replaced
+                takes_a_part = any(map(other.overlaps, replaced)) and not other.overlaps(member)
+                other.is_late = takes_a_part and other not in self.steps
+        elif member.is_attached:
+            self._patience *= _PATIENCE
+            self._require([*staying, member])
+        else:  # it is late if its gradient was there before the last update
+            member.is_late = member.has_noted_gradient()
+
+    def _find_last(self, member: Member) -> None:
+        member.note_gradient()
+        if all(map(self.steps.__contains__, self.required)):
+            # One that is listed later, and has new gradients, last stepped in an earlier iteration.
+            self._last = member
+            for later in self.required[self.required.index(member) + 1 :]:
+                if later.gradient() is not None and not later.has_noted_gradient(unwritten=False):
+                    self._last = later
 
     def end(self) -> Tensor | None:
         """Returns None, or a tensor that is nonzero if all steps of the round were skipped."""
-        self.is_open = False
-        self._stepped.clear()
+        for member in self.members:
+            if member not in self.required:
+                member.note_gradient()
+                if member.is_late and not member.is_gone:
+                    self.awaited.add(member)
+        self.steps.clear()
         return self._skipped
-
-    def _find_last(self, index: int) -> None:
-        self._used_gradients[index] = _a_gradient_of(self._optimizers[index])
-        if len(self._stepped) < len(self._optimizers):
-            return
-        # One that is listed later, and has new gradients, last stepped in an earlier iteration.
-        self._last = index
-        for later in range(index + 1, len(self._optimizers)):
-            gradient = _a_gradient_of(self._optimizers[later])
-            if gradient is not None and gradient is not self._used_gradients[later]:
-                self._last = later
-        self._used_gradients.clear()
-
-
-def _a_gradient_of(optimizer: Optimizer) -> Tensor | None:
-    gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
-    return next((gradient for gradient in gradients if gradient is not None), None)

@@ -27,6 +27,7 @@ _DTYPES = (None, torch.float32, torch.float64, torch.bfloat16)
 class TensorRules:
     by_name: dict[str, str]  # for the tensors that are not simply averaged
     dtype: torch.dtype | None
+    trainable_only: bool = False
 
     @classmethod
     def for_model(
@@ -40,13 +41,20 @@ class TensorRules:
             name: chosen.get(id(slot.tensor)) or _default_rule(slot, trainable_only)
             for name, slot in slots.items()
         }
-        if trainable_only and AVERAGE not in rules.values():
+        averaged = (slot for name, slot in slots.items() if rules[name] == AVERAGE)
+        if trainable_only and all(is_frozen_in_norm_layer(slot) for slot in averaged):
             raise ValueError("trainable_only is set, but no parameter requires a gradient")
-        return cls({name: rule for name, rule in rules.items() if rule != AVERAGE}, dtype)
+        return cls(
+            {name: rule for name, rule in rules.items() if rule != AVERAGE}, dtype, trainable_only
+        )
 
     def without_sharing(self, names: Collection[str]) -> "TensorRules":
         mirrors = {name: MIRROR for name in names if self.of(name) == SHARE}
-        return TensorRules(self.by_name | mirrors, self.dtype)
+        return TensorRules(self.by_name | mirrors, self.dtype, self.trainable_only)
+
+    def ignore_batch_counts(self, unpaired: Collection[str]) -> None:
+        """Freezing a BatchNorm, as timm does it, drops its count, which no output depends on."""
+        self.by_name.update((name, IGNORE) for name in unpaired if is_batch_count(name))
 
     def of(self, name: str) -> str:
         return self.by_name.get(name, AVERAGE)
@@ -102,9 +110,18 @@ def share_(slot: Slot, live: Slot) -> None:
 
 
 def _default_rule(slot: Slot, trainable_only: bool) -> str:
-    if trainable_only and not slot.tensor.requires_grad:
+    if trainable_only and not (slot.tensor.requires_grad or is_frozen_in_norm_layer(slot)):
         return SHARE
     return COPY if must_be_copied(slot) else AVERAGE
+
+
+def is_frozen_in_norm_layer(slot: Slot) -> bool:
+    """Running statistics train without gradients, and their layer's weights need their dtype."""
+    return not slot.tensor.requires_grad and getattr(slot.owner, "track_running_stats", 0) is True
+
+
+def is_batch_count(name: object) -> bool:
+    return str(name).rpartition(".")[2] == "num_batches_tracked"
 
 
 def must_be_copied(slot: Slot) -> bool:

@@ -9,7 +9,7 @@ from torch.jit import ScriptModule
 from torchfast.common import _text
 from torchfast.common._wrappers import wrapped_child
 from torchfast.ema.internals import non_persistent_keys
-from torchfast.ops.watch import ModelSnapshot
+from torchfast.ops.change_detection import ModelSnapshot
 
 
 class Slot(NamedTuple):

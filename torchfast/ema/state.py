@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchfast.common import _checks, _files, _sharding, _text
+from torchfast.common import _checks, _files, _held_ema, _sharding, _text
 from torchfast.common._copying import has_own_class
 from torchfast.common._wrappers import uncompiled_key
 from torchfast.ema.conform import convert, take_shape_and_values
-from torchfast.ema.rules import TensorRules
+from torchfast.ema.rules import TensorRules, is_batch_count, is_frozen_in_norm_layer
 from torchfast.ema.slots import mismatched, require_match, slots_of
 from torchfast.ema.timing import Timing
 from torchfast.ops import memory
@@ -66,7 +66,7 @@ class LoadReport:
 def weights_of(average: nn.Module, rules: TensorRules, to_clone: Collection[str]) -> dict[str, Any]:
     """The average's state_dict for saving. Its tensors are views, except those in `to_clone`."""
     weights = average.state_dict()
-    constants = _constants_of_quantised_layers(weights, average, rules)
+    constants = _constants_of_quantised_layers(weights, average, rules) | _held_ema.keys_in(weights)
     for name in list(weights):
         if name in constants or not rules.is_saved(name):
             del weights[name]
@@ -107,12 +107,24 @@ def read(
         _require_no_precision_loss(current.averages[0], state.averages[0], rules)
     else:
         state = _read_plain(saved, updates, current, rules)
-    constants = _constants_of_quantised_layers(state.averages[0], average, rules)
+    found, expected = state.averages[0], current.averages[0]
+    extra = _constants_of_quantised_layers(found, average, rules) | _held_ema.keys_in(found)
+    extra.update(filter(is_batch_count, found.keys() - expected.keys()))
+    counts = {k: v for k, v in expected.items() if is_batch_count(k) and k not in found}
     return state._replace(
-        averages=[{k: v for k, v in each.items() if k not in constants} for each in state.averages],
+        averages=[
+            counts | {k: v for k, v in each.items() if k not in extra} for each in state.averages
+        ],
         updates=_checks.integer("the update count", state.updates if updates is None else updates),
         skipped=_checks.integer("the count of skipped updates", state.skipped),
     )
+
+
+def norm_layers_once_shared(saved: Mapping[str, Any], model: nn.Module | None) -> list[str]:
+    """With trainable_only, version 0.2 shared these tensors with the model, and saved none."""
+    slots = slots_of(model) if model is not None and is_own(saved) else {}
+    names = [name for name, slot in slots.items() if is_frozen_in_norm_layer(slot)]
+    return names if names and saved["averages"][0].keys().isdisjoint(names) else []
 
 
 def keep_what_fits(

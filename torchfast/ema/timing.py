@@ -36,7 +36,10 @@ def as_schedule(decay: Any, tau: float = 0) -> Schedule:
 
 
 def decay_at(schedule: Schedule, step: int) -> float:
-    return _checks.real("the decay", schedule(step), 0, 1)
+    if type(decay := schedule(step)) is float and 0 <= decay <= 1:
+        return decay
+    is_scalar_tensor = isinstance(decay, torch.Tensor) and decay.numel() == 1
+    return _checks.real("the decay", decay.item() if is_scalar_tensor else decay, 0, 1)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from torchfast.common import _sharding
 from torchfast.ema.conform import require_fit
-from torchfast.ema.modes import exact_merged_weights, training_form
 from torchfast.ema.rules import SHARE, TensorRules
 from torchfast.ema.slots import Slot, buffer_names, require_match, slots_of
+from torchfast.ema.unusual.modes import exact_merged_weights, training_form
 from torchfast.ops import memory
 from torchfast.ops.rounding import convert
 

@@ -36,8 +36,6 @@ class EMACallback(Callback):
     A checkpoint's `state_dict` is the average, so `load_from_checkpoint` gives the weights that
     earned its score. The live weights are stored beside it, and a resumed `fit` goes on from them.
 
-    Use this in place of `self.ema = ModelEMA(...)`, which is no `nn.Module`, and so is left out
-    of Lightning's checkpoints.
 
     Args:
         optimizer_index: Of several optimizers, the only one whose steps the EMA follows. By

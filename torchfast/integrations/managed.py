@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchfast import ModelEMA
 from torchfast.common import _deepspeed, _files, _sharding
 from torchfast.common._wrappers import unwrap
-from torchfast.ema.directed import DirectedEMA
+from torchfast.integrations.directed import DirectedEMA
 
 KIND, FORMAT = "EMA checkpoint", 1
 
@@ -160,11 +160,12 @@ class ManagedEMA:
             else:
                 self.end_evaluation() if awaits_results else self.restore_live_weights()
 
-    def state(self) -> dict[str, Any]:
-        """What a checkpoint needs whose model holds the average. All ranks must call this."""
+    def state(self, with_live_weights: bool = True) -> dict[str, Any]:
+        """What a checkpoint needs besides its model. All ranks must call this."""
         assert self.ema is not None and self._model is not None
         with self.holding(self._model, average=False):
-            ema, live = self.ema.state_dict(), self._directed.live_weights()
+            ema = self.ema.state_dict()
+            live = self._directed.live_weights() if with_live_weights else {}
         for weights in ema["averages"]:
             weights.update({k: _gathered(v) for k, v in weights.items() if _sharding.is_sharded(v)})
         return {"kind": KIND, "format": FORMAT, "ema": ema, "live_weights": live}

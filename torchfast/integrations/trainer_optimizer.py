@@ -33,6 +33,7 @@ def use_optimizer(
 
     The learning rate, the betas, epsilon, the decay groups and the clipping limit are read from the
     Trainer when training begins. The gradient norm is taken once, and logged as `grad_norm`.
+    With an option for skipping, `skipped_steps` is logged too.
 
     Args:
         trainer: A Trainer, such as those of TRL and sentence-transformers, before `train()`.
@@ -63,6 +64,21 @@ def use_optimizer(
     swap.kind, swap.options, swap.grouping = kind, options, grouping
 
 
+class _SkipCounter(TrainerCallback):
+    """Counts the skipped steps of a training, without synchronizing."""
+
+    optimizer: Any = None  # None if it skips none
+    count: Any = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        logged = [log["skipped_steps"] for log in state.log_history if "skipped_steps" in log]
+        self.count = logged[-1] if logged else 0
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.optimizer:
+            self.count = self.count + self.optimizer.skipped
+
+
 class _OptimizerSwap:
     """Stands in for the methods by which one Trainer makes its optimizer, clips and logs."""
 
@@ -73,7 +89,9 @@ class _OptimizerSwap:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._optimizer: Any = None
+        self._counter = _SkipCounter()
         self._takes_clipping: bool | None = None  # decided at the first step of a training
+        trainer.add_callback(self._counter)
         names = ["create_optimizer", "log"]
         # A subclass that clips in its own way, or an older Trainer without these, keeps doing so.
         stock = [getattr(Trainer, name, None) for name in _CLIPPING_METHODS]
@@ -109,15 +127,28 @@ class _OptimizerSwap:
         keys += ["fused"] * ("fused" in inspect.signature(self.kind).parameters)
         defaults = {key: stock.defaults[key] for key in keys if key in stock.defaults}
         trainer.optimizer = self._optimizer = self.kind(groups, **defaults | self.options)
+        self._counter.optimizer = (
+            self._optimizer
+            if self._optimizer.skip_nonfinite or self._optimizer.skip_grad_norm is not None
+            else None
+        )
         return trainer.optimizer
 
     def _clip_grad_norm(self, model: Any) -> Any:
-        return None if self._clips(model) else self._originals["_clip_grad_norm"](model)
+        if self._clips(model):
+            return None
+        norm = self._originals["_clip_grad_norm"](model)
+        # DeepSpeed clips later, and returns the norm of the step before.
+        if self._counter.optimizer and self._is_in_use() and not self._trainer.is_deepspeed_enabled:
+            stepper = self._optimizer._stepper
+            stepper.knows_of_clipping = True
+            stepper.unclipped_norm = _sharding.whole(torch.as_tensor(norm))
+        return norm
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
         if not self._clips(model):
             return self._originals["_get_grad_norm"](model, grad_norm=grad_norm)
-        limit = self._trainer.args.max_grad_norm
+        limit, self._optimizer._stepper.knows_of_clipping = self._trainer.args.max_grad_norm, True
         self._optimizer.max_grad_norm = limit if limit and limit > 0 else math.inf
         return None
 
@@ -126,6 +157,8 @@ class _OptimizerSwap:
             norm = self._optimizer.grad_norm
             was_skipped = self._trainer.accelerator.optimizer_step_was_skipped
             logs["grad_norm"] = math.nan if norm is None or was_skipped else norm.item()
+        if self._counter.optimizer and ("loss" in logs or "train_loss" in logs):
+            logs["skipped_steps"] = int(self._counter.count)
         return self._originals["log"](logs, *args, **kwargs)
 
     def _clips(self, model: Any) -> bool:

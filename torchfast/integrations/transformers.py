@@ -26,6 +26,7 @@ with needing("transformers"):
 __all__ = ["EMACallback", "MFUCallback", "use_optimizer"]
 
 _FILE = "torchfast_ema.pt"
+_AVERAGE = Path("ema", "model")  # the Trainer would resume from an adapter in a direct subfolder
 
 
 class EMACallback(TrainerCallback):
@@ -33,8 +34,8 @@ class EMACallback(TrainerCallback):
 
         trainer = Trainer(model, args, callbacks=[EMACallback(decay=0.999)])
 
-    A checkpoint's model is the average, so the best one holds the weights that earned its score.
-    The live weights are stored beside it, and `resume_from_checkpoint` goes on from them.
+    A checkpoint's model has the live weights, so `resume_from_checkpoint` goes on from them even
+    without this callback. The average, which earned the score, is in its folder "ema/model".
 
     Args:
         options: Those of `ModelEMA`. For peft, give `trainable_only=True`.
@@ -123,16 +124,19 @@ class EMACallback(TrainerCallback):
         **kwargs: Any,
     ) -> None:
         """`on_save` would be too late: by then the older checkpoints may have been deleted."""
-        self._with_average(trainer, method, output_dir, *args, **kwargs)
         folder = Path(output_dir or trainer.args.output_dir)
         is_checkpoint = folder.name == f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
         is_active = self in trainer.callback_handler.callbacks and self._managed.is_for(
             trainer.model
         )
-        if is_checkpoint and is_active and not trainer.args.save_only_model:
-            state = self._managed.state()
-            if trainer.args.should_save:
-                _files.save(state, folder / _FILE)
+        if not (is_checkpoint and is_active) or trainer.args.save_only_model:
+            return self._with_average(trainer, method, output_dir, *args, **kwargs)
+        with self._managed.holding(trainer.model, average=False):
+            method(output_dir, *args, **kwargs)
+        self._with_average(trainer, method, str(folder / _AVERAGE), *args, **kwargs)
+        state = self._managed.state(with_live_weights=False)
+        if trainer.args.should_save:
+            _files.save(state, folder / _FILE)
 
 
 class MFUCallback(TrainerCallback):

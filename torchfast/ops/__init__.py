@@ -1,4 +1,4 @@
-"""The native ops, each beside its *twin*: the same op in pure torch, as reference and fallback.
+"""The native ops, each beside a reference implementation in pure torch, which is the fallback.
 
 No other package calls native code.
 """

@@ -1,4 +1,4 @@
-"""The choice between the native kernels and their pure-torch twins."""
+"""The choice between the native kernels and their fallbacks in pure torch."""
 
 import os
 from collections.abc import Callable, Iterator

@@ -24,7 +24,7 @@ class Host:
         return torch.cuda.device(self.device)
 
     def upload(self, table: bytearray, spare: int) -> Tensor:
-        """Copies a plan's table to the GPU. The copy blocks, so any stream may read it next."""
+        """Copies a kernel's table to the GPU. The copy blocks, so any stream may read it next."""
         _refuse_capture(self.device)
         memory = torch.empty(len(table) + spare, dtype=torch.uint8, device=self.device)
         memory[: len(table)].copy_(torch.frombuffer(table, dtype=torch.uint8))
@@ -32,7 +32,7 @@ class Host:
 
     def record_stream(self, table: Tensor) -> None:
         """Stops the allocator from reusing a table that the current stream still reads."""
-        if not backends.capturing(self.device):  # a captured plan is never freed
+        if not backends.capturing(self.device):  # a captured table is never freed
             table.record_stream(torch.cuda.current_stream(self.device))
 
     def first_word(self, table: Tensor) -> int:
@@ -42,7 +42,7 @@ class Host:
 def _refuse_capture(device: torch.device) -> None:
     if backends.capturing(device):
         raise RuntimeError(
-            "torchfast cannot plan while a CUDA graph is captured; "
+            "torchfast cannot build its tables while a CUDA graph is captured; "
             "make the same call once before the capture, with the same tensors"
         )
 

@@ -48,35 +48,35 @@ def fold_(folds: Sequence[Fold]) -> None:
     for group in memory.overlapping(written):
         raise FoldError(group[1] // 2, "the layer shares its weight or bias with an earlier one")
 
-    plans, faults, twins = [], [], []
+    tables, faults, fallbacks = [], [], []
     waiting = list(range(len(folds)))
     while waiting:
-        # `plan_fold` rejects the folds of other devices faster than Python could filter them.
+        # `fold_table` rejects the folds of other devices faster than Python could filter them.
         device = folds[waiting[0]].weight.device
         indices, waiting = waiting, []
         if kernels := backends.kernels(device):
-            plan = kernels.plan_fold([folds[i] for i in indices])
-            plans.append(plan)
-            if fault := plan.check():
+            table = kernels.fold_table([folds[i] for i in indices])
+            tables.append(table)
+            if fault := table.check():
                 faults.append((indices[fault[0]], fault[1]))
-            indices = [indices[i] for i in plan.rest]
+            indices = [indices[i] for i in table.rest]
         for index in indices:
             if folds[index].weight.device != device:
                 waiting.append(index)
                 continue
             _require_valid(index, folds[index])
             with memory.writing(inference=False):
-                twins.append(_TorchFold(folds[index]))
-                faults += [(index, fault) for fault in twins[-1].faults()]
+                fallbacks.append(_TorchFold(folds[index]))
+                faults += [(index, fault) for fault in fallbacks[-1].faults()]
     if faults:
         index, kind = min(faults)
         raise FoldError(index, _FAULTS[kind].format(dtype=folds[index].weight.dtype))
 
-    for twin in twins:
-        with memory.writing(any(tensor.is_inference() for tensor in twin.fold[:2])):
-            twin.apply()
-    for plan in plans:
-        plan.apply()
+    for fallback in fallbacks:
+        with memory.writing(any(tensor.is_inference() for tensor in fallback.fold[:2])):
+            fallback.apply()
+    for table in tables:
+        table.apply()
     increment_version(written)
     torch.clear_autocast_cache()  # it would go on using its casts of the old weights
 

@@ -1,4 +1,4 @@
-"""Tiny problems on which a device's kernels must equal their torch twins."""
+"""Tiny problems on which a device's kernels must equal the reference implementations."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +12,12 @@ from torchfast.common._internals import unwatched
 from torchfast.ops import backends, rnn
 from torchfast.ops.ema import lists, progress
 from torchfast.ops.ema.blend import LOW_PRECISION, EmaStep, Track, blend_track_
-from torchfast.ops.ema.plan import EmaPlan
+from torchfast.ops.ema.update import EmaKernels
 from torchfast.ops.fold import Fold, fold_
-from torchfast.ops.fusion import FusedAverages
 from torchfast.ops.optim.moments import FORMATS
-from torchfast.ops.optim.plan import OptimPlan
 from torchfast.ops.optim.record import NORM, StepOptions, new_record
 from torchfast.ops.optim.rules import EXAMPLES, Muon, MuonUpdate
+from torchfast.ops.optim.step import StepKernels
 from torchfast.ops.optim.walk import Parameter
 from torchfast.ops.streams import Streams
 
@@ -47,13 +46,13 @@ def check_kernels(kernels: "Device", device: torch.device) -> None:
         with backends.forced(None):
             expected = problem(backends.CPU)
         if not all(map(torch.equal, found, expected)):
-            raise RuntimeError(f"the {op} kernel differs from its torch twin")
+            raise RuntimeError(f"the {op} kernel differs from its reference implementation")
     with backends.forced(kernels):
         found = [tensor.cpu() for tensor in _optim_problem(device)]
     with backends.forced(None):
         expected = _optim_problem(backends.CPU)
     if not all(map(_agree_to_rounding, found, expected)):
-        raise RuntimeError("the optimizer's kernel differs from its torch twin")
+        raise RuntimeError("the optimizer's kernel differs from its reference implementation")
 
 
 def _agree_to_rounding(found: Tensor, expected: Tensor) -> bool:
@@ -70,13 +69,13 @@ def check_offload(kernels: "Device", streams: Streams) -> None:
     source, average = expected.flip(0), streams.pinned_like(expected).copy_(expected)
     on_device, step = source.to(streams.device), EmaStep([0.25])
     with backends.forced(kernels):
-        plan = EmaPlan([Track(on_device, (average,))], offloaded=True)
+        offloaded = EmaKernels([Track(on_device, (average,))], offloaded=True)
     with streams.on_side_stream():
-        plan.update(step, in_background=True)
+        offloaded.update(step, in_background=True)
         streams.record_event().synchronize()
     blend_track_(Track(source, (expected,)), step)
-    if plan.rest or not torch.equal(average, expected):
-        raise RuntimeError("the average in pinned memory differs from that of the torch twin")
+    if offloaded.rest or not torch.equal(average, expected):
+        raise RuntimeError("the average in pinned memory differs from the reference")
 
 
 def _values(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -101,16 +100,16 @@ def _ema_problem(device: torch.device) -> list[Tensor]:
     results = []
     for averages in (1, 2):
         tracks, record = tracks_with(averages), progress.new(device)
-        plan = EmaPlan(tracks, exact=True)
-        plan.update(EmaStep([0.25] * averages))
-        plan.update(EmaStep([0.125] * averages, noise=7))
+        kernels = EmaKernels(tracks, exact=True)
+        kernels.update(EmaStep([0.25] * averages))
+        kernels.update(EmaStep([0.125] * averages, noise=7))
         formulas = (progress.Formula(progress.Kind.RATIONAL, 0.9),) * averages
         clock = progress.Clock(host_updates=3, stochastic=True, formulas=formulas)
         for last_value in (1, torch.inf):  # the second update is skipped
             tracks[-2].source[-1:].fill_(last_value)
-            plan.scan(record, clock)
-            progress.advancing(record, clock, [lambda n: (1 + n) / (10 + n)] * averages)()
-            plan.update(EmaStep(noise=0, progress=record))
+            kernels.scan(record, clock)
+            progress.advance_(record, clock, [lambda n: (1 + n) / (10 + n)] * averages, None)
+            kernels.update(EmaStep(noise=0, progress=record))
         results += [record[progress.UPDATES :], *(a for track in tracks for a in track.averages)]
 
     tracks = tracks_with(1)[1:]
@@ -140,14 +139,16 @@ def _optim_problem(device: torch.device) -> list[Tensor]:
         )
         tracks.append(Track(weights, (torch.zeros_like(weights, dtype=torch.float32),)))
     record, ema_step = new_record(device), EmaStep([0.5])
-    plan = OptimPlan(parameters, EXAMPLES, [()] * len(parameters), [()], record, exact=True)
-    averages = FusedAverages(plan, EmaPlan(tracks, exact=True))
+    kernels = StepKernels(parameters, EXAMPLES, [()] * len(parameters), [()], record, exact=True)
+    tables, rest = EmaKernels(tracks, exact=True).divided(kernels.native)
     options = StepOptions(max_norm=100, has_norm=True, skip_nonfinite=True)
-    plan.writes(plan.decide(gradients, EXAMPLES, options), averages.tables, ema_step)()
-    averages.rest.update(ema_step)
-    results = [record[NORM].clone(), torch.stack([s for _, s in sorted(plan.squares().items())])]
+    kernels.take_norm(step := kernels.validate(gradients, EXAMPLES, options))
+    kernels.write(step, ema_step, tables)
+    rest.update(ema_step)
+    results = [record[NORM].clone(), torch.stack([s for _, s in sorted(kernels.squares().items())])]
     gradients[0][:1].fill_(torch.inf)
-    plan.writes(plan.decide(gradients, EXAMPLES, options), (), EmaStep())()
+    kernels.take_norm(step := kernels.validate(gradients, EXAMPLES, options))
+    kernels.write(step, EmaStep(), ())
     for parameter, track in zip(parameters, tracks, strict=True):
         results += [parameter.weights, *parameter.moments, track.averages[0].to(track.source.dtype)]
     return results

@@ -1,4 +1,4 @@
-"""The interface that torchfast's optimizers have in common. Their step is in stepper.py."""
+"""The interface that torchfast's optimizers have in common. Their step is in step.py."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from torchfast.ops.fusion import FusingOptimizer
+from torchfast.ops.attached import FusingOptimizer
 from torchfast.ops.optim.rules import Rule
 from torchfast.ops.optim.rules.rule import Scalar
 from torchfast.optim import conversion, formats, internals, saving
 from torchfast.optim import options as shared
-from torchfast.optim.stepper import Stepper
-from torchfast.optim.wrapping import whole_step
+from torchfast.optim.step import Stepper, whole_step
 
 
 class FusedOptimizer(FusingOptimizer):
@@ -48,6 +47,10 @@ class FusedOptimizer(FusingOptimizer):
     def _rule(self, group: Mapping[str, Any]) -> Rule:
         """The update rule of a parameter group, with its present hyperparameters."""
         raise NotImplementedError
+
+    def _adapt_groups(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Completes a state that is being loaded, whose groups are in this optimizer's order."""
+        return state_dict
 
     def _moment_keys(self) -> tuple[str, ...]:
         own = (key for group in self.param_groups for key in self._rule(group).moments)
@@ -108,6 +111,7 @@ class FusedOptimizer(FusingOptimizer):
                     param_group[name] = value
             if formats.OPTION in (whole := self.defaults | param_group):
                 formats.check_group(whole[formats.OPTION], whole, self._rule(whole), stacklevel=2)
+            self._stepper.shown_to = None
         super().add_param_group(param_group)
 
     @property
@@ -139,10 +143,7 @@ class FusedOptimizer(FusingOptimizer):
 
     @property
     def skipped(self) -> Tensor:
-        """Whether the last step was skipped, as a boolean tensor on the parameters' device.
-
-        A GradScaler that skips does not call `step` at all, unless the optimizer has `fused=True`.
-        """
+        """Whether the last step was skipped, here or by a GradScaler, as a boolean tensor."""
         return self._stepper.skipped()
 
     def grad_norms(self) -> Tensor | None:
@@ -159,9 +160,10 @@ class FusedOptimizer(FusingOptimizer):
         """The last step's gradient norm, unscaled and before clipping, on the parameters' device.
 
         It is None unless that step had an option for clipping or skipping. Reading the property
-        does not synchronise with the GPU.
+        does not synchronise with the GPU. It is infinite if a GradScaler has skipped the step.
         """
-        return self._stepper.grad_norm()
+        clips_or_skips = any(shared.is_on(shared.read(self, name)) for name in shared.NAMES)
+        return self._stepper.grad_norm(clips_or_skips)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -170,6 +172,7 @@ class FusedOptimizer(FusingOptimizer):
         All code around the step then sees scaled gradients. So it must be asked for, as in torch,
         unless a scaler cannot do that work: while a graph is captured, or for float16 gradients.
         """
+        self._stepper.has_overflowed |= internals.is_asked_by_scaler()  # until `step` is called
         defaults = self.defaults
         if defaults.get("differentiable"):
             return False
@@ -206,14 +209,13 @@ class FusedOptimizer(FusingOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        emas = self._attached_emas if type(self).step is FusedOptimizer.step else None
-        self._stepper.run(self, list(map(self._rule, self.param_groups)), emas)
+        self._stepper.step(self)
         return loss
 
     def _patch_step_function(self) -> None:
         """torch calls this for each new optimizer, to give a subclass's own `step` its hooks."""
         if not getattr(type(self).step, "hooked", False):
-            type(self).step = whole_step(type(self).step)  # type: ignore[method-assign]
+            type(self).step = whole_step(type(self).step, is_overridden=True)  # type: ignore[method-assign]
         super()._patch_step_function()
 
     def state_dict(self) -> dict[str, Any]:
@@ -236,7 +238,7 @@ class FusedOptimizer(FusingOptimizer):
         for group in self.param_groups:
             formats.check_group(moments, group, self._rule(group), stacklevel=2)
         with self._stepper.lock:
-            self._stepper.plan = None  # it holds the old tensors
+            self._stepper.cache = None  # it holds the old tensors
             for options in (self.defaults, *self.param_groups):
                 options[formats.OPTION] = moments
             for group in self.param_groups:
@@ -260,7 +262,8 @@ class FusedOptimizer(FusingOptimizer):
 
         Args:
             state_dict: A state of this optimizer, or of the torch optimizer of the same name. Its
-                moments are converted to the format that this optimizer has.
+                moments are converted to the format that this optimizer has. If both have the
+                parameters' names, they pair up by name.
         """
         with saving.loading(self, self._rule, self._moment_keys()):
             super().load_state_dict(state_dict)

@@ -34,6 +34,22 @@ def converted(
     return {name: convert(moment, device, dtype) for name, moment in moments.items()}
 
 
+def as_plain_moment(moment: Tensor, parameter: Tensor) -> Tensor:
+    """A loaded moment, sharded as its parameter is, and not quantised as torchao's are."""
+    values = _sharding.local(moment)
+    if type(values).__module__.startswith("torchao."):
+        values = values.dequantize()
+        if _sharding.is_sharded(moment):
+            plain = torch.empty_like(parameter, dtype=values.dtype)
+            _sharding.local(plain).copy_(values)
+            values = plain
+        moment = values
+    is_whole = _sharding.is_sharded(parameter) and not (
+        _sharding.is_sharded(moment) or moment.is_sparse
+    )
+    return _sharding.placed_like(parameter, moment) if is_whole else moment
+
+
 def convert_(
     state: dict[str, Any], names: Sequence[str], format: MomentFormat, parameter: Tensor
 ) -> None:

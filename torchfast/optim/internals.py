@@ -1,39 +1,41 @@
 """The private parts of torch that the optimizers need."""
 
 import sys
+import traceback
+from itertools import islice
 from typing import Any
 
 import torch
 
 from torchfast.common._internals import is_called_from
+from torchfast.ops.attached import GlobalStepHook, discovery
 
 _torch = sys.modules[torch.optim.Optimizer.__module__]
 _is_profiling = torch.autograd._profiler_enabled
 
 
-def has_post_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_post_hooks or _torch._global_optimizer_post_hooks)
+def hooks_of(optimizer: torch.optim.Optimizer) -> tuple[bool, bool]:
+    """Whether torch's wrapper of `step` has anything to do, and whether that has a post-hook."""
+    has_post_hooks = bool(
+        optimizer._optimizer_step_post_hooks or _torch._global_optimizer_post_hooks
+    )
+    shared = _torch._global_optimizer_pre_hooks.values()
+    has_pre_hooks = optimizer._optimizer_step_pre_hooks or len(shared) > (discovery in shared)
+    return bool(has_post_hooks or has_pre_hooks or _is_profiling()), has_post_hooks
 
 
 def has_user_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """An offloaded EMA has a global hook, which does not count."""
     hooks = (
         *optimizer._optimizer_step_pre_hooks.values(),
         *_torch._global_optimizer_pre_hooks.values(),
     )
-    homes = (str(getattr(hook, "__module__", "")) for hook in hooks)
-    return has_post_hooks(optimizer) or any(not home.startswith("torchfast.") for home in homes)
+    return hooks_of(optimizer)[1] or any(type(hook) is not GlobalStepHook for hook in hooks)
 
 
-def is_observed(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether torch's wrapper of `step` has anything to do: a hook to run, or a profile to mark."""
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _torch._global_optimizer_pre_hooks
-        or _torch._global_optimizer_post_hooks
-        or _is_profiling()
-    )
+def is_asked_by_scaler() -> bool:
+    """Whether `GradScaler.step` is the caller of the caller, directly or through a wrapper."""
+    frames = islice(traceback.walk_stack(sys._getframe(2)), 4)
+    return any(frame.f_code is torch.amp.GradScaler.step.__code__ for frame, _ in frames)
 
 
 def without_hooks(step: Any) -> Any:
@@ -50,3 +52,7 @@ def is_built_for_a_shard() -> bool:
 
 def is_saved_by_distributed_checkpoint() -> bool:
     return is_called_from("_get_optim_state_dict")
+
+
+def is_loaded_by_distributed_checkpoint() -> bool:
+    return is_called_from("_load_optim_state_dict")

@@ -156,12 +156,8 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             cautious_weight_decay=is_cautious,
         )
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores the optimizer state. One that does not match raises, and changes nothing.
-
-        Args:
-            state_dict: A state of this optimizer, or of torch's Muon.
-        """
+    def _adapt_groups(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """The state may be one of torch's Muon, which lacks the rules and the further options."""
         groups = [dict(group) for group in state_dict["param_groups"]]
         for index, (saved, own) in enumerate(zip(groups, self.param_groups, strict=False)):
             found = (
@@ -175,7 +171,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             for key in _OWN_MATRIX_OPTIONS:
                 saved.pop(key, None)
                 saved.update({key: own[key]} if key in own else {})
-        super().load_state_dict({**state_dict, "param_groups": groups})
+        return state_dict | {"param_groups": groups}
 
 
 def _check(options: MatrixOptions) -> None:

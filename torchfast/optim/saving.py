@@ -14,8 +14,12 @@ from torchfast.ops.optim.rules import Adam, Rule
 from torchfast.optim import conversion, formats
 from torchfast.optim import options as shared
 from torchfast.optim import state as states
-from torchfast.optim.internals import is_saved_by_distributed_checkpoint
-from torchfast.optim.plan import entries_of
+from torchfast.optim.cache import entries_of
+from torchfast.optim.internals import (
+    is_loaded_by_distributed_checkpoint,
+    is_saved_by_distributed_checkpoint,
+)
+from torchfast.optim.names import in_own_order
 
 RuleOf = Callable[[Mapping[str, Any]], Rule]
 
@@ -69,8 +73,11 @@ def _exported(
             state[key] = moment.to_dense()
     if PACKED_KEY in state and is_saved_by_distributed_checkpoint():
         # That fills the keys that a state lacks with an optimizer's fresh moments, and torch's
-        # class would go on with those. On a number in their place it fails.
-        state = dict.fromkeys(Adam.moments, 0) | state
+        # class would go on with those. On a number in their place it fails. The packed key comes
+        # first, so that it is the one named if the files have another format.
+        state |= dict.fromkeys(Adam.moments, 0)
+    elif state.keys() >= set(Adam.moments) and is_loaded_by_distributed_checkpoint():
+        state[PACKED_KEY] = 0  # a broadcast reaches the other ranks only under keys that they have
     if counts_on_cpu and isinstance(count := state.get(states.STEP), Tensor) and not count.is_meta:
         state[states.STEP] = count.cpu()
     return state
@@ -95,6 +102,7 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
     own_formats = [group.get(formats.OPTION) for group in optimizer.param_groups]
 
     def take_moments(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        saved = optimizer._adapt_groups(in_own_order(saved, optimizer))  # type: ignore[attr-defined]
         rules = _rules_of(optimizer, saved["param_groups"], rule_of)
         names = formats.chosen_names(optimizer)
         for name, group, rule in zip(names, saved["param_groups"], rules, strict=True):
@@ -106,18 +114,12 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
         for key, (_, name, parameter, index) in zip(keys, entries_of(optimizer), strict=True):
             if not (state := saved["state"].get(key)):
                 continue
-            if isinstance(
-                state.get(states.STEP), dict
-            ):  # a flat checkpoint's mark for a missing key
-                state = {k: v for k, v in state.items() if k != states.STEP}
-            if PACKED_KEY in state:
-                state = {
-                    k: v for k, v in state.items() if not (k in moment_keys and type(v) is int)
-                }
+            state = _without_placeholders(state, moment_keys, name)
             states.require_fit(state, moment_keys, rules[index], parameter, name)
             format = formats.format_for(parameter, formats.format_of(names[index], rules[index]))
-            moments = conversion.converted(state, moment_keys, format, parameter)
             taken = [k for k in (*moment_keys, PACKED_KEY) if state.get(k) is not None]
+            dense = {k: conversion.as_plain_moment(state[k], parameter) for k in taken}
+            moments = conversion.converted(dense, moment_keys, format, parameter)
             rest[key] = {k: value for k, value in state.items() if k not in taken}
             rest[key].update((k, _Uncast(moment)) for k, moment in moments.items())
         return {**saved, "state": rest}
@@ -137,6 +139,21 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
         optimizer.register_load_state_dict_post_hook(restore, prepend=True),
     ):
         yield
+
+
+def _without_placeholders(
+    state: Mapping[str, Any], moment_keys: Sequence[str], name: str
+) -> dict[str, Any]:
+    """Drops what stands for a missing key in torch.distributed.checkpoint: see `_exported`."""
+    marks = {key for key in (*moment_keys, PACKED_KEY) if type(state.get(key)) is int}
+    if marks.issuperset(Adam.moments) and not isinstance(state.get(PACKED_KEY), Tensor):
+        raise ValueError(
+            f"the checkpoint holds packed moments for {name}. Load it into an optimizer with "
+            'moments="packed", and then call convert_moments()'
+        )
+    marks = marks if PACKED_KEY in state else set()
+    marks |= {states.STEP} if isinstance(state.get(states.STEP), dict) else set()
+    return {key: value for key, value in state.items() if key not in marks}
 
 
 def unwrap_moments_(optimizer: Optimizer) -> None:

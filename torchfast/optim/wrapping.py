@@ -1,65 +1,8 @@
-"""What stands around a step: torch's hooks, the attached EMAs, and other libraries' wrappers."""
+"""Finds an optimizer inside the wrappers of other libraries."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
-
-from torchfast.common._internals import call_uncompiled
-from torchfast.ops.fusion import clear_scaler_attributes
-from torchfast.optim.internals import is_observed
-
-
-def whole_step(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a `step` method, in place of torch's wrapper.
-
-    Only the outermost call runs the hooks and tells the EMAs, so a subclass's `super().step()`
-    counts once. However the call ends, it leaves no update of an EMA undone, and no loss scale.
-    """
-
-    def step_then_tell(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        loss = step(optimizer, *args, **kwargs)
-        stepper = optimizer._stepper
-        if stepper.untold or not stepper.has_run:  # a subclass, or torch, has had the last word
-            stepper.untold = stepper.untold or [None]
-            stepper.tell(optimizer._attached_emas)
-        return loss
-
-    with_hooks = Optimizer.profile_hook_step(step_then_tell)
-
-    def run(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stepper, emas = optimizer._stepper, optimizer._attached_emas
-        with stepper.lock:
-            if stepper.is_running:
-                return step(optimizer, *args, **kwargs)
-            try:
-                stepper.is_running, stepper.has_run = True, False
-                for ema in emas:
-                    ema.begin_step(optimizer)
-                inner = with_hooks if is_observed(optimizer) else step_then_tell
-                loss = inner(optimizer, *args, **kwargs)
-                for ema in emas:
-                    ema.finish_step()
-                return loss
-            except BaseException:
-                stepper.tell(emas)
-                for ema in emas:
-                    ema.finish_step()
-                raise
-            finally:
-                stepper.is_running = False
-
-    @functools.wraps(step)
-    def wrapper(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return call_uncompiled(run, optimizer, args, kwargs)  # the compiler cannot trace a plan
-        except BaseException:
-            clear_scaler_attributes(optimizer)
-            raise
-
-    vars(wrapper)["hooked"] = True  # so torch does not wrap it again
-    return wrapper
 
 
 def unwrap(optimizer: Any) -> Any:

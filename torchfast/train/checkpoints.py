@@ -18,7 +18,7 @@ from torch import Tensor
 
 from torchfast import ModelEMA
 from torchfast.common import _files, _ranks, _text
-from torchfast.common._states import load_state, state_of, storable
+from torchfast.common._states import load_state, state_of, state_to_fill, storable
 from torchfast.train import folders
 from torchfast.train.strategies import Strategy
 
@@ -113,15 +113,15 @@ class Checkpoints:
         """Restores the newest checkpoint, if there is one, and returns its `rest`."""
         if not (found := existing(self._directory)):
             return None
-        if not (folder := found[-1]).joinpath(".metadata").is_file():
+        is_verified = folders.verify_checksums(folder := found[-1])
+        if not (folder / ".metadata").is_file():
             raise FileNotFoundError(
                 f"{folder} has no .metadata: it is damaged, or no checkpoint of fit"
             )
-        is_verified = folders.verify_checksums(folder)
         index: Any = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         saved = self._read_own_part(folder, index, is_verified)
 
-        model = state_of(self._strategy.module)
+        model = state_to_fill(self._strategy.module, saved["model"])
         ema = state_of(self._ema) if self._ema else None
         entries = list(self._weights(model, ema))
         for entry in self._optimizer_states(saved["optimizer"]):

@@ -1,4 +1,4 @@
-// The update rules that the kernels are compiled for. Any other rule is left to its torch twin.
+// The update rules that the kernels are compiled for. Any other rule is left to torch.
 #pragma once
 
 #include "math/rules/adam.h"

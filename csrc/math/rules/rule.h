@@ -4,7 +4,7 @@
 //   kName                    the name by which a parameter group chooses it;
 //   kMoments                 how many numbers it keeps for each weight, at most kMaxMoments;
 //   kScratch                 optional, for half of a step: see Scratch;
-//   TF_HYPERPARAMETERS(...)  the names of what it reads from its twin in ops/optim/rules;
+//   TF_HYPERPARAMETERS(...)  the names of what it reads from its class in ops/optim/rules;
 //   Rule(hyper, history)     which computes its coefficients in double, once for each parameter;
 //   operator()(weight, gradient, moments, math), which updates the moments and returns the new
 //                            weight. `math` is ExactMath or ApproximateMath;

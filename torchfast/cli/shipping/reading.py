@@ -89,7 +89,7 @@ def _read_folder(folder: Path) -> Any:
         return found
     others = _text.some(sorted(path.name for path in folder.iterdir())) or "nothing"
     raise ValueError(
-        f"{folder} is no folder of fit or of a model; name a file or folder in it. It holds {others}"
+        f"{folder} is no folder of fit or of a model; name a file or folder in it: {others}"
     )
 
 

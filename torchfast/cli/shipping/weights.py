@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchfast.common import _text
 from torchfast.common._states import mismatch, state_of, with_tied_keys
 from torchfast.common._wrappers import uncompiled_key
-from torchfast.ema import shadow
+from torchfast.ema.libraries import shadow
 
 AVERAGE, LIVE = "average", "live"
 # The last of these words in a candidate's name tells its kind.

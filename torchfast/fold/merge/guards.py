@@ -48,7 +48,7 @@ def add_(block: nn.Module, frozen: Frozen) -> None:
     def children_at(path: str) -> fx.Node:
         return code.call_function(getattr, (node_at(path), "_modules"))
 
-    def attribute(node: fx.Node, name: str, default: object = _MISSING) -> fx.Node:
+    def attribute(node: fx.Node, name: str, default: str | bool = _MISSING) -> fx.Node:
         return code.call_method("__call__", (get, node, name, default))
 
     conditions, expected = [], {}

@@ -1,1 +1,1 @@
-"""The update of averages. blend.py has its formula, and plan.py applies that to a model."""
+"""The update of averages. blend.py has its formula, and update.py applies that to a model."""

@@ -22,7 +22,6 @@ class Track(NamedTuple):
     averages: tuple[Tensor, ...]
     copy: bool = False  # copy the source instead of averaging it
     salt: int = 0  # gives each tensor its own rounding noise
-    parameter: bool = False  # a parameter, unlike a buffer, is not expected to hold -inf
 
 
 class EmaStep(NamedTuple):

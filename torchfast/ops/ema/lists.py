@@ -1,4 +1,4 @@
-"""The EMA of two arbitrary lists of tensors, without a plan that lasts from call to call."""
+"""The EMA of two arbitrary lists of tensors, of which nothing is cached from call to call."""
 
 from typing import Any
 

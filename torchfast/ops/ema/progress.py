@@ -6,14 +6,12 @@ the offsets that the device has added to the host's counts.
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchfast.ops import backends
-from torchfast.ops.interrupts import Call
 
 MAX_AVERAGES = 8
 
@@ -56,26 +54,12 @@ def with_step(weight: Tensor, noise: int | Tensor) -> Tensor:
     return progress
 
 
-def advancing(
-    progress: Tensor,
-    clock: Clock,
-    schedules: Sequence[Callable[[Any], Any]],
-    skip: Tensor | None = None,
-) -> Call:
-    """The call that counts an update and writes its EmaStep.
-
-    It counts none if `skip` or the NONFINITE flag is nonzero.
-    """
-    if skip is not None:
-        skip = skip.to(progress.device, torch.float32)
-    if clock.formulas and (kernels := backends.kernels(progress.device)):
-        return partial(kernels.advance_ema, progress, clock, skip)
-    return partial(_advance_, progress, clock, schedules, skip)
-
-
-def _advance_(
+def advance_(
     progress: Tensor, clock: Clock, schedules: Sequence[Callable[[Any], Any]], skip: Tensor | None
 ) -> None:
+    """Counts an update and writes its EmaStep, unless `skip` or the NONFINITE flag is nonzero."""
+    if clock.formulas and (kernels := backends.kernels(progress.device)):
+        return kernels.advance_ema(progress, clock, skip)
     update = progress[UPDATES] + (clock.host_updates + 1)
     n = update - clock.start
     steps = (n + torch.arange(1 - clock.every, 1, device=n.device)).clamp(min=1)

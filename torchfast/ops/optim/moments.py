@@ -1,4 +1,4 @@
-"""How a rule's moments are stored between steps. The twin of csrc/math/moments.h.
+"""How a rule's moments are stored between steps. The reference for csrc/math/moments.h.
 
 Each stored tensor has its parameter's layout. While a parameter's gradients are sparse, its moments
 are too, and hold the rows that have ever had a gradient.

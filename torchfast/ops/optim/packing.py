@@ -1,4 +1,4 @@
-"""Both of Adam's moments in one word of 16 bits. The twin of PackedMoments in csrc/math/moments.h.
+"""Both of Adam's moments in one word of 16 bits. See PackedMoments in csrc/math/moments.h.
 
 docs/reference/optim.md describes the format. The words are held as bfloat16, because NCCL and gloo
 cannot send 16-bit integers. They are laid out so that a word is a finite bfloat16 unless its

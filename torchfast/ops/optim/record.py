@@ -1,12 +1,13 @@
 """The first stage of a step: the gradient norm, and the decision to clip or skip.
 
-The *record* is a float64 tensor that holds the results. The twin of StepRecord and StepOptions in
+The *record* is a float64 tensor that holds the results. See StepRecord and StepOptions in
 csrc/math/optim.h.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ _LARGE = 1 << 15
 _WITHOUT_TENSORS = {float, bool, type(None)}
 
 
-class StepOptions(NamedTuple):
+@dataclass
+class StepOptions:
     max_norm: Scalar  # infinite for no clipping
     has_norm: bool  # whether the step computes the gradient norm
     skip_nonfinite: bool
@@ -30,22 +32,19 @@ class StepOptions(NamedTuple):
     found_inf: Tensor | None = None
     skip_norm: Scalar = math.inf  # if it is given, so is `skip_nonfinite`
 
-    @property
-    def may_skip(self) -> bool:
-        return self.skip_nonfinite or self.found_inf is not None
-
-    @property
-    def may_scale(self) -> bool:
+    def __post_init__(self) -> None:
+        self.has_tensors = not _WITHOUT_TENSORS.issuperset(map(type, vars(self).values()))
+        self.may_skip = self.skip_nonfinite or self.found_inf is not None
         clips = isinstance(self.max_norm, Tensor) or self.max_norm < math.inf
-        return clips or self.grad_scale is not None
+        self.may_scale = clips or self.grad_scale is not None
 
     def on(self, device: torch.device) -> "StepOptions":
-        if _WITHOUT_TENSORS.issuperset(map(type, self)):
+        if not self.has_tensors:
             return self
         of_scaler = self.grad_scale, self.found_inf
         scale, found = (None if t is None else t.to(device, torch.float32) for t in of_scaler)
         most, skip = (_limit_on(limit, device) for limit in (self.max_norm, self.skip_norm))
-        return self._replace(max_norm=most, skip_norm=skip, grad_scale=scale, found_inf=found)
+        return StepOptions(most, self.has_norm, self.skip_nonfinite, scale, found, skip)
 
 
 def _limit_on(limit: Scalar, device: torch.device) -> Scalar:

@@ -1,6 +1,6 @@
 """Steps one parameter of any layout in pure torch: loads it, applies the rule, and stores it.
 
-The twin of `prepare` and ElementStep in csrc/math/optim.h. Nothing here waits for a GPU, except
+See `prepare` and ElementStep in csrc/math/optim.h. Nothing here waits for a GPU, except
 that torch does so to sum the repeated rows of a sparse gradient.
 """
 

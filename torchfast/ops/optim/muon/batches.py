@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchfast.ops.interrupts import Call
 from torchfast.ops.optim.muon import iteration
+from torchfast.ops.optim.muon.iteration import Call
 from torchfast.ops.optim.muon.matrices import LR_FACTORS, Matrices
 
 

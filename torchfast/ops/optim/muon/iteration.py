@@ -9,13 +9,15 @@ The functions return the operators' calls, with all operands bound, so that a st
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchfast.ops import backends
-from torchfast.ops.interrupts import Call
 from torchfast.ops.optim.rules.muon import MatrixOptions
+
+Call = partial[Any]  # an operator whose operands are bound, so that a step allocates nothing
 
 # Rounding gives R negative eigenvalues, which grow twelvefold in each step. In float16 the Gram
 # form must therefore start again from X after the first two steps, and then after every three.

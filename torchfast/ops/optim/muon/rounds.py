@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchfast.ops import internals
-from torchfast.ops.interrupts import Call
 from torchfast.ops.optim.moments import wide_dtype
 from torchfast.ops.optim.muon import batches
+from torchfast.ops.optim.muon.iteration import Call
 from torchfast.ops.optim.muon.matrices import Matrices, Spread
 
 # A device, a dtype, and a purpose for which one tensor of scratch memory is kept.
@@ -24,7 +24,7 @@ ScratchKey = tuple[torch.device, torch.dtype, str]
 
 
 class Item(NamedTuple):
-    number: int  # among the plan's parameters
+    number: int  # among the step's parameters
     weights: Tensor  # as far as this rank holds them
     shape: torch.Size  # of what its owner gets
     matrices: Matrices

@@ -1,4 +1,4 @@
-"""The update rules in pure torch. Each is the twin of the header of its name in csrc/math/rules."""
+"""The update rules in pure torch: the reference implementations of those in csrc/math/rules."""
 
 from torchfast.ops.optim.rules.adam import Adam, AmsGrad
 from torchfast.ops.optim.rules.lion import Lion
@@ -8,7 +8,7 @@ from torchfast.ops.optim.rules.sgd import MomentumSgd, Sgd
 
 __all__ = ["Adam", "AmsGrad", "History", "Lion", "MomentumSgd", "Muon", "MuonUpdate", "Rule", "Sgd"]
 
-# One of each rule that has a kernel. A GPU must match the twins on these before it is used.
+# One of each rule that has a kernel. A GPU must match torch on these before it is used.
 EXAMPLES: list[Rule] = [
     Adam(0.25, 0.5, False, beta1=0.5, beta2=0.75, eps=1e-8, decoupled_weight_decay=True),
     Sgd(0.25, 0.5, False),

@@ -41,7 +41,7 @@ class Muon(Rule):
 
     name = "muon"
     moments = ("momentum_buffer",)
-    planned_fields = ("matrices",)
+    structured_fields = ("matrices",)
 
     momentum: Scalar
     nesterov: bool

@@ -1,4 +1,4 @@
-"""What an update rule is made of. The twin of csrc/math/rules/rule.h."""
+"""What an update rule is made of. The reference for csrc/math/rules/rule.h."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class Rule:
     moments: ClassVar[tuple[str, ...]] = ()  # their keys in a parameter's optimizer state
     needs_step_count: ClassVar[bool] = False
     takes_sparse_gradients: ClassVar[bool] = False
-    planned_fields: ClassVar[tuple[str, ...]] = ()  # those that are no numbers: see `kind`
+    structured_fields: ClassVar[tuple[str, ...]] = ()  # those that are no numbers: see `kind`
 
     lr: Scalar
     weight_decay: Scalar
@@ -60,7 +60,7 @@ class Rule:
 
     @property
     def kind(self) -> object:
-        """A step is planned again when this changes."""
+        """The optimizer's cache is rebuilt when this changes."""
         return type(self)
 
     @property
@@ -95,7 +95,7 @@ class Rule:
 
     def _convert_to_numbers(self) -> None:
         for name, value in list(vars(self).items()):
-            if name in self.planned_fields:
+            if name in self.structured_fields:
                 continue
             is_tensor = isinstance(value, Tensor)
             if not hasattr(value, "__float__") or (is_tensor and value.numel() != 1):

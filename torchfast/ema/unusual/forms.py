@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from torch import nn
 
-from torchfast.ema import modes
+from torchfast.ema.unusual import modes
 
 
 class AverageForms:

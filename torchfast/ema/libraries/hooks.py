@@ -3,30 +3,21 @@
 import functools
 from contextlib import ExitStack
 from types import MethodType
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchfast.common._internals import call_uncompiled
 from torchfast.ema.internals import is_inside_own_step
-from torchfast.ops.fusion import clear_scaler_attributes
-
-
-class StepListener(Protocol):
-    def begin_step(self, optimizer: Optimizer) -> None: ...
-
-    def before_weights_change(self) -> None:
-        """Called only for an optimizer that runs no step hooks, not even torch's global ones."""
-
-    def after_step(self, skipped: Tensor | None) -> None:
-        """`skipped` is None, or nonzero for a step that the optimizer has skipped by itself."""
+from torchfast.ops.attached import clear_scaler_attributes
 
 
 class StepHooks:
-    """Calls a listener once per optimizer step, through step hooks or a wrapper of `step`."""
+    """Calls an `AttachedEma` once per optimizer step, through step hooks or a wrapper of `step`."""
 
-    def __init__(self, optimizer: Optimizer, listener: StepListener) -> None:
-        self._listener, self._pending = listener, False
+    def __init__(self, optimizer: Optimizer, ema: Any) -> None:
+        self._ema, self._is_stepping = ema, False
         self._stack = ExitStack()
         if getattr(type(optimizer).step, "hooked", False):
             self._stack.enter_context(optimizer.register_step_pre_hook(self._begin))
@@ -41,7 +32,8 @@ class StepHooks:
         def step(_: Any, *args: Any, **kwargs: Any) -> Any:
             for hooks in active:
                 hooks._begin(optimizer)
-                hooks._listener.before_weights_change()
+                if hooks._is_stepping:  # torch's global hooks do not run either
+                    hooks._ema.before_weights_change()
             result = original(*args, **kwargs)
             for hooks in active:
                 hooks._end(optimizer)
@@ -53,22 +45,21 @@ class StepHooks:
 
     def _begin(self, optimizer: Optimizer, *_: Any) -> None:
         try:
-            self._listener.begin_step(optimizer)
+            self._is_stepping = call_uncompiled(self._ema.begin_step, optimizer)
         except Exception:
             clear_scaler_attributes(optimizer)
             raise
-        self._pending = True
 
     def _end(self, optimizer: Optimizer, *_: Any) -> None:
-        if not self._pending or is_inside_own_step(optimizer):
-            return
-        self._pending = False
-        # A GradScaler calls a fused optimizer even for a skipped step, and sets `found_inf`.
-        found_inf = getattr(optimizer, "found_inf", None)
-        if isinstance(found_inf, Tensor):
-            self._listener.after_step(found_inf)
-        elif not found_inf:
-            self._listener.after_step(None)
+        if self._is_stepping and not is_inside_own_step(optimizer):
+            self._is_stepping = False
+            # A GradScaler calls a fused optimizer even for a skipped step, and sets `found_inf`.
+            call_uncompiled(self._finish, getattr(optimizer, "found_inf", None))
+
+    def _finish(self, found_inf: Any) -> None:
+        if isinstance(found_inf, Tensor) or not found_inf:
+            self._ema.add_step(found_inf if isinstance(found_inf, Tensor) else None)
+        self._ema.finish_step()
 
     def remove(self) -> None:
         self._stack.close()

@@ -1,4 +1,4 @@
-// The gate validates a tensor before any kernel gets a raw pointer to its memory.
+// Validates a tensor before any kernel gets a raw pointer to its memory.
 //
 // DLPack's exchange table checks almost nothing. It hands out null or dangling pointers for
 // wrapper subclasses and freed storage, and drops the negative bit.
@@ -16,22 +16,14 @@ namespace torchfast {
 
 namespace py = pybind11;
 
-class Gate {
+class Validator {
  public:
   // `torch` is an ops.internals.TorchInterface.
-  explicit Gate(py::handle torch);
+  explicit Validator(py::handle torch);
 
   bool is_plain(py::handle tensor) const {
     PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor.ptr()));
     return type == parameter_type_.ptr() || type == tensor_type_.ptr();
-  }
-
-  // Prefetches the fields of the TensorImpl that `admit` will read.
-  void prefetch(py::handle tensor) const {
-    if (!shortcuts_ || !is_plain(tensor)) return;
-    const char* implementation = static_cast<const char*>(*Shortcuts::handle_of(tensor.ptr()));
-    for (const int offset : {0, 64, 128, 175})
-      torchfast::prefetch(uintptr_t(implementation + offset));
   }
 
   // The unvalidated view of a plain Tensor or Parameter. Its data must not be dereferenced.
@@ -39,8 +31,8 @@ class Gate {
 
   // The validated view, or nothing if the tensor must take the torch path. If `storage` is given,
   // it receives the tensor's storage, and the view is valid for as long as that is alive.
-  std::optional<View> admit(py::handle tensor, py::object* storage = nullptr) const;
-  std::optional<View> admit(py::handle tensor, Place place) const;
+  std::optional<View> validate(py::handle tensor, py::object* storage = nullptr) const;
+  std::optional<View> validate(py::handle tensor, Place place) const;
 
   // Tells autograd that these tensors were written through raw pointers.
   void bump_versions(const py::list& tensors) const;
@@ -49,8 +41,8 @@ class Gate {
   const Shortcuts& shortcuts() const { return shortcuts_; }
 
  private:
-  std::optional<View> admit_by_shortcuts(py::handle tensor) const;
-  std::optional<View> admit_by_methods(py::handle tensor, py::object* storage) const;
+  std::optional<View> validate_by_shortcuts(py::handle tensor) const;
+  std::optional<View> validate_by_methods(py::handle tensor, py::object* storage) const;
 
   py::object tensor_type_, parameter_type_, increment_version_;
   py::object is_neg_, is_conj_, untyped_storage_;

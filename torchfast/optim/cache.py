@@ -1,4 +1,4 @@
-"""The tensors that an optimizer step works on, and the check that they have not changed."""
+"""The metadata of the tensors that an optimizer steps, and the check that it is still right."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,19 +12,18 @@ from torch.optim import Optimizer
 
 from torchfast.common import _sharding
 from torchfast.ops import backends, memory
-from torchfast.ops.fusion import AnyOptimPlan
+from torchfast.ops.change_detection import ChangeDetector, ModelSnapshot
 from torchfast.ops.optim.moments import PACKED, MomentFormat
-from torchfast.ops.optim.muon.plan import MuonPlan
-from torchfast.ops.optim.plan import OptimPlan, Shards
+from torchfast.ops.optim.muon.step import MuonKernels
 from torchfast.ops.optim.record import host_can_read, unscaling_factor
 from torchfast.ops.optim.rules import Muon, Rule
+from torchfast.ops.optim.step import Shards, StepKernels
 from torchfast.ops.optim.walk import Parameter
-from torchfast.ops.watch import ModelSnapshot, Watch
 from torchfast.optim import formats
 from torchfast.optim import state as states
+from torchfast.optim.hyperparameters import Hyperparameters
 
 _gradient_of, _parameters_of = attrgetter("grad"), itemgetter("params")
-_kind_of = attrgetter("kind")
 
 
 class Entry(NamedTuple):
@@ -59,7 +58,7 @@ def _expected_gradient_dtype(parameter: Tensor) -> torch.dtype:
     return (parameter.is_leaf and parameter.grad_dtype) or parameter.dtype
 
 
-class StepPlan:
+class ParameterCache:
     """Covers the parameters that are ready for a step. Another joins when it gets a gradient.
 
     Until then it is neither checked nor changed, and may be lazy or offloaded.
@@ -68,15 +67,12 @@ class StepPlan:
         kernels: Steps the covered parameters. It is replaced when one joins.
     """
 
-    kernels: AnyOptimPlan
+    kernels: StepKernels | MuonKernels
 
-    def __init__(self, optimizer: Optimizer, rules: list[Rule], record: Tensor) -> None:
+    def __init__(self, optimizer: Optimizer, settings: Hyperparameters, record: Tensor) -> None:
         self._state, self._record = optimizer.state, record
         self._sizes = list(map(len, map(_parameters_of, optimizer.param_groups)))
-        self._kinds = list(map(_kind_of, rules))
-        self._format_names = formats.chosen_names(optimizer)
-        self._formats = list(map(formats.format_of, self._format_names, rules))
-        formats.check_step(self._formats, rules)
+        self._kinds, self._formats = settings.kinds, settings.formats
         self._waiting = list(entries_of(optimizer))
         self._all = self._waiting_parameters = [entry.parameter for entry in self._waiting]
         self._all_shards = list(dict.fromkeys(map(_sharding.shard_groups, self._all))) or [()]
@@ -84,49 +80,43 @@ class StepPlan:
         self._covered: list[_Covered] = []
         self._with_sparse_moments: list[Entry] = []
         self.unstarted: list[Entry] = []  # those whose state has the STARTED flag
-        self._watch = Watch()
+        self._detector = ChangeDetector()
         # The 16-bit parameters, whose gradients may be float32, and the dtypes that those had.
         self._low_precision: list[Tensor] = []
         self._gradient_dtypes: list[torch.dtype] = []
         self._moves: dict[int, int] = {}  # the new addresses of weights, by position
 
-    def pin(self, optimizer: Optimizer, rules: list[Rule], allow_moves: bool) -> object | None:
-        """Returns None if the plan is stale, or else an object that keeps its memory alive."""
+    def check(self, optimizer: Optimizer, settings: Hyperparameters, allow_moves: bool) -> object:
+        """Returns None if the cache is stale, or else an object that keeps its memory alive."""
         groups = list(map(_parameters_of, optimizer.param_groups))
+        gradients, dtypes = map(_gradient_of, self._low_precision), self._gradient_dtypes
         if not (
             optimizer.state is self._state
-            and list(map(_kind_of, rules)) == self._kinds
-            and formats.chosen_names(optimizer) == self._format_names
+            and settings.kinds == self._kinds
             and list(map(len, groups)) == self._sizes
             and all(map(is_, chain.from_iterable(groups), self._all))
-            and self._gradient_dtypes_unchanged()
+            and list(map(getattr, gradients, repeat("dtype"), dtypes)) == dtypes
         ):
             return None
-        if PACKED in self._formats:
-            formats.check_step(self._formats, rules)
-        keep_alive = self._watch.pin(allow_moves)
+        keep_alive = self._detector.check(allow_moves)
         if keep_alive is None:
             return None
         for entry in self._with_sparse_moments:
-            if self._keys_to_make(entry, rules[entry.group]):
+            if self._keys_to_make(entry, settings.rules[entry.group]):
                 return None
         if self._moves:
             self.kernels.move_weights(self._moves)
             self._moves.clear()
         return keep_alive
 
-    def _gradient_dtypes_unchanged(self) -> bool:
-        gradients, expected = map(_gradient_of, self._low_precision), self._gradient_dtypes
-        return list(map(getattr, gradients, repeat("dtype"), expected)) == expected
-
-    def has_newcomers(self) -> bool:
-        """Whether a parameter that the plan does not cover has a gradient."""
+    def has_new_grads(self) -> bool:
+        """Whether a parameter that the cache does not cover has a gradient."""
         return any(map(is_not, map(_gradient_of, self._waiting_parameters), repeat(None)))
 
-    def admit(self, rules: list[Rule]) -> object:
-        """Covers the parameters with a gradient, and in a new plan all others that are ready.
+    def add_params(self, rules: list[Rule]) -> object:
+        """Covers the parameters with a gradient, and in a new cache all others that are ready.
 
-        Returns an object that keeps their memory alive. If it raises, the plan must be dropped.
+        Returns an object that keeps their memory alive. If it raises, the cache must be dropped.
         """
         gradients = list(map(_gradient_of, self._waiting_parameters))
         has_gradient = list(map(is_not, gradients, repeat(None)))
@@ -152,13 +142,13 @@ class StepPlan:
         if any(isinstance(rule, Muon) for rule in rules):
             vars(self).pop("kernels", None)  # which frees its scratch memory first
             with torch.inference_mode(False):
-                self.kernels = MuonPlan(parameters, self._stepped, *arguments)
+                self.kernels = MuonKernels(parameters, self._stepped, *arguments)
         else:
-            self.kernels = OptimPlan(parameters, *arguments)
+            self.kernels = StepKernels(parameters, *arguments)
         self._inspector = backends.inspector() if self.kernels.native else None
         self._has_dtensors = any(map(_sharding.is_sharded, self._stepped))
-        is_wide = bool(parameters) and parameters[0].weights.dtype == torch.float64
-        self.norm_dtype = torch.float64 if is_wide else torch.float32
+        is_float64 = bool(parameters) and parameters[0].weights.dtype == torch.float64
+        self.norm_dtype = torch.float64 if is_float64 else torch.float32
         return snapshot
 
     def _format_of(self, entry: Entry) -> MomentFormat:
@@ -206,7 +196,7 @@ class StepPlan:
                 self.unstarted.append(entry)
         self._covered.sort(key=attrgetter("described.position"))
         written = {id(alias) for _, alias in snapshot.tensors.values()}
-        self._watch.add(snapshot, written, setters)
+        self._detector.add(snapshot, written, setters)
         return snapshot
 
     def gradients(self) -> list[Any]:
@@ -243,6 +233,8 @@ class StepPlan:
             state = self._state[parameter]
             if not has_values or state.get(states.STARTED, True):
                 state.pop(states.STARTED, None)
-            elif host_can_read(self._record):  # on a GPU, planning again would make a step wait
+            elif host_can_read(
+                self._record
+            ):  # on a GPU, rebuilding the cache would make a step wait
                 for key in (*rules[group].moments, states.STARTED):
                     del state[key]

@@ -1,4 +1,4 @@
-"""Notices any change to a model that would make a plan stale. The twin of bindings/watch.cpp."""
+"""Detects any change to a model that makes a cache stale. See bindings/change_detector.h."""
 
 from collections.abc import Callable, Collection, Mapping
 from itertools import compress, pairwise
@@ -16,10 +16,10 @@ _LAYOUT: tuple[Callable[[Tensor], Any], ...] = attrgetter("dtype"), Tensor.strid
 
 
 class ModelSnapshot:
-    """A record of what a plan read from a model. It keeps the memory that it saw alive.
+    """What a cache has read from a model. It keeps the memory that it saw alive.
 
-    The plan is made from the copies and aliases that these methods return, so plan and record
-    agree even if another thread is editing the model.
+    The cache is made from the copies and aliases that these methods return, so cache and
+    snapshot agree even if another thread is editing the model.
     """
 
     def __init__(self) -> None:
@@ -58,15 +58,15 @@ class ModelSnapshot:
         return self.tensors[id(tensor)][1]
 
 
-class Watch:
+class ChangeDetector:
     """Compares a model with its snapshots."""
 
     def __init__(self) -> None:
         self._backend = backends.overridden()
         self._sharded: list[Tensor] = []
         self._shards: list[Tensor] = []
-        self._native = kernels.watch() if (kernels := backends.inspector()) else None
-        self._twin: _PythonWatch | None = None
+        self._native = kernels.change_detector() if (kernels := backends.inspector()) else None
+        self._fallback: _PythonDetector | None = None
 
     def add(
         self,
@@ -74,54 +74,51 @@ class Watch:
         written: Collection[int],
         address_setters: Mapping[int, Callable[[int], None]],
     ) -> None:
-        """Watches these dicts and tensors too.
+        """Tracks these dicts and tensors too.
 
         Args:
-            snapshot: What the plan read.
-            written: The ids of the aliases that the plan writes to.
+            snapshot: What the cache read.
+            written: The ids of the aliases that the cache writes to.
             address_setters: By the id of an alias, a function that takes its tensor's new address.
                 Such a tensor may be replaced by one of the same dtype, device and layout without
-                making the plan stale.
+                making the cache stale.
         """
         self._sharded += snapshot.sharded
         self._shards += snapshot.shards
         dicts = list(snapshot.dicts.values())
         tensors = [
-            _Watched(tensor, alias, id(alias) in written, address_setters.get(id(alias)))
+            _Tracked(tensor, alias, id(alias) in written, address_setters.get(id(alias)))
             for tensor, alias in snapshot.tensors.values()
         ]
         if self._native:
             dicts, tensors = [], [tensors[i] for i in self._native.add(dicts, tensors)]
         if dicts or tensors:
-            self._twin = self._twin or _PythonWatch(may_follow=self._native is None)
-            self._twin.add(dicts, tensors)
+            self._fallback = self._fallback or _PythonDetector(may_follow=self._native is None)
+            self._fallback.add(dicts, tensors)
 
-    def pin(self, allow_moves: bool) -> object | None:
-        """Returns None if the plan is stale, or else an object to hold while the plan runs.
-
-        The object keeps the tensors' storages alive. This has nothing to do with pinned memory.
-        """
+    def check(self, allow_moves: bool) -> object | None:
+        """Returns None if the cache is stale, or else an object that keeps the storages alive."""
         if backends.overridden() != self._backend or (
-            self._twin and not self._twin.holds(allow_moves)
+            self._fallback and not self._fallback.is_unchanged(allow_moves)
         ):
             return None
         if self._sharded and not all(map(is_, map(shard_of, self._sharded), self._shards)):
             return None
-        return self._native.pin(allow_moves) if self._native else True
+        return self._native.check(allow_moves) if self._native else True
 
 
-class _Watched(NamedTuple):
+class _Tracked(NamedTuple):
     tensor: Tensor
     alias: Tensor
     is_written: bool
     on_move: Callable[[int], None] | None
 
 
-class _PythonWatch:
-    """The checks of `Watch` in Python. They use `map`, so that their loops run in C.
+class _PythonDetector:
+    """The checks of `ChangeDetector` in Python. They use `map`, so that their loops run in C.
 
     It follows a tensor whose `.data` was replaced, but not one that is replaced in its dict. For
-    that it must see all tensors, which it does unless there is a native watch too.
+    that it must see all tensors, which it does unless there is a native detector too.
     """
 
     def __init__(self, may_follow: bool) -> None:
@@ -130,7 +127,7 @@ class _PythonWatch:
         self._filled: list[dict[Any, Any]] = []
         self._items: tuple[list[Any], ...] = [], [], []  # the dicts, keys and values
         self._free_keys: tuple[list[Any], ...] = [], []  # what must contain a key, and that key
-        self._plain: list[_Watched] = []
+        self._plain: list[_Tracked] = []
         self._tensors: list[Tensor] = []  # this and the next two are those of `_plain`
         self._addresses: list[int] = []
         self._layouts: list[list[Any]] = [[] for _ in _LAYOUT]
@@ -138,7 +135,7 @@ class _PythonWatch:
         self._others: list[Tensor] = []
         self._outlines: list[object] = []
 
-    def add(self, dicts: list[Any], tensors: list[_Watched]) -> None:
+    def add(self, dicts: list[Any], tensors: list[_Tracked]) -> None:
         empty = {id(live) for live, seen, whole in dicts if whole and not seen}
         for live, seen, whole in dicts:
             if whole and seen:
@@ -154,10 +151,10 @@ class _PythonWatch:
                 else:
                     for column, part in zip(self._items, (live, key, value), strict=True):
                         column.append(part)
-        for watched in tensors:
-            tensor, alias = watched[:2]
+        for tracked in tensors:
+            tensor, alias = tracked[:2]
             if _can_compare_views(tensor, alias):
-                self._plain.append(watched)
+                self._plain.append(tracked)
                 self._tensors.append(tensor)
                 self._addresses.append(alias.data_ptr())
                 for column, read in zip(self._layouts, _LAYOUT, strict=True):
@@ -166,7 +163,7 @@ class _PythonWatch:
                 self._others.append(tensor)
                 self._outlines.append(_outline(alias))
 
-    def holds(self, allow_moves: bool) -> bool:
+    def is_unchanged(self, allow_moves: bool) -> bool:
         owners, keys, values = self._items
         if not (
             not any(map(dict.get, *self._empty))
@@ -185,7 +182,7 @@ class _PythonWatch:
 
     def _follow(self, moved: list[int]) -> bool:
         """Points the aliases at their tensors' new memory, if that is like the old and unshared."""
-        self._spans += (span(watched.alias) for watched in self._plain[len(self._spans) :])
+        self._spans += (span(tracked.alias) for tracked in self._plain[len(self._spans) :])
         now = [self._tensors[i].detach() for i in moved]
         for i, tensor in zip(moved, now, strict=True):
             if not (self._plain[i].on_move and _are_alike(tensor, self._plain[i].alias)):

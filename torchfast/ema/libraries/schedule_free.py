@@ -22,7 +22,7 @@ def _with_inner(optimizers: Iterable[Any]) -> list[Any]:
     return found
 
 
-def evaluates_elsewhere(optimizer: Any) -> bool:
+def is_schedule_free(optimizer: Any) -> bool:
     """Whether it has an `eval`, whose arithmetic needs the live weights on their own device."""
     return any(hasattr(each, "eval") for each in _with_inner([optimizer])[-1:])
 
@@ -30,7 +30,7 @@ def evaluates_elsewhere(optimizer: Any) -> bool:
 @contextmanager
 def standing_in(optimizers: Iterable[Any], copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """Makes `eval` and `train` work on the copies. All other code sees the model's parameters."""
-    every = _with_inner(filter(evaluates_elsewhere, optimizers))
+    every = _with_inner(filter(is_schedule_free, optimizers))
     with ExitStack() as stack:
         for optimizer, name in product(every, ("eval", "train")):
             if method := getattr(optimizer, name, None):

@@ -4,17 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from torchfast.ema import transfer
 from torchfast.ema.applying import Training, differs
 from torchfast.ema.attachment import can_follow
-from torchfast.ema.conform import take_shape_and_values
+from torchfast.ema.conform import copy_from_model_
 from torchfast.ema.model_ema import ModelEMA
 from torchfast.ema.slots import slots_of
-from torchfast.ops import memory
-from torchfast.ops.rounding import convert
 
 
 class DirectedEMA:
@@ -27,7 +24,7 @@ class DirectedEMA:
     def follow(self, optimizers: Sequence[Any]) -> None:
         """Lets the update ride on the steps of these optimizers, where it can."""
         self._ema.detach()
-        self._ema._attach(list(filter(can_follow, optimizers)))
+        self._ema._attach(list(filter(can_follow, optimizers)), discovers=False)
 
     def end_trainer_step(self, has_stepped: bool) -> None:
         """Makes the update for a step of the trainer, unless an optimizer has made it."""
@@ -45,18 +42,9 @@ class DirectedEMA:
 
     def adopt(self, names: Sequence[str]) -> None:
         """Gives all averages the model's values of these tensors, which an evaluation has set."""
-        if not names:
-            return
-        live = self._engine.rules.followed(slots_of(self._model))
-        with self._engine.weights() as averages, torch.inference_mode(False):
-            for slots in map(slots_of, averages):
-                for name in live.keys() & slots.keys() & set(names):
-                    values, own = live[name].tensor.detach(), slots[name].tensor
-                    if values.shape != own.shape:
-                        take_shape_and_values(slots[name], values)
-                    else:
-                        with memory.writing(own.is_inference()):
-                            own.copy_(convert(values, own.device, own.dtype))
+        if names:
+            with self._engine.weights() as averages:
+                copy_from_model_(names, self._model, averages, self._engine.rules)
 
     def settled_buffers(self) -> dict[str, Tensor]:
         """Copies of the buffers that equal their average, as those that training leaves alone."""

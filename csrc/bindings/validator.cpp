@@ -1,4 +1,4 @@
-#include "bindings/gate.h"
+#include "bindings/validator.h"
 
 #include <pybind11/stl.h>
 
@@ -41,7 +41,7 @@ bool lies_inside(const View& view, uintptr_t storage, uintptr_t storage_bytes) {
 
 }  // namespace
 
-Gate::Gate(py::handle torch)
+Validator::Validator(py::handle torch)
     : tensor_type_(torch.attr("tensor_type")),
       parameter_type_(torch.attr("parameter_type")),
       increment_version_(torch.attr("increment_version")),
@@ -51,7 +51,7 @@ Gate::Gate(py::handle torch)
       api_(exchange_api(tensor_type_)),
       shortcuts_(Shortcuts::from(torch.attr("shortcuts").cast<std::vector<uintptr_t>>())) {}
 
-std::optional<View> Gate::peek(py::handle tensor) const {
+std::optional<View> Validator::peek(py::handle tensor) const {
   if (!is_plain(tensor)) return {};
   dlpack::Tensor borrowed;
   if (api_->borrow_tensor(tensor.ptr(), &borrowed) != 0) {  // meta, sparse, quantized, vmap
@@ -62,16 +62,16 @@ std::optional<View> Gate::peek(py::handle tensor) const {
   return View(borrowed);
 }
 
-std::optional<View> Gate::admit(py::handle tensor, py::object* storage) const {
+std::optional<View> Validator::validate(py::handle tensor, py::object* storage) const {
   if (!is_plain(tensor)) return {};
   if (shortcuts_ && storage == nullptr) {
-    if (const auto view = admit_by_shortcuts(tensor)) return view;
+    if (const auto view = validate_by_shortcuts(tensor)) return view;
   }
-  return admit_by_methods(tensor, storage);
+  return validate_by_methods(tensor, storage);
 }
 
-// Admits the usual tensor, and leaves each doubtful one to `admit_by_methods`.
-std::optional<View> Gate::admit_by_shortcuts(py::handle tensor) const {
+// Accepts the usual tensor, and leaves each doubtful one to `validate_by_methods`.
+std::optional<View> Validator::validate_by_shortcuts(py::handle tensor) const {
   const std::optional<View> view = peek(tensor);
   if (!view || view->data == nullptr || view->dtype == DType::kOther) return {};
   const auto handle = Shortcuts::handle_of(tensor.ptr());
@@ -82,7 +82,7 @@ std::optional<View> Gate::admit_by_shortcuts(py::handle tensor) const {
   return lies_inside(*view, start, size) ? view : std::nullopt;
 }
 
-std::optional<View> Gate::admit_by_methods(py::handle tensor, py::object* storage) const {
+std::optional<View> Validator::validate_by_methods(py::handle tensor, py::object* storage) const {
   py::object owner;
   uintptr_t start, size;
   try {
@@ -102,25 +102,24 @@ std::optional<View> Gate::admit_by_methods(py::handle tensor, py::object* storag
   return view;
 }
 
-void Gate::bump_versions(const py::list& tensors) const {
+void Validator::bump_versions(const py::list& tensors) const {
   const auto is_plain_tensor = [&](py::handle tensor) { return is_plain(tensor); };
   if (!shortcuts_ || !std::all_of(tensors.begin(), tensors.end(), is_plain_tensor)) {
     increment_version_(tensors);
     return;
   }
   for (size_t i = 0, count = tensors.size(); i < count; ++i) {
-    if (i + 8 < count) prefetch(PyList_GET_ITEM(tensors.ptr(), i + 8));
     const auto handle = Shortcuts::handle_of(PyList_GET_ITEM(tensors.ptr(), i));
     if (!shortcuts_.is_inference(handle)) shortcuts_.bump_version(handle);
   }
 }
 
-std::optional<View> Gate::admit(py::handle tensor, Place place) const {
-  const std::optional<View> view = admit(tensor);
+std::optional<View> Validator::validate(py::handle tensor, Place place) const {
+  const std::optional<View> view = validate(tensor);
   return view && view->place == place ? view : std::nullopt;
 }
 
-void* Gate::current_stream(Place place) const {
+void* Validator::current_stream(Place place) const {
   void* stream = nullptr;
   if (api_->current_stream(place.type, place.index, &stream) != 0) throw py::error_already_set();
   return stream;

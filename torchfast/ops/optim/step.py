@@ -1,8 +1,8 @@
-"""Sorts parameters once, into those that the kernels step and those that torch does."""
+"""The step of a fixed list of parameters: by the kernels where they can, and else by torch."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import partial
+from itertools import chain, repeat
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torchfast.common import _sharding
 from torchfast.ops import backends, memory
 from torchfast.ops.ema.blend import EmaStep
-from torchfast.ops.interrupts import Call
+from torchfast.ops.ema.update import Tables
 from torchfast.ops.optim import record as records
 from torchfast.ops.optim.foreach import ForeachStep, suits_fused_operators
 from torchfast.ops.optim.record import SUM_OF_SQUARES, StepOptions
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # The process groups across which a tensor is sharded; none for a tensor that each rank has whole.
 Shards = tuple[Any, ...]
+_has_tensors = attrgetter("has_tensors")
 _ONLY_THE_SUM = StepOptions(torch.inf, True, False)
 
 
@@ -31,7 +32,7 @@ class _NativePart(NamedTuple):
     device: torch.device
     shards: Shards
     positions: list[int]
-    plan: "_cpu.OptimPlan"
+    table: "_cpu.OptimTable"
 
 
 class _TorchPart(NamedTuple):
@@ -41,8 +42,8 @@ class _TorchPart(NamedTuple):
     singly: list[int]
 
 
-class DecidedStep(NamedTuple):
-    """A step after its first stage. It keeps alive the tensors that the kernels will read."""
+class ValidatedStep(NamedTuple):
+    """A step that is ready to be written. It keeps alive the tensors that the kernels will read."""
 
     gradients: list[Any]
     rules: list[Rule]
@@ -50,13 +51,14 @@ class DecidedStep(NamedTuple):
     record: Tensor | None  # None if the gradients are taken as they are
     by_torch: _TorchPart | None
     rules_on_devices: list[list[Rule]]
+    table: "_cpu.OptimTable | None"  # if this one native table does the whole step
 
 
-class OptimPlan:
-    """Runs an optimizer step as `decide`, then the calls of `writes`.
+class StepKernels:
+    """Runs an optimizer step as `validate`, `take_norm` and `write`.
 
     The native parts hold raw pointers. The caller must check that the tensors have not moved (see
-    watch.py), and must increment the weights' version counters.
+    change_detection.py), and must increment the weights' version counters.
 
     Args:
         parameters: The parameters, in the order of their groups.
@@ -89,15 +91,15 @@ class OptimPlan:
                 groups[parameter.weights.device, shards[i]].append(i)
 
         self.native: list[_NativePart] = []
-        self._segments: dict[int, tuple[_cpu.OptimPlan, int]] = {}  # by a parameter's position
+        self._segments: dict[int, tuple[_cpu.OptimTable, int]] = {}  # by a parameter's position
         for (device, own_shards), positions in groups.items():
             if kernels := backends.kernels(device):
-                plan = kernels.plan_optim([parameters[i] for i in positions], rules)
-                if taken := plan.taken:
-                    self.native.append(_NativePart(device, own_shards, positions, plan))
+                table = kernels.optim_table([parameters[i] for i in positions], rules)
+                if taken := table.taken:
+                    self.native.append(_NativePart(device, own_shards, positions, table))
                 for segment, i in enumerate(taken):
-                    self._segments[parameters[positions[i]].position] = plan, segment
-                positions = [positions[i] for i in plan.rest]
+                    self._segments[parameters[positions[i]].position] = table, segment
+                positions = [positions[i] for i in table.rest]
             self.rest += positions
         places = [(part.device, part.shards) for part in self.native]
         self._is_one_part = places == [(record.device, ())] and not any(all_shards)
@@ -109,52 +111,48 @@ class OptimPlan:
         """Takes the new addresses of parameters, by their `position`."""
         for position, address in addresses.items():
             if position in self._segments:
-                plan, segment = self._segments[position]
-                plan.move_weights(segment, address)
+                table, segment = self._segments[position]
+                table.move_weights(segment, address)
 
-    def decide(self, gradients: list[Any], rules: list[Rule], options: StepOptions) -> DecidedStep:
-        """Checks the gradients, and writes the record and nothing else."""
-        step = self.read(gradients, rules, options)
-        if step.record is not None:
-            self.write_record(step)
-        return step
-
-    def read(self, gradients: list[Any], rules: list[Rule], options: StepOptions) -> DecidedStep:
-        """Checks the gradients and allocates what the step needs."""
+    def validate(
+        self, gradients: list[Any], rules: list[Rule], options: StepOptions
+    ) -> ValidatedStep:
+        """Checks the gradients and allocates what the step needs. It writes nothing."""
         rest = [i for i in self.rest if gradients[i] is not None] if self.rest else []
-        rules_on_devices = []
-        for device, _, positions, plan in self.native:
-            own = (
-                gradients if len(positions) == len(gradients) else [gradients[i] for i in positions]
-            )
-            rules_on_devices.append([r.on(device) if r.has_tensors else r for r in rules])
-            if refused := plan.read(rules_on_devices[-1], own):
+        rules_on_devices, has_tensors = [], any(map(_has_tensors, rules))
+        for device, _, positions, table in self.native:
+            is_all = len(positions) == len(gradients)
+            rules_on_devices.append([rule.on(device) for rule in rules] if has_tensors else rules)
+            own = gradients if is_all else [gradients[i] for i in positions]
+            if refused := table.read(rules_on_devices[-1], own):
                 rest += [positions[i] for i in refused]
-
         by_torch = self._torch_part(rest, gradients, rules) if rest else None
         if by_torch:
             by_torch.foreach.allocate(options.may_scale)
-        is_plain = self._is_one_part and not (rest or options.has_norm)
-        record = None if is_plain and not (options.may_scale or options.may_skip) else self.record
-        return DecidedStep(gradients, rules, options, record, by_torch, rules_on_devices)
+        whole = self.native[0].table if self._is_one_part and not rest else None
+        is_plain = whole and not (options.has_norm or options.may_scale or options.may_skip)
+        record = None if is_plain else self.record
+        return ValidatedStep(gradients, rules, options, record, by_torch, rules_on_devices, whole)
 
-    def write_record(self, step: DecidedStep) -> None:
-        """Takes the norm, and decides whether to clip or skip."""
-        record, self._squares_by_torch = self.record, []
-        if self._is_one_part and step.by_torch is None:
-            self.native[0].plan.decide(step.options.on(record.device), record)
+    def take_norm(self, step: ValidatedStep) -> None:
+        """Writes the record: the norm, and whether to clip or skip."""
+        record, options, self._squares_by_torch = step.record, step.options, []
+        if record is None:
             return
+        options = options.on(record.device) if options.has_tensors else options
+        if step.table:
+            return step.table.decide(options, record)
         with memory.writing(inference=False):
-            if step.options.has_norm:
+            if options.has_norm:
                 record[SUM_OF_SQUARES].copy_(self._sum_of_squares(step))
-            records.decide_(record, step.options.on(record.device))
+            records.decide_(record, options)
 
     def squares(self) -> dict[int, Tensor]:
         """By position, each parameter's part of the last norm's sum of squares, on this rank."""
         found: dict[int, Tensor] = {}
-        for device, _, positions, plan in self.native:
-            taken = plan.taken
-            plan.write_squares(sums := torch.zeros(len(taken), dtype=torch.float64, device=device))
+        for device, _, positions, table in self.native:
+            taken = table.taken
+            table.write_squares(sums := torch.zeros(len(taken), dtype=torch.float64, device=device))
             found.update(
                 zip((positions[i] for i in taken), sums.to(self.record.device), strict=True)
             )
@@ -162,19 +160,8 @@ class OptimPlan:
             found.update(zip(numbers, sums, strict=True))
         return {self._parameters[i].position: each for i, each in found.items()}
 
-    def writes(
-        self, step: DecidedStep, tables: Sequence["_cpu.DividedAverages | None"], ema: EmaStep
-    ) -> Call:
-        """The call that counts the step and makes the pass. `tables` is that of an EmaUpdate."""
-        if self._is_one_part and step.by_torch is None:
-            device, _, _, plan = self.native[0]
-            if ema.progress is None or ema.progress.device == device:
-                return partial(plan.step, step.record, tables[0] if tables else None, ema)
-        return partial(self._step_all_parts, step, tables, ema)
-
-    def _step_all_parts(
-        self, step: DecidedStep, tables: Sequence["_cpu.DividedAverages | None"], ema: EmaStep
-    ) -> None:
+    def write(self, step: ValidatedStep, ema: EmaStep, tables: Tables) -> None:
+        """Counts the step, and writes the weights, the moments and the averages in `tables`."""
         # torch comes first, since the kernels also average a parameter whose gradient they refused.
         if by_torch := step.by_torch:
             gradients, record = step.gradients, self.record
@@ -188,11 +175,12 @@ class OptimPlan:
                     step_(parameter, gradients[i], rule, record.to(device))
                 fused = [gradients[i] for i in by_torch.fused]
                 by_torch.foreach.step(fused, step.rules, step.options, record)
-        for i, (device, _, _, plan) in enumerate(self.native):
+        padded = chain(tables, repeat(None))
+        for (device, _, _, table), averages in zip(self.native, padded, strict=False):
             own_record = None if step.record is None else step.record.to(device)
-            plan.step(own_record, tables[i] if tables else None, ema.on(device))
+            table.step(own_record, ema.on(device), averages, None, None)
 
-    def _sum_of_squares(self, step: DecidedStep) -> Tensor:
+    def _sum_of_squares(self, step: ValidatedStep) -> Tensor:
         rest = sorted(step.by_torch.fused + step.by_torch.singly) if step.by_torch else []
         sums, are_scaled = [], step.options.grad_scale is not None
         for shards in self._all_shards:
@@ -202,7 +190,7 @@ class OptimPlan:
             )
             total = self._squares_by_torch[-1].sums.sum()
             for part in (part for part in self.native if part.shards == shards):
-                part.plan.decide(_ONLY_THE_SUM, own := records.new_record(part.device))
+                part.table.decide(_ONLY_THE_SUM, own := records.new_record(part.device))
                 total += own[SUM_OF_SQUARES].to(total.device)
             _sharding.all_reduce_(total, shards, "SUM")
             sums.append(total)

@@ -1,10 +1,12 @@
-"""Pairs a model's tensors with their averages once, so that each update can reuse the pairs."""
+"""The metadata of a model's tensors and of their averages, which each update reuses."""
 
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, compress
-from operator import attrgetter
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,26 +16,32 @@ from torchfast.ema import offload
 from torchfast.ema.conform import conform, require_fit, require_same_sharding
 from torchfast.ema.rules import AVERAGE, IGNORE, MIRROR, SHARE, TensorRules
 from torchfast.ema.slots import Slot, slots_of
+from torchfast.ema.unusual.attributes import pairs_with_extra_state
 from torchfast.ops import backends
+from torchfast.ops.change_detection import ChangeDetector, ModelSnapshot
 from torchfast.ops.ema import staging
 from torchfast.ops.ema.blend import Track
-from torchfast.ops.ema.plan import EmaPlan
-from torchfast.ops.fusion import AnyOptimPlan, FusedAverages
+from torchfast.ops.ema.update import EmaKernels, Tables
 from torchfast.ops.loader import fork_safe
-from torchfast.ops.watch import ModelSnapshot, Watch
 
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _follow = attrgetter("requires_grad"), methodcaller("follow")
 
 
-class ModelPlan:
-    """The work of one update, split into `parameters` and `buffers`.
+class Division(NamedTuple):
+    """The averages that an optimizer's pass updates, and the rest."""
+
+    optimizer: Any  # a weak reference to its kernels, which hold the moments
+    tables: Tables
+    rest: EmaKernels
+
+
+class ModelCache:
+    """Pairs each tensor of a model with its averages.
 
     Attributes:
-        parameters: Updates the averages of the tensors that only an optimizer writes.
-        buffers: Updates those of the tensors that a forward pass may write too. If the averages are
-            offloaded, that includes the frozen and the small parameters.
-        fused: `parameters` as it was divided for the last step of one of torchfast's optimizers.
-        watch: Detects changes to the model or the averages that make this plan stale.
+        kernels: Updates the averages, except those of `late_kernels`.
+        late_kernels: For offloaded averages, updates those whose sources only an optimizer writes.
+        division: `kernels` as it was divided for the last step of one of torchfast's optimizers.
         streams: The GPU's streams if the averages are offloaded, and otherwise None.
         device: Where the kernels run.
     """
@@ -48,6 +56,7 @@ class ModelPlan:
     ) -> None:
         self.model, self._averages, self.is_stale = model, list(averages), False
         live = slots_of(model, snapshot)
+        self.with_extra_state = pairs_with_extra_state(model, averages)
         for average in averages:
             require_fit(average, live, rules)
             require_same_sharding(average, live, rules)
@@ -57,6 +66,11 @@ class ModelPlan:
         self._frozen = {
             n: slot.tensor for n, slot in live.items() if rules.of(n) in (SHARE, MIRROR)
         }
+        for name in (name for name, tensor in self._frozen.items() if tensor.requires_grad):
+            raise ValueError(
+                f"{name} has become trainable, but trainable_only keeps no average of it; "
+                f'create the ModelEMA with policy={{"{name}": "average"}}'
+            )
         for name, slot in live.items():
             if rules.of(name) == SHARE:
                 snapshot.tensor(slot.tensor)
@@ -69,18 +83,19 @@ class ModelPlan:
             self.streams = offload.pin_averages(averages, sources) if may_offload else None
         tracks, names = self._make_tracks(sources, rules, snapshot)
         written = {id(average) for track in tracks.values() for average in track.averages}
-        self._make_plans(tracks, live)
+        self._make_kernels(tracks, live)
 
-        # The watch may follow a tensor to a new address, unless the tensor is tied or frozen.
+        # The detector may follow a tensor to a new address, unless the tensor is tied or frozen.
         name_counts = Counter(id(slot.tensor) for slot in live.values())
         fixed = {
             id(sources[name])
             for name, slot in rules.followed(live).items()
             if name_counts[id(slot.tensor)] > 1 or len(names[name]) > 1 or name in self._frozen
         }
-        setters = self.buffers.address_setters | self.parameters.address_setters
-        self.watch = Watch()
-        self.watch.add(snapshot, written, {k: f for k, f in setters.items() if k not in fixed})
+        setters = self.kernels.address_setters | self.late_kernels.address_setters
+        self._detector = ChangeDetector()
+        self._detector.add(snapshot, written, {k: f for k, f in setters.items() if k not in fixed})
+
         groups = (_sharding.shard_groups(s.tensor, with_replicas=True) for s in live.values())
         self.process_groups = list(dict.fromkeys(chain.from_iterable(groups)))
 
@@ -102,32 +117,30 @@ class ModelPlan:
                 tuple(map(snapshot.tensor, averages)),
                 copy=is_integer or rules.of(name) != AVERAGE,
                 salt=zlib.crc32(name.encode()),
-                parameter=columns[0][name].table == "_parameters",
             )
             self._written += map(_sharding.local, averages)
         return tracks, {name: names for names in tied.values() for name in names}
 
-    def _make_plans(self, tracks: dict[str, Track], live: dict[str, Slot]) -> None:
+    def _make_kernels(self, tracks: dict[str, Track], live: dict[str, Slot]) -> None:
         places = [(t.source.device, t.averages[0].device) for t in tracks.values()]
         is_apart = [staging.is_elsewhere(t.source, t.averages[0]) for t in tracks.values()]
         self.device_mismatch = next(compress(places, is_apart), None)
         self.staging = staging.Staging()
-        if self.streams:
-            first = [name for name in tracks if offload.can_be_read_late(live[name])]
-            self.read_late = {name: live[name].tensor for name in first}
-        else:
-            tracks = {name: self.staging.near(track) for name, track in tracks.items()}
-            first = [name for name, track in tracks.items() if track.parameter]
         offloaded = self.streams is not None
-        parameters = [tracks.pop(name) for name in first]
-        self.parameters = EmaPlan(parameters, offloaded)
-        self.fused: FusedAverages | None = None
-        self.buffers = EmaPlan(list(tracks.values()), offloaded)
+        late = [name for name in tracks if offloaded and offload.can_be_read_late(live[name])]
+        self.read_late = {name: live[name].tensor for name in late}
+        self.late_kernels = EmaKernels([tracks.pop(name) for name in late], offloaded)
+        near = tracks.values() if offloaded else map(self.staging.near, tracks.values())
+        self.kernels = EmaKernels(list(near), offloaded)
+        self.division: Division | None = None
+        self.is_elsewhere = offloaded or bool(self.staging)
 
         devices = [pair[0 if offloaded else 1] for pair in places]
         self.device = next(filter(backends.is_asynchronous, devices), backends.CPU)
-        self._inspector = (
-            backends.inspector() if self.parameters.native or self.buffers.native else None
+        is_native = self.kernels.native or self.late_kernels.native
+        self._inspector = backends.inspector() if is_native else None
+        self.is_one_table = [device for device, _ in self.kernels.native] == [self.device] and not (
+            self.kernels.rest or self.is_elsewhere
         )
         self.can_decide_on_device = (
             backends.is_asynchronous(self.device)
@@ -135,29 +148,23 @@ class ModelPlan:
             and not self.staging
         )
 
-    def is_for(self, model: nn.Module, averages: list[nn.Module]) -> bool:
-        """Whether the plan was made for these module objects. `watch` checks their tensors."""
-        return self.model is model and self._averages == averages and not self.is_stale
+    def check(self, model: nn.Module, averages: list[nn.Module], allow_moves: bool) -> object:
+        """Returns None if the cache is stale, or else an object that keeps its memory alive."""
+        if self.model is not model or self._averages != averages or self.is_stale:
+            return None
+        if any(map(_requires_grad, self._frozen.values())):
+            return None
+        return self._detector.check(allow_moves)
 
-    def fused_with(self, optimizer: AnyOptimPlan, may_plan: bool) -> FusedAverages | None:
-        """Divides `parameters` for this optimizer's pass, unless the averages are elsewhere."""
-        if self.fused is None or not self.fused.holds_for(optimizer):
-            if self.streams or self.staging:
-                return None
-            if not may_plan:
-                raise RuntimeError(
-                    "the EMA has not met this optimizer; step once before the capture"
-                )
-            self.fused = FusedAverages(optimizer, self.parameters)
-        return self.fused
-
-    def require_still_frozen(self) -> None:
-        if self._frozen and any(map(_requires_grad, self._frozen.values())):
-            name = next(name for name, tensor in self._frozen.items() if tensor.requires_grad)
-            raise ValueError(
-                f"{name} has become trainable, but trainable_only keeps no average of it; "
-                f'create the ModelEMA with policy={{"{name}": "average"}}'
-            )
+    def divide(self, optimizer: Any, is_capturing: bool) -> Division:
+        """Divides `kernels` for this optimizer's pass, again only if a weight's memory differs."""
+        old = self.division
+        if old and old.optimizer() is optimizer and all(map(_follow, filter(None, old.tables))):
+            return old
+        if is_capturing:
+            raise RuntimeError("the EMA has not met this optimizer; step once before the capture")
+        self.division = Division(weakref.ref(optimizer), *self.kernels.divided(optimizer.native))
+        return self.division
 
     def bump_versions(self) -> None:
         """Increments the averages' version counters, since the kernels write behind autograd."""

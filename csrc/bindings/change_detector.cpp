@@ -1,14 +1,10 @@
-#include "bindings/watch.h"
+#include "bindings/change_detector.h"
 
 #include <algorithm>
 #include <utility>
 
 namespace torchfast {
 namespace {
-
-// A training step between two checks evicts the model's metadata from the cache, so the loops
-// prefetch this many entries ahead.
-constexpr size_t kLookAhead = 6;
 
 // A new reference to what `weak` refers to, or null.
 PyObject* referent(py::handle weak) {
@@ -24,7 +20,7 @@ PyObject* referent(py::handle weak) {
 
 }  // namespace
 
-std::vector<size_t> Watch::add(const py::list& dicts, const py::list& tensors) {
+std::vector<size_t> ChangeDetector::add(const py::list& dicts, const py::list& tensors) {
   epoch_ = UINT64_MAX;
   for (const py::handle entry : dicts) {
     const auto [dict, seen, whole] = entry.cast<std::tuple<py::dict, py::dict, bool>>();
@@ -40,13 +36,13 @@ std::vector<size_t> Watch::add(const py::list& dicts, const py::list& tensors) {
     const auto [object, alias, is_written, on_move] =
         tensors[i].cast<std::tuple<py::object, py::object, bool, py::object>>();
     py::object storage;
-    const auto view = gate_.admit(alias, &storage);
+    const auto view = validator_.validate(alias, &storage);
     if (!view) {
       rest.push_back(i);
       continue;
     }
     if (!on_move.is_none()) movable_[object.ptr()] = tensors_.size();
-    tensors_.push_back({object, {}, nullptr, nullptr, words_.size(), view->ndim, 0, {}});
+    tensors_.push_back({object, {}, nullptr, nullptr, words_.size(), view->ndim, 0});
     details_.push_back({on_move, view->place, view->format, view->extent(), is_written});
     words_.insert(words_.end(), view->shape, view->shape + view->ndim);
     words_.insert(words_.end(), view->strides, view->strides + view->ndim);
@@ -56,7 +52,7 @@ std::vector<size_t> Watch::add(const py::list& dicts, const py::list& tensors) {
   return rest;
 }
 
-void Watch::find_written_spans() {
+void ChangeDetector::find_written_spans() {
   std::vector<Span> written;
   for (size_t i = 0; i < tensors_.size(); ++i) {
     const uintptr_t begin = uintptr_t(tensors_[i].data), end = begin + details_[i].extent;
@@ -67,28 +63,26 @@ void Watch::find_written_spans() {
 
 // If `seen` is only an alias, `implementation` stays null, so that the next check validates the
 // tensor itself.
-void Watch::remember_memory(Tensor& tensor, py::handle seen, const View& view,
-                            py::handle storage) const {
+void ChangeDetector::remember_memory(Tensor& tensor, py::handle seen, const View& view,
+                                     py::handle storage) const {
   tensor.data = view.data;
   tensor.implementation = nullptr;
-  if (const Shortcuts& torch = gate_.shortcuts()) {
+  if (const Shortcuts& torch = validator_.shortcuts()) {
     const auto handle = Shortcuts::handle_of(seen.ptr());
     torch.dtype(handle, &tensor.torch_dtype);
     if (seen.is(tensor.object)) tensor.implementation = *handle;
   }
   tensor.weak_storage = py::weakref(storage);
-  tensor.storage_hints[0] = uintptr_t(storage.ptr());
-  tensor.storage_hints[1] = gate_.shortcuts() ? uintptr_t(*Shortcuts::handle_of(storage.ptr())) : 0;
 }
 
-int Watch::traverse(visitproc visit, void* arg) const {
+int ChangeDetector::traverse(visitproc visit, void* arg) const {
   for (const Dict& dict : dicts_) Py_VISIT(dict.dict.ptr());
   for (const Item& item : items_) Py_VISIT(item.value.ptr());
   for (const Tensor& tensor : tensors_) Py_VISIT(tensor.object.ptr());
   return 0;
 }
 
-bool Watch::items_hold(const Dict& dict) {
+bool ChangeDetector::items_unchanged(const Dict& dict) {
   if (dict.whole && size_t(PyDict_GET_SIZE(dict.dict.ptr())) != dict.items) return false;
   for (size_t i = dict.first_item; i < dict.first_item + dict.items; ++i) {
     Item& item = items_[i];
@@ -112,24 +106,23 @@ bool Watch::items_hold(const Dict& dict) {
   return true;
 }
 
-bool Watch::dicts_hold() {
+bool ChangeDetector::dicts_unchanged() {
   const uint64_t epoch = DictVersion::epoch();
   if (epoch == epoch_) {
-    const auto holds = [&](size_t position) { return items_hold(dicts_[position]); };
+    const auto holds = [&](size_t position) { return items_unchanged(dicts_[position]); };
     return std::all_of(unversioned_.begin(), unversioned_.end(), holds);
   }
   epoch_ = epoch;
   for (size_t i = 0; i < versions_.size(); ++i) {
-    if (i + 4 * kLookAhead < versions_.size()) versions_[i + 4 * kLookAhead].prefetch();
     if (!versions_[i].may_have_changed()) continue;
     versions_[i].mark();
-    if (!items_hold(dicts_[i])) return false;
+    if (!items_unchanged(dicts_[i])) return false;
   }
   return true;
 }
 
-bool Watch::has_layout(const Tensor& tensor, int64_t ndim, const int64_t* shape,
-                       const int64_t* strides) const {
+bool ChangeDetector::has_layout(const Tensor& tensor, int64_t ndim, const int64_t* shape,
+                                const int64_t* strides) const {
   if (ndim != tensor.ndim) return false;
   const int64_t* words = words_.data() + tensor.first_word;
   int64_t differences = 0;
@@ -139,21 +132,21 @@ bool Watch::has_layout(const Tensor& tensor, int64_t ndim, const int64_t* shape,
   return differences == 0;
 }
 
-bool Watch::is_alike(size_t position, const View& view) const {
+bool ChangeDetector::is_alike(size_t position, const View& view) const {
   const Details& details = details_[position];
   return view.place == details.place && view.format == details.format &&
          has_layout(tensors_[position], view.ndim, view.shape, view.strides);
 }
 
 // The quick test that a tensor has not changed. If it fails, `follow` does the full test.
-bool Watch::lies_as_before(size_t position) const {
+bool ChangeDetector::metadata_unchanged(size_t position) const {
   const Tensor& tensor = tensors_[position];
-  const Shortcuts& torch = gate_.shortcuts();
+  const Shortcuts& torch = validator_.shortcuts();
   if (!torch || tensor.data == nullptr) {  // an empty tensor's address does not tell its device
-    const auto view = gate_.peek(tensor.object);
+    const auto view = validator_.peek(tensor.object);
     return view && view->data == tensor.data && is_alike(position, *view);
   }
-  if (tensor.implementation == nullptr || !gate_.is_plain(tensor.object)) return false;
+  if (tensor.implementation == nullptr || !validator_.is_plain(tensor.object)) return false;
   const auto handle = Shortcuts::handle_of(tensor.object.ptr());
   if (*handle != tensor.implementation) return false;  // as after torch.utils.swap_tensors
   void* data;
@@ -166,19 +159,19 @@ bool Watch::lies_as_before(size_t position) const {
          has_layout(tensor, ndim, shape, strides);
 }
 
-// Validates a tensor again, and gives the plan its new address if it has moved. Returns false if
-// the plan is stale.
-bool Watch::follow(size_t position, bool allow_moves) {
+// Validates a tensor again, and gives the cache its new address if it has moved. Returns false if
+// the cache is stale.
+bool ChangeDetector::follow(size_t position, bool allow_moves) {
   Tensor& tensor = tensors_[position];
   const Details& details = details_[position];
   py::object storage;
-  const auto view = gate_.admit(tensor.object, &storage);
+  const auto view = validator_.validate(tensor.object, &storage);
   if (!view || !is_alike(position, *view)) return false;
   const uintptr_t address = uintptr_t(view->data);
   const bool moved = view->data != tensor.data;
   if (moved && (!allow_moves || details.on_move.is_none())) return false;
   if (moved && details.is_written) {
-    has_written_tensor_moved_ = true;  // it may lie where another has been, so `pin` checks last
+    has_written_tensor_moved_ = true;  // it may lie where another has been, so `check` checks last
   } else if (moved && written_.touches(address, address + details.extent)) {
     return false;
   }
@@ -187,22 +180,11 @@ bool Watch::follow(size_t position, bool allow_moves) {
   return true;
 }
 
-void Watch::prefetch(const Tensor& tensor) {
-  const uintptr_t implementation = uintptr_t(tensor.implementation);
-  for (const uintptr_t address :
-       {uintptr_t(tensor.object.ptr()), uintptr_t(tensor.weak_storage.ptr()), implementation,
-        implementation + 64, implementation + 128, implementation + 175, tensor.storage_hints[0],
-        tensor.storage_hints[1] + 16, tensor.storage_hints[1] + 64}) {
-    torchfast::prefetch(address);
-  }
-}
-
-py::object Watch::pin(bool allow_moves) {
-  if (std::exchange(stale_, true) || !dicts_hold()) return py::none();
+py::object ChangeDetector::check(bool allow_moves) {
+  if (std::exchange(stale_, true) || !dicts_unchanged()) return py::none();
   py::tuple storages(tensors_.size());
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    if (i + kLookAhead < tensors_.size()) prefetch(tensors_[i + kLookAhead]);
-    PyObject* storage = lies_as_before(i) ? referent(tensors_[i].weak_storage) : nullptr;
+    PyObject* storage = metadata_unchanged(i) ? referent(tensors_[i].weak_storage) : nullptr;
     if (storage == nullptr && follow(i, allow_moves)) storage = referent(tensors_[i].weak_storage);
     if (storage == nullptr) return py::none();
     PyTuple_SET_ITEM(storages.ptr(), i, storage);

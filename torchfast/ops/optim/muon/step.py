@@ -1,36 +1,32 @@
-"""A step in which some groups take Muon's rule. It is composed of ordinary plans."""
+"""A step in which some groups take Muon's rule. It is composed of elementwise steps."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import islice, repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchfast.ops import internals, memory
 from torchfast.ops.ema.blend import EmaStep
-from torchfast.ops.interrupts import Call
+from torchfast.ops.ema.update import Tables
 from torchfast.ops.optim import record as records
 from torchfast.ops.optim.moments import WIDE
 from torchfast.ops.optim.muon import rounds
 from torchfast.ops.optim.muon.matrices import matrices_of, spread_of
-from torchfast.ops.optim.plan import DecidedStep, OptimPlan, Shards
 from torchfast.ops.optim.record import StepOptions
 from torchfast.ops.optim.rules import Muon, Rule, Sgd
+from torchfast.ops.optim.step import Shards, StepKernels, ValidatedStep
 from torchfast.ops.optim.walk import Parameter
 
-if TYPE_CHECKING:
-    from torchfast.ops import _cpu
-
-_ANY_RULE = Sgd(0, 0, False)  # for a plan that only takes the norm
+_ANY_RULE = Sgd(0, 0, False)  # for kernels that only take the norm
 
 
 class _Pass(NamedTuple):
-    """A plan for some of the parameters."""
+    """The kernels of some of the parameters."""
 
     indices: list[int]
-    plan: OptimPlan
+    kernels: StepKernels
 
 
 class _Round(NamedTuple):
@@ -41,16 +37,18 @@ class _Round(NamedTuple):
 
 class MuonStep(NamedTuple):
     gradients: list[Any]
-    others: DecidedStep
-    halves: list[tuple[DecidedStep, DecidedStep]]  # of each round
+    others: ValidatedStep
+    halves: list[tuple[ValidatedStep, ValidatedStep]]  # of each round
+    norm: ValidatedStep
+    table: None = None  # no one native call does the whole step
 
 
-class MuonPlan:
-    """Has the interface of OptimPlan. `wholes` are the parameters, of which `weights` are shards.
+class MuonKernels:
+    """Has the interface of StepKernels. `wholes` are the parameters, of which `weights` are shards.
 
-    One plan takes the norm of all gradients, and one steps the groups of other rules. Each round
-    has two more: the first writes the directions into scratch memory, and the second moves the
-    weights.
+    One StepKernels takes the norm of all gradients, and one steps the groups of other rules. Each
+    round has two more: the first writes the directions into scratch memory, and the second moves
+    the weights.
     """
 
     def __init__(
@@ -70,7 +68,7 @@ class MuonPlan:
             p._replace(moments=(), steps=None, started=None, group=0, format=WIDE)
             for p in parameters
         ]
-        self._norm = OptimPlan(bare, [_ANY_RULE], shards, all_shards, record, exact=True)
+        self._norm = StepKernels(bare, [_ANY_RULE], shards, all_shards, record, exact=True)
 
         found = map(_item, range(len(parameters)), parameters, wholes, repeat(rules))
         items = [item for item in found if item is not None]
@@ -78,13 +76,13 @@ class MuonPlan:
         sizes = rounds.scratch_sizes(divided).items()
         scratch = {key: torch.zeros(size, device=key[0], dtype=key[1]) for key, size in sizes}
 
-        def plan(members: dict[int, Parameter], rules: list[Rule], record: Tensor) -> _Pass:
+        def part(members: dict[int, Parameter], rules: list[Rule], record: Tensor) -> _Pass:
             indices = sorted(members)
             own = [members[i] for i in indices]
-            return _Pass(indices, OptimPlan(own, rules, [()] * len(own), [()], record, exact))
+            return _Pass(indices, StepKernels(own, rules, [()] * len(own), [()], record, exact))
 
         others = {i: p for i, p in enumerate(parameters) if not isinstance(rules[p.group], Muon)}
-        self._others, self._rounds = plan(others, rules, record), list[_Round]()
+        self._others, self._rounds = part(others, rules, record), list[_Round]()
         # Both halves count the step, to seed their noise, so the second gets copies of the counts.
         self._counts: list[Tensor] = []
         self._copies: list[Tensor] = []
@@ -92,10 +90,10 @@ class MuonPlan:
             each.bind(scratch)
             first = {i: parameters[i]._replace(weights=slot) for i, slot in each.slots.items()}
             second = {i: self._second_half(parameters[i]) for i in each.slots}
-            moving = plan(second, _second_halves(rules), self._unscaled)
-            self._rounds.append(_Round(each, plan(first, rules, record), moving))
-        self._moving = [self._others.plan, *(each.second.plan for each in self._rounds)]
-        self.native = [part for plan in self._moving for part in plan.native]
+            moving = part(second, _second_halves(rules), self._unscaled)
+            self._rounds.append(_Round(each, part(first, rules, record), moving))
+        self._moving = [self._others.kernels, *(each.second.kernels for each in self._rounds)]
+        self.native = [each for kernels in self._moving for each in kernels.native]
 
     def _second_half(self, parameter: Parameter) -> Parameter:
         steps = None
@@ -105,48 +103,47 @@ class MuonPlan:
         return parameter._replace(moments=(), steps=steps, format=WIDE)
 
     def move_weights(self, addresses: Mapping[int, int]) -> None:
-        for plan in self._moving:
-            plan.move_weights(addresses)
+        for kernels in self._moving:
+            kernels.move_weights(addresses)
 
     def squares(self) -> dict[int, Tensor]:
         return self._norm.squares()
 
-    def decide(self, gradients: list[Any], rules: list[Rule], options: StepOptions) -> MuonStep:
-        def read(each: _Pass) -> DecidedStep:
-            return each.plan.read([gradients[i] for i in each.indices], rules, options)
+    def validate(self, gradients: list[Any], rules: list[Rule], options: StepOptions) -> MuonStep:
+        def validate(each: _Pass) -> ValidatedStep:
+            return each.kernels.validate([gradients[i] for i in each.indices], rules, options)
 
-        step, updates = MuonStep(gradients, read(self._others), []), _second_halves(rules)
+        others, halves, updates = validate(self._others), [], _second_halves(rules)
         for work, first, second in self._rounds:
             directions = [None if gradients[i] is None else work.slots[i] for i in second.indices]
-            step.halves.append((read(first), second.plan.read(directions, updates, options)))
-        self._norm.write_record(self._norm.read(gradients, [_ANY_RULE], options))
-        return step
+            halves.append((validate(first), second.kernels.validate(directions, updates, options)))
+        norm = self._norm.validate(gradients, [_ANY_RULE], options)
+        return MuonStep(gradients, others, halves, norm._replace(record=self.record))
 
-    def writes(
-        self, step: MuonStep, tables: Sequence["_cpu.DividedAverages | None"], ema: EmaStep
-    ) -> Call:
+    def take_norm(self, step: MuonStep) -> None:
+        self._norm.take_norm(step.norm)
+
+    def write(self, step: MuonStep, ema: EmaStep, tables: Tables) -> None:
         unused_tables = iter(tables)  # they are in the order of `native`
 
-        def moving(plan: OptimPlan, own: DecidedStep) -> Call:
-            return plan.writes(own, list(islice(unused_tables, len(plan.native))), ema)
+        def move_weights(kernels: StepKernels, own: ValidatedStep) -> None:
+            kernels.write(own, ema, list(islice(unused_tables, len(kernels.native))))
 
         is_skipped = records.host_can_read(self.record) and bool(self.skip_flag)
-        calls = [moving(self._others.plan, step.others)]
-        for (work, first, second), halves in zip(self._rounds, step.halves, strict=True):
-            calls += [first.plan.writes(halves[0], (), ema), *work.before]
-            for indices, products in () if is_skipped else work.products:
-                if any(step.gradients[i] is not None for i in indices):
-                    calls += products
-            calls += [*work.after, moving(second.plan, halves[1])]
-        return partial(self._write, calls)
-
-    def _write(self, calls: list[Call]) -> None:
         with memory.writing(inference=False):
             self._unscaled.copy_(self.record).masked_fill_(self._is_factor, 1)
             if self._counts:
                 internals.copy_all_(self._copies, self._counts)
-            for call in calls:
-                call()
+            move_weights(self._others.kernels, step.others)
+            for (work, first, second), halves in zip(self._rounds, step.halves, strict=True):
+                first.kernels.write(halves[0], ema, ())
+                calls = list(work.before)
+                for indices, products in () if is_skipped else work.products:
+                    if any(step.gradients[i] is not None for i in indices):
+                        calls += products
+                for call in (*calls, *work.after):
+                    call()
+                move_weights(second.kernels, halves[1])
 
 
 def _item(index: int, parameter: Parameter, whole: Tensor, rules: list[Rule]) -> rounds.Item | None:

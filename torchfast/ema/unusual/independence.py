@@ -4,7 +4,7 @@ import builtins
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -13,17 +13,10 @@ from torch import Tensor, nn
 from torchfast.common._contents import all_tensors
 from torchfast.common._internals import OperatorMode, operands
 from torchfast.common._rebinding import globals_used_by
-from torchfast.common._wrappers import named_modules
 from torchfast.ema.internals import hook_tables
+from torchfast.ema.unusual.attributes import module_pairs
 
 _SEARCH_LIMIT = 20_000  # objects
-
-
-def _module_pairs(model: nn.Module, average: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
-    live = {names[0]: module for module, names in named_modules(model).items()}
-    for module, (name, *_) in named_modules(average).items():
-        if name in live:
-            yield live[name], module
 
 
 class CopiedHooks:
@@ -39,7 +32,7 @@ class CopiedHooks:
             (live, copied, table, key)
             for average in averages
             if model is not None
-            for live, copied in _module_pairs(model, average)
+            for live, copied in module_pairs(model, average)
             for table, hooks in hook_tables(copied).items()
             for key in hooks
         ]

@@ -1,30 +1,30 @@
-// Notices any change to a model that would make a plan's raw pointers wrong.
-// Its twin, for when the extension is absent, is in ops/watch.py.
+// Notices any change to a model that would make a cache's raw pointers wrong.
+// The fallback, for when the extension is absent, is in ops/change_detection.py.
 #pragma once
 
 #include <unordered_map>
 
 #include "bindings/dict_version.h"
-#include "bindings/gate.h"
+#include "bindings/validator.h"
 #include "core/spans.h"
 
 namespace torchfast {
 
-class Watch {
+class ChangeDetector {
  public:
-  explicit Watch(const Gate& gate) : gate_(gate) {}
+  explicit ChangeDetector(const Validator& validator) : validator_(validator) {}
 
-  // `dicts` holds (dict, the items that the plan saw, whether those were all of its items).
+  // `dicts` holds (dict, the items that the cache saw, whether those were all of its items).
   // A set in place of a value allows any value, for as long as the key is in that set.
-  // `tensors` holds (tensor, the alias that the plan saw, whether the plan writes to it, on_move).
-  // Unless `on_move` is None, the tensor may be replaced by one of the same dtype, device and
-  // layout, and `on_move` is then called with the new address.
-  // Returns the positions of the tensors that did not pass the gate, which the caller must watch.
+  // `tensors` holds (tensor, the alias that the cache saw, whether the cache writes to it,
+  // on_move). Unless `on_move` is None, the tensor may be replaced by one of the same dtype, device
+  // and layout, and `on_move` is then called with the new address. Returns the positions of the
+  // tensors that did not pass validation, which the caller must watch.
   std::vector<size_t> add(const py::list& dicts, const py::list& tensors);
 
-  // Returns None if the plan is stale, and always from then on. Otherwise it returns the tensors'
+  // Returns None if the cache is stale, and always from then on. Otherwise it returns the tensors'
   // storages, which the caller holds so that another thread cannot free them under a kernel.
-  py::object pin(bool allow_moves);
+  py::object check(bool allow_moves);
 
   // Shows the garbage collector what this holds, since a model may refer to its own EMA.
   int traverse(visitproc visit, void* arg) const;
@@ -45,7 +45,6 @@ class Watch {
     char* data;
     size_t first_word;  // in `words_`
     int32_t ndim, torch_dtype;
-    uintptr_t storage_hints[2];  // where the storage's two objects were, only to prefetch them
   };
   struct Details {
     py::object on_move;
@@ -55,10 +54,9 @@ class Watch {
     bool is_written;
   };
 
-  static void prefetch(const Tensor& tensor);
-  bool dicts_hold();
-  bool items_hold(const Dict& dict);
-  bool lies_as_before(size_t position) const;
+  bool dicts_unchanged();
+  bool items_unchanged(const Dict& dict);
+  bool metadata_unchanged(size_t position) const;
   bool has_layout(const Tensor& tensor, int64_t ndim, const int64_t* shape,
                   const int64_t* strides) const;
   bool is_alike(size_t position, const View& view) const;
@@ -66,7 +64,7 @@ class Watch {
   void find_written_spans();
   void remember_memory(Tensor& tensor, py::handle seen, const View& view, py::handle storage) const;
 
-  Gate gate_;
+  Validator validator_;
   std::vector<DictVersion> versions_;  // of `dicts_`
   std::vector<size_t> unversioned_;    // positions in `dicts_`
   std::vector<Dict> dicts_;

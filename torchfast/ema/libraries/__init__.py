@@ -1,0 +1,1 @@
+"""What the EMA needs for particular libraries and frameworks. No usual update comes here."""

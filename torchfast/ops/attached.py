@@ -1,0 +1,86 @@
+"""All that optimizers and EMAs know of each other."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from torchfast.common._internals import call_uncompiled, is_called_from
+from torchfast.ops.ema.update import EmaUpdate
+
+
+class AttachedEma(Protocol):
+    """What one of torchfast's optimizers calls in a step, in this order."""
+
+    lock: Any  # held from `prepare_update` to the last write
+
+    def begin_step(self, optimizer: Optimizer) -> bool:
+        """Comes before the hooks and the closure. False if the EMA takes no part in this step."""
+
+    def prepare_update(self, kernels: Any, skipped: Tensor | None) -> EmaUpdate | None:
+        """Returns the update for the pass of these kernels, or None if it must come later."""
+
+    def before_pass(self, update: EmaUpdate) -> None:
+        """This and `after_pass` make the EMA's own writes, unless one native call makes all."""
+
+    def after_pass(self, update: EmaUpdate) -> None: ...
+
+    def add_step(self, skipped: Tensor | None) -> None:
+        """Tells of a step whose pass had no update. `skipped` is None, or nonzero if it was."""
+
+    def finish_step(self) -> None:
+        """Comes after the hooks, even if one has raised. It makes an update that is still due."""
+
+
+class FusingOptimizer(Optimizer):
+    """An optimizer that calls its attached EMAs itself. Any other is followed by step hooks."""
+
+    _attached_emas: list[AttachedEma]
+
+
+def clear_scaler_attributes(optimizer: Optimizer) -> None:
+    """Removes what a GradScaler leaves if a step raises. The next step would unscale twice."""
+    for name in ("grad_scale", "found_inf"):
+        vars(optimizer).pop(name, None)
+
+
+class GlobalStepHook:
+    """A pre-hook on the steps of all optimizers, which is registered only while it has listeners.
+
+    Attributes:
+        listeners: Weak references to methods with the signature of torch's step pre-hooks. The
+            tuple is replaced whenever it changes.
+    """
+
+    def __init__(self) -> None:
+        self.listeners: tuple[weakref.WeakMethod[Any], ...] = ()
+        self._handle: Any = None
+
+    def listen(self, method: Any) -> Callable[[], object]:
+        """Calls `method` until its object is freed, or the returned function is called."""
+        self.listeners = (*self.listeners, listener := weakref.WeakMethod(method))
+        self._handle = self._handle or register_optimizer_step_pre_hook(self)
+        return weakref.finalize(method.__self__, self._remove, listener)
+
+    def _remove(self, listener: object) -> None:
+        self.listeners = tuple(each for each in self.listeners if each is not listener)
+        # The garbage collector may call this while torch iterates over its hooks.
+        if self._handle and not self.listeners and not is_called_from("torch.optim.optimizer"):
+            self._handle.remove()
+            self._handle = None
+
+    def __call__(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        return call_uncompiled(self._call_listeners, optimizer, args, kwargs)
+
+    def _call_listeners(self, optimizer: Optimizer, *arguments: Any) -> Any:
+        for method in filter(None, [listener() for listener in self.listeners]):
+            arguments = method(optimizer, *arguments) or arguments
+        return arguments
+
+
+# Shows the attached EMAs each optimizer that steps. torchfast's optimizers call it only when its
+# listeners or their own groups have changed.
+discovery = GlobalStepHook()

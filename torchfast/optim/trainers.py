@@ -1,0 +1,33 @@
+"""Trainers that clip the gradients before the step, which hides a large norm from the optimizer."""
+
+import math
+import sys
+import traceback
+from operator import attrgetter
+
+from torch import Tensor
+
+# The module and the name of each trainer's class, and the path to its limit for clipping.
+_TRAINERS = (
+    ("lightning.pytorch", "Trainer", "gradient_clip_val"),
+    ("pytorch_lightning", "Trainer", "gradient_clip_val"),
+    ("transformers.trainer", "Trainer", "args.max_grad_norm"),
+)
+
+
+def refuse_clipping_before_skip(skip_norm: float | Tensor) -> None:
+    """Raises if the trainer on the call stack clips so that `skip_grad_norm` cannot be reached."""
+    if not isinstance(skip_norm, Tensor) and skip_norm == math.inf:
+        return
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe())]
+    for home, name, path in _TRAINERS:
+        kind = getattr(sys.modules.get(home), name, ())
+        for trainer in (owner for owner in owners if issubclass(type(owner), kind)):
+            limit = attrgetter(path)(trainer)
+            by_value = getattr(trainer, "gradient_clip_algorithm", None) == "value"
+            if limit and limit > 0 and (by_value or limit <= skip_norm):
+                raise ValueError(
+                    f"skip_grad_norm would never see a large norm, since the Trainer first clips "
+                    f"the gradients ({path}={limit}). Set that to 0, and give the optimizer "
+                    "max_grad_norm instead"
+                )
