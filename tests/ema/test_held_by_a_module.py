@@ -87,6 +87,20 @@ def test_it_moves_with_the_module_unless_its_device_was_chosen(device, chosen):
     assert holder.ema.ema[0].weight.device.type == (chosen or device.type)
 
 
+def test_before_its_first_update_it_takes_the_weights_of_a_checkpoint_without_it():
+    state = {k: v for k, v in Holder(updates=1).state_dict().items() if k.startswith("net.")}
+    (holder := Holder()).load_state_dict(state)
+    assert unchanged(holder.ema.ema, snapshot(holder.net))
+
+
+def test_a_sequential_may_hold_it():
+    model = conv_net().eval()
+    expected, model.ema = model(IMAGES), ModelEMA(model)
+    assert torch.equal(model(IMAGES), expected)
+    with pytest.raises(TypeError, match=r"ema\.ema\(inputs\)"):
+        model.ema(IMAGES)
+
+
 def test_a_model_that_holds_its_own():
     model = nn.ModuleDict({"net": conv_net()})
     model.ema = ModelEMA(model, 0.5, tau=0)

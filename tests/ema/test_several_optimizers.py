@@ -186,6 +186,26 @@ def test_an_attached_optimizer_that_pauses_does_not_stop_the_updates():
     assert run.ema.updates == 16 + 10
 
 
+def test_two_optimizers_that_alternate_in_phases():
+    run = Run()
+    run.ema.attach(run.optimizers[0])
+    for phase in range(6):
+        before = run.ema.updates
+        run.train(40, [run.optimizers[phase % 2]])
+        assert 40 - 17 <= run.ema.updates - before <= 40
+
+
+def test_a_second_optimizer_of_the_same_parameters_does_not_double_the_updates():
+    run = Run()
+    run.optimizers = [torch.optim.SGD(run.model.parameters(), 0.01) for _ in range(2)]
+    run.ema.attach(run.optimizers[0])
+    run.train(2)
+    assert run.ema.updates == 3  # its first step looks like that of a replacement
+    run.ema.load_state_dict(run.by_hand.state_dict())
+    run.train(20)
+    assert run.agrees()
+
+
 def test_a_step_inside_another_counts_once():
     class Outer(torch.optim.Optimizer):
         def __init__(self, parameters):

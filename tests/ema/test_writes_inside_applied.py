@@ -13,10 +13,6 @@ from torchfast import ModelEMA
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
-class Plain(nn.Linear):
-    pass
-
-
 class Masked(nn.Linear):
     def forward(self, x):
         self.weight.data *= torch.eye(3, device=x.device)
@@ -37,80 +33,76 @@ def hooked():
     return layer
 
 
+class Looking(nn.Embedding):
+    def __init__(self, *sizes, device):
+        super().__init__(*sizes, max_norm=0.1, device=device)
+
+    def forward(self, x):
+        return super().forward(x.long())
+
+
 WRITES = {
-    "in place": lambda layer: layer.bias.detach().add_(1),
-    "through .data": lambda layer: layer.bias.data.add_(1),
-    "new data": lambda layer: setattr(layer.bias, "data", layer.bias.data + 1),
-    "new parameter": lambda layer: setattr(layer, "bias", nn.Parameter(layer.bias + 1)),
-    "load": lambda layer: layer.load_state_dict({"bias": torch.ones(3)}, strict=False),
+    "in place": lambda layer: layer.weight.detach().add_(1),
+    "through .data": lambda layer: layer.weight.data.sub_(0.01),
+    "one element": lambda layer: layer.weight.data[0, 1].add_(5),
+    "scaled": lambda layer: layer.weight.data.mul_(-2),
+    "filled": lambda layer: layer.weight.data.zero_(),
+    "new data": lambda layer: setattr(layer.weight, "data", layer.weight.data + 1),
+    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight + 1)),
 }
 
 
 @pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize("passes", [(0, 0), (1, 0), (0, 1)])
-@pytest.mark.parametrize("kind", [Plain, Masked])
-def test_another_write_raises_and_leaves_the_live_weights(device, kind, passes, write):
+@pytest.mark.parametrize("kind", [nn.Linear, Masked, Looking])
+def test_another_write_raises_and_leaves_the_live_weights(device, kind, write):
     ema = ModelEMA(model := kind(3, 3, device=device))
     perturb(model)
-    live, x = snapshot(model), torch.ones(3, device=device)
-    with pytest.raises(RuntimeError, match=r"^bias changed while"), ema.applied():
-        [model(x) for _ in range(passes[0])]
+    live = snapshot(model)
+    with pytest.raises(RuntimeError, match=r"^weight changed while"), ema.applied():
+        model(torch.ones(3, device=device))
         WRITES[write](model)
-        [model(x) for _ in range(passes[1])]
     assert unchanged(model, live)
 
 
+def test_a_load_raises_before_it_writes_but_a_copy_may_be_loaded():
+    ema = ModelEMA(model := nn.BatchNorm1d(3))
+    with ema.applied():
+        with pytest.raises(RuntimeError, match="load it outside"):
+            model.load_state_dict({"running_mean": torch.ones(3)}, strict=False)
+        assert not model.running_mean.any()
+        for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            each.load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "build",
     [
-        lambda: nn.Sequential(Plain(3, 3), Masked(3, 3)),
-        lambda: Normalising(Plain(3, 3)),
-        lambda: nn.Embedding(3, 3, max_norm=0.1),
+        lambda: nn.Sequential(nn.Linear(3, 3), Masked(3, 3)),
+        lambda: Normalising(nn.Linear(3, 3)),
+        lambda: Looking(3, 3, device="cpu"),
         hooked,
     ],
 )
-def test_a_forward_that_writes_its_weights_keeps_working(device, build):
-    ema = ModelEMA(model := build().to(device))
+def test_a_forward_that_writes_its_weights_keeps_working(device, build, dtype):
+    ema = ModelEMA(model := build().to(device, dtype))
     perturb(model)
-    x = torch.arange(3, device=device)
-    live, x = snapshot(model), x if isinstance(model, nn.Embedding) else x.float()
-    hooks = [len(module._forward_pre_hooks) for module in model.modules()]
-    with ema.applied():
-        torch.testing.assert_close(model(x), ema.independent_copy()(x))
-        model(x)
+    live, x = snapshot(model), torch.ones(3, device=device, dtype=dtype)
+    with pytest.warns(RuntimeWarning, match="unless the forward pass"), ema.applied():
+        torch.testing.assert_close(model(x), ema.independent_copy(dtype=dtype)(x))
     assert unchanged(model, live)
-    assert hooks == [len(module._forward_pre_hooks) for module in model.modules()]
 
 
-def test_a_compiled_forward_is_compiled_once_and_may_write():
-    class Clamping(nn.Linear):
-        def forward(self, x):
-            self.weight.detach().clamp_(max=-1)
-            return super().forward(x)
-
-    graphs, ema = [], ModelEMA(model := Clamping(3, 3))
-    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
-    compiled = torch.compile(model, backend=backend, fullgraph=True)
-    counts = []
-    for _ in range(3):
-        with pytest.warns(RuntimeWarning, match="unless the forward pass"), ema.applied():
-            compiled(torch.ones(3))
-        counts.append(len(graphs))
-    assert counts[0] == counts[2] > 0
-
-
-def test_the_model_is_copied_and_exported_inside_the_block():
-    ema, x = ModelEMA(model := nn.Sequential(Plain(3, 3))), torch.ones(3)
+def test_a_change_that_is_taken_back_inside_the_block_is_none():
+    ema = ModelEMA(model := nn.Linear(30, 30))
     with ema.applied():
-        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
-        torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), ema.ema(x))
-    for each in copies:
-        torch.testing.assert_close(each(x), ema.ema(x))
-        assert not each[0]._forward_hooks and not each[0]._forward_pre_hooks
+        model.weight.data += 0.1
+        model.weight.data -= 0.1
+        assert not torch.equal(model.weight, ema.ema.weight)
 
 
 def test_an_error_in_the_block_is_not_replaced():
-    ema = ModelEMA(model := Plain(3, 3))
+    ema = ModelEMA(model := nn.Linear(3, 3))
     with pytest.raises(KeyError), ema.applied():
         model.bias.data += 1
         raise KeyError

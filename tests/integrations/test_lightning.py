@@ -81,6 +81,14 @@ def test_skipping_by_a_norm_that_the_trainer_hides_is_refused():
         trainer_with(gradient_clip_val=1).fit(task, data())
     trainer_with(gradient_clip_val=3).fit(task, data())
 
+    def set_limit(trainer, *_):
+        trainer.optimizers[0].skip_grad_norm = 2
+
+    with pytest.raises(ValueError, match="first clips"):
+        trainer_with(LambdaCallback(on_train_batch_end=set_limit), gradient_clip_val=1).fit(
+            Task(), data()
+        )
+
 
 def test_a_shift_that_the_module_makes_for_the_validation_is_refused():
     class Shifting(Task):

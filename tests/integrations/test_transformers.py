@@ -189,6 +189,12 @@ def test_skipping_by_a_norm_that_the_trainer_hides_is_refused(tmp_path):
         clipping_trainer(tmp_path, optimizer_cls_and_kwargs=kind).train()
 
 
+def test_a_push_during_the_training_takes_the_average(tmp_path):
+    with mock.patch.object(transformers.Trainer, "_push_from_checkpoint") as push:
+        Run(tmp_path).train().trainer._push_from_checkpoint(str(tmp_path / "checkpoint-4"))
+    push.assert_called_once_with(str(tmp_path / "checkpoint-4/ema/model"))
+
+
 def test_two_callbacks_are_refused(tmp_path):
     (run := Run(tmp_path)).trainer.add_callback(EMACallback())
     with pytest.raises(ValueError, match="list of decays"):

@@ -31,7 +31,7 @@ def stepped(*groups, prefix=""):
 
 @given(
     groups=st.tuples(st.permutations("ab"), st.permutations("cd")).flatmap(st.permutations),
-    prefix=st.sampled_from(["", "module.", "_orig_mod."]),
+    prefix=st.sampled_from(["", "module.", "_orig_mod.", "_checkpoint_wrapped_module."]),
 )
 def test_moments_and_options_go_to_the_parameter_of_their_name(groups, prefix):
     optimizer, weights = stepped(*groups, prefix=prefix)
@@ -47,7 +47,11 @@ def test_moments_and_options_go_to_the_parameter_of_their_name(groups, prefix):
 
 @pytest.mark.parametrize(
     ("saved", "own", "message"),
-    [(["ab", "cd"], ["ac", "bd"], "whose options"), (["abc"], ["bad"], "a, b in another place")],
+    [
+        (["ab", "cd"], ["ac", "bd"], "whose options"),
+        (["ab"], ["a", "b"], "1 parameter groups"),
+        (["abc"], ["bad"], "a, b in another place"),
+    ],
 )
 def test_an_ambiguous_pairing_is_refused(saved, own, message):
     with pytest.raises(ValueError, match=message):

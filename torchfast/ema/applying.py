@@ -15,7 +15,7 @@ from torchfast.ema.libraries.schedule_free import is_schedule_free, standing_in
 from torchfast.ema.rules import SHARE, TensorRules
 from torchfast.ema.slots import Slot, slots_of
 from torchfast.ema.transfer import pairs_of, write_
-from torchfast.ema.unusual.forward_writes import ForwardWrites
+from torchfast.ema.unusual import projections
 from torchfast.ema.unusual.modes import exact_merged_weights, training_form
 from torchfast.ops import memory
 from torchfast.ops.rounding import convert, narrow
@@ -66,14 +66,15 @@ def applied(
                 )
             loans = _loans(average, model, rules, training)
             lent: dict[str, Tensor] = {}  # the values that the model was given
-            written: list[_Loan] = []  # the trained parameters whose new values were dropped
-            forward = ForwardWrites(model, [loan.slot for loan in loans])
+            written: dict[str, bool] = {}  # the dropped writes, and whether each may be a forward's
             stack.callback(_restore, model, loans, lent, edited_by_train, training, written)
             copies: MutableMapping[int, Tensor] = WeakValueDictionary()
             for module in {slot.owner for slot, _ in pairs}:
                 _holding_average[module] = copies
                 stack.callback(_holding_average.pop, module, None)
                 stack.enter_context(module.register_state_dict_post_hook(_clone_state_views))
+                if training is None:
+                    stack.enter_context(module.register_load_state_dict_pre_hook(_refuse_load))
             write_(model, pairs)
         lent |= {loan.name: loan.average for loan in loans if loan.average is not None}
         if training:
@@ -89,17 +90,22 @@ def applied(
             hook = stack.enter_context(
                 unwrap(model).register_forward_pre_hook(note_received_buffers)
             )
-        stack.enter_context(forward)
         yield
-    if lost := [loan.name for loan in written if not forward.has_written(loan.slot)]:
+    if written:
+        lost = [name for name, may_be_own in written.items() if not may_be_own]
         message = (
-            f"{_text.some(lost)} changed while the model held the EMA's average. The live weights "
-            "are back as they were, without that change. Make it outside `ema.applied()`, and "
-            "with a callback outside the evaluation and its hooks"
+            f"{_text.some(lost or written)} changed while the model held the EMA's average. The "
+            "live weights are back as they were, without that change. Make it outside "
+            "`ema.applied()`, and with a callback outside the evaluation and its hooks"
         )
-        if not forward.is_blind:
+        if lost:
             raise RuntimeError(message)
         warnings.warn(f"{message}, unless the forward pass made it", RuntimeWarning, stacklevel=2)
+
+
+def _refuse_load(module: nn.Module, *_: Any) -> None:
+    if module in _holding_average:  # a copy of it may be loaded
+        raise RuntimeError("the model holds the EMA's average; load it outside `ema.applied()`")
 
 
 def _loans(
@@ -128,7 +134,7 @@ def _restore(
     lent: Mapping[str, Tensor],
     edited_by_train: Collection[str] | None,
     training: Training | None,
-    written: list[_Loan],
+    written: dict[str, bool],
 ) -> None:
     """`lent` is empty if the average was not written whole."""
     mixed: list[str] = []  # changed by the training, and now by the evaluation too
@@ -142,7 +148,7 @@ def _restore(
                 if (training or is_parameter) and _was_written(loan, lent[loan.name]):
                     is_trained = is_parameter and loan.slot.tensor.requires_grad
                     if is_trained or not training:
-                        written.append(loan)
+                        written |= _classified(loan, lent[loan.name])
                         continue
                     training.kept.append(loan.name)
                     if differs(loan.live, lent[loan.name]):
@@ -170,6 +176,18 @@ def _was_written(loan: _Loan, lent: Tensor) -> bool:
     if now is not None and now.dtype != loan.memory.dtype:
         lent = narrow(lent, loan.memory.dtype).to(now.dtype)
     return now is not None and differs(now, lent)
+
+
+def _classified(loan: _Loan, lent: Tensor) -> dict[str, bool]:
+    """By the loan's name, whether its write may be the forward pass's. Empty for mere rounding."""
+    now = getattr(loan.slot.owner, loan.slot.table)[loan.slot.key].detach()
+    if now.shape != lent.shape or not now.is_floating_point():
+        return {loan.name: False}
+    after, live = _sharding.local(now), _sharding.local(loan.live)
+    before = convert(_sharding.local(_sharding.placed_like(now, lent)), after.device, after.dtype)
+    if projections.is_rounding(before, after):
+        return {}
+    return {loan.name: projections.is_projection(before, after, live)}
 
 
 def differs(tensor: Tensor, values: Tensor) -> bool:

@@ -13,7 +13,6 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 
 from torchfast.common._internals import call_uncompiled, is_called_from
 
-_HOOK_ID = -1  # torch counts its own from 0
 # Whatever runs, lists, saves, loads, converts or copies a module calls one of these.
 _USES = (
     "_call_impl",
@@ -37,24 +36,6 @@ def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
     """The module's forward and backward hooks and their options, each by the id of its handle."""
     kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
     return {name: table for name, table in vars(module).items() if name.startswith(kinds)}
-
-
-def add_forward_hooks(module: nn.Module, before: Any, after: Any) -> None:
-    """Surrounds the other hooks. The id is fixed, since each new one would cause a recompile."""
-    module._forward_pre_hooks[_HOOK_ID], module._forward_hooks[_HOOK_ID] = before, after
-    module._forward_pre_hooks.move_to_end(_HOOK_ID, last=False)  # type: ignore[attr-defined]
-    module._forward_hooks_always_called[_HOOK_ID] = True
-
-
-def remove_forward_hooks(module: nn.Module) -> None:
-    for hooks in hook_tables(module).values():
-        hooks.pop(_HOOK_ID, None)
-
-
-def runs_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `torch.compiler.assume_constant_result`, without importing the compiler."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:

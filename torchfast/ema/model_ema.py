@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from torchfast.common import _checks, _deepspeed, _files, _held_ema, _sharding
 from torchfast.common._contents import public_attributes
-from torchfast.common._internals import call_uncompiled
+from torchfast.common._internals import call_uncompiled, is_called_from
 from torchfast.common._wrappers import require_module, unwrap
 from torchfast.ema import applying, export, legacy, transfer
 from torchfast.ema import state as states
@@ -344,15 +344,35 @@ class ModelEMA(nn.Module):
         destination.update({prefix + key: value for key, value in flat.items()})
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        """A state without an EMA leaves this one as it is."""
+        """Given a state without an EMA, one that has had no update takes the model's weights."""
         flat = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
         if (found := _held_ema.unflatten(flat, len(self.decays))) is None:
+            if not self.updates and not any(p.is_meta for p in self.ema.parameters()):
+                self._engine.unloaded = list(slots_of(self.ema))
             return super()._load_from_state_dict(state, prefix, *rest)
+        if any(parameter.is_meta for parameter in self.ema.parameters()):
+            raise ValueError(
+                f"{prefix[:-1]} is an EMA on the meta device; create it once its model has memory"
+            )
         report = self.load_state_dict(self.state_dict() | found, strict=False)
         missing, unexpected, errors = rest[-3:]
         missing += [f"{prefix}ema.{key}" for key in report.missing_keys]
         unexpected += [f"{prefix}ema.{key}" for key in report.unexpected_keys]
         errors += [f"size mismatch for {prefix}ema.{key}" for key in report.mismatched_keys]
+
+    @torch.jit.unused
+    def forward(self, values: Any) -> Any:
+        """Passes its input on for an `nn.Sequential` that holds the EMA, and raises otherwise.
+
+        Args:
+            values: The output of the last layer.
+
+        Returns:
+            The same.
+        """
+        if not (torch.compiler.is_compiling() or is_called_from(nn.Sequential.__module__)):
+            raise TypeError("a ModelEMA is not called; write ema.ema(inputs) to run the average")
+        return values
 
     def __getattr__(self, name: str) -> Any:
         """The keys of the further averages in such a state are attributes too."""

@@ -1,5 +1,6 @@
 """Tells which step of which optimizer makes an update due."""
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -9,8 +10,8 @@ from torch.optim import Optimizer
 
 from torchfast.ops.internals import version_of
 
-# When an optimizer has taken more steps than this without an update, those that are missing count
-# as retired. Each time that one of them returns, it is waited for this many times longer.
+# When an optimizer has taken more steps than this without an update, the missing ones are no longer
+# waited for.
 _PATIENCE = 16
 
 
@@ -24,12 +25,16 @@ class Member:
     Attributes:
         is_attached: Whether it was given to `attach`. Any other was seen to step the model.
         is_late: Whether it steps after the required optimizers, so that the update waits for it.
+        replaced_at: The round in which another optimizer last took its place.
+        partners: Those that step some of its parameters in the same iterations, and so are not
+            replaced by it.
     """
 
     def __init__(self, optimizer: Optimizer, is_attached: bool) -> None:
         self.optimizer, self.is_attached = weakref.ref(optimizer), is_attached
         self.parameter_ids = set(map(id, parameters_of(optimizer)))
-        self.is_late = False
+        self.is_late, self.replaced_at = False, -math.inf
+        self.partners: set[Member] = set()
         self._noted: tuple[weakref.ref[Tensor], int] | None = None
 
     @property
@@ -73,7 +78,7 @@ class Rounds:
         self.steps: Counter[Member] = Counter()
         self.only = attached[0] if len(attached) == 1 else None
         self._skipped: Tensor | None = None
-        self._patience = _PATIENCE
+        self._rounds = 0
         self._require(attached)
 
     def add_member(self, member: Member) -> None:
@@ -105,7 +110,7 @@ class Rounds:
 
         if member not in self.required:
             self._place(member)
-        if self.steps[member] > self._patience:
+        if self.steps[member] > _PATIENCE:
             self._require(list(self.steps))
             self._last = member
         if self._last is None and member in self.required:
@@ -113,15 +118,22 @@ class Rounds:
         return member is self._last and all(map(self.steps.__contains__, self.required))
 
     def _place(self, member: Member) -> None:
-        replaced = [each for each in self.required if each.is_gone or each.overlaps(member)]
+        rivals = [
+            each for each in self.required if each.overlaps(member) and each not in member.partners
+        ]
+        replaced = [each for each in self.required if each.is_gone or each in rivals]
         staying = [each for each in self.required if each not in replaced]
         if replaced:
             self._require([*staying, member])
             for other in self.members:  # it may take another part of what was replaced
                 takes_a_part = any(map(other.overlaps, replaced)) and not other.overlaps(member)
                 other.is_late = takes_a_part and other not in self.steps
+            for other in replaced:
+                other.replaced_at = self._rounds
+                if self._rounds - member.replaced_at <= _PATIENCE:  # the two take turns
+                    other.partners.add(member)
+                    other.is_late = True
         elif member.is_attached:
-            self._patience *= _PATIENCE
             self._require([*staying, member])
         else:  # it is late if its gradient was there before the last update
             member.is_late = member.has_noted_gradient()
@@ -143,4 +155,5 @@ class Rounds:
                 if member.is_late and not member.is_gone:
                     self.awaited.add(member)
         self.steps.clear()
+        self._rounds += 1
         return self._skipped

@@ -67,15 +67,20 @@ def use_optimizer(
 class _SkipCounter(TrainerCallback):
     """Counts the skipped steps of a training, without synchronizing."""
 
-    optimizer: Any = None  # None if it skips none
+    optimizer: Any = None
     count: Any = 0
+
+    @property
+    def is_needed(self) -> bool:
+        own = self.optimizer
+        return own is not None and (own.skip_nonfinite or own.skip_grad_norm is not None)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         logged = [log["skipped_steps"] for log in state.log_history if "skipped_steps" in log]
         self.count = logged[-1] if logged else 0
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.optimizer:
+        if self.is_needed:
             self.count = self.count + self.optimizer.skipped
 
 
@@ -127,11 +132,7 @@ class _OptimizerSwap:
         keys += ["fused"] * ("fused" in inspect.signature(self.kind).parameters)
         defaults = {key: stock.defaults[key] for key in keys if key in stock.defaults}
         trainer.optimizer = self._optimizer = self.kind(groups, **defaults | self.options)
-        self._counter.optimizer = (
-            self._optimizer
-            if self._optimizer.skip_nonfinite or self._optimizer.skip_grad_norm is not None
-            else None
-        )
+        self._counter.optimizer = self._optimizer
         return trainer.optimizer
 
     def _clip_grad_norm(self, model: Any) -> Any:
@@ -139,7 +140,7 @@ class _OptimizerSwap:
             return None
         norm = self._originals["_clip_grad_norm"](model)
         # DeepSpeed clips later, and returns the norm of the step before.
-        if self._counter.optimizer and self._is_in_use() and not self._trainer.is_deepspeed_enabled:
+        if self._optimizer and self._is_in_use() and not self._trainer.is_deepspeed_enabled:
             stepper = self._optimizer._stepper
             stepper.knows_of_clipping = True
             stepper.unclipped_norm = _sharding.whole(torch.as_tensor(norm))
@@ -157,7 +158,7 @@ class _OptimizerSwap:
             norm = self._optimizer.grad_norm
             was_skipped = self._trainer.accelerator.optimizer_step_was_skipped
             logs["grad_norm"] = math.nan if norm is None or was_skipped else norm.item()
-        if self._counter.optimizer and ("loss" in logs or "train_loss" in logs):
+        if self._counter.is_needed and ("loss" in logs or "train_loss" in logs):
             logs["skipped_steps"] = int(self._counter.count)
         return self._originals["log"](logs, *args, **kwargs)
 

@@ -62,6 +62,7 @@ class EMACallback(TrainerCallback):
             for name in ("evaluate", "predict", "evaluation_loop"):
                 setattr(trainer, name, partial(self._with_average, trainer, getattr(trainer, name)))
             trainer.save_model = partial(self._save_model, trainer, trainer.save_model)
+            trainer._push_from_checkpoint = partial(_push, trainer, trainer._push_from_checkpoint)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = running_trainer(state)
@@ -137,6 +138,13 @@ class EMACallback(TrainerCallback):
         state = self._managed.state(with_live_weights=False)
         if trainer.args.should_save:
             _files.save(state, folder / _FILE)
+
+
+def _push(trainer: Any, method: Callable[[str], None], checkpoint: str) -> None:
+    """Pushes the average, unless the Trainer is to upload the checkpoint itself."""
+    average = Path(checkpoint, _AVERAGE)
+    is_only_model = trainer.args.hub_strategy == "every_save" and average.is_dir()
+    method(str(average) if is_only_model else checkpoint)
 
 
 class MFUCallback(TrainerCallback):

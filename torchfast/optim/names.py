@@ -29,11 +29,13 @@ def in_own_order(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
         return saved
 
     saved_places = ((i, key) for i, group in enumerate(groups) for key in group["params"])
+    if len(groups) != len(own_groups):  # the optimizer's own options would be lost
+        raise ValueError(f"the state has {len(groups)} parameter groups, not {len(own_groups)}")
     places, remaining = dict(zip(names, saved_places, strict=True)), iter(own_names)
     reordered = []
     for index, own in enumerate(own_groups):
         found = [places[next(remaining)] for _ in own["params"]]
-        if len(sources := {i for i, _ in found} or {min(index, len(groups) - 1)}) > 1:
+        if len(sources := {i for i, _ in found} or {index}) > 1:
             raise ValueError(
                 f"the parameters of group {index} are in the groups {sorted(sources)} of the "
                 "state, so it is unknown whose options they should get"
@@ -51,7 +53,8 @@ def _without_names(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _names_in(groups: list[dict[str, Any]]) -> list[str]:
-    """The names as they are without the wrappers of torch.compile and DDP."""
+    """The names as they are without the wrappers of torch.compile, checkpointing and DDP."""
     names = [uncompiled_key(name) for group in groups for name in group.get("param_names", ())]
+    names = [name.replace("_checkpoint_wrapped_module.", "") for name in names]
     is_wrapped = all(name.startswith("module.") for name in names)
     return [name.removeprefix("module.") for name in names] if is_wrapped else names

@@ -56,6 +56,7 @@ class Stepper:
         self.skip_flag: Tensor | None = None  # of the last step, if that could be skipped
         self.emas: list[AttachedEma] = []  # those that `step` must tell
         self.may_fuse = True
+        self._checked_limit: object = math.inf
         self._settings: Hyperparameters | None = None
         self._norm_dtype: torch.dtype | None = None  # None if the last step took no norm
         self._held_for_graphs: list[object] = []  # the memory that CUDA graphs replay on
@@ -115,6 +116,9 @@ class Stepper:
                 "FullyShardedDataParallel hides that its parameters are shards, so their global "
                 "norm is unknown; use fully_shard, or neither clip nor skip by the norm"
             )
+        if options.skip_norm is not self._checked_limit and not self.knows_of_clipping:
+            trainers.refuse_clipping_before_skip(options.skip_norm)
+            self._checked_limit = options.skip_norm
         scale, found = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
         awaits_scale, self.awaits_scale = self.awaits_scale, False
         if awaits_scale and not isinstance(found, Tensor):
@@ -122,7 +126,7 @@ class Stepper:
                 "a GradScaler cannot unscale float16 gradients, and has left its scale with a "
                 "wrapper of the optimizer; call scaler.step(torchfast.optim.unwrap(optimizer))"
             )
-        norm, self.unclipped_norm = self.unclipped_norm, None
+        norm, self.unclipped_norm = self.unclipped_norm if options.skip_nonfinite else None, None
         if scale is None and found is None and norm is None:
             return options
         scale, found = (
@@ -146,8 +150,6 @@ class Stepper:
                 "step before the capture, with a gradient for each parameter that will have one. "
                 "A step that a GradScaler skips counts only with capturable=True or fused=True"
             )
-        if not self.knows_of_clipping:
-            trainers.refuse_clipping_before_skip(settings.options.skip_norm)
         # The old record stays if it can, since a graph may go on writing the norm there.
         old = self.record
         if (

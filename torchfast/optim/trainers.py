@@ -13,6 +13,7 @@ _TRAINERS = (
     ("pytorch_lightning", "Trainer", "gradient_clip_val"),
     ("transformers.trainer", "Trainer", "args.max_grad_norm"),
 )
+_HOOK = "configure_gradient_clipping"
 
 
 def refuse_clipping_before_skip(skip_norm: float | Tensor) -> None:
@@ -25,9 +26,14 @@ def refuse_clipping_before_skip(skip_norm: float | Tensor) -> None:
         for trainer in (owner for owner in owners if issubclass(type(owner), kind)):
             limit = attrgetter(path)(trainer)
             by_value = getattr(trainer, "gradient_clip_algorithm", None) == "value"
-            if limit and limit > 0 and (by_value or limit <= skip_norm):
-                raise ValueError(
-                    f"skip_grad_norm would never see a large norm, since the Trainer first clips "
-                    f"the gradients ({path}={limit}). Set that to 0, and give the optimizer "
-                    "max_grad_norm instead"
-                )
+            own = getattr(getattr(trainer, "lightning_module", None), _HOOK, None)
+            if own and not own.__module__.startswith(home):
+                setting = f"{_HOOK} is overridden"
+            elif limit and limit > 0 and (by_value or limit <= skip_norm):
+                setting = f"{path}={limit}"
+            else:
+                continue
+            raise ValueError(
+                "skip_grad_norm would never see a large norm, since the Trainer first clips the "
+                f"gradients ({setting}). Turn that off, and give the optimizer max_grad_norm"
+            )
