@@ -37,7 +37,7 @@ target_link_libraries(bindings PUBLIC pybind11::module)
 pybind11_add_module(_cpu NO_EXTRAS
   csrc/bindings/cpu_module.cpp csrc/bindings/dict_version.cpp csrc/bindings/change_detector.cpp
   csrc/core/isa.cpp csrc/core/threads.cpp
-  csrc/cpu/ema.cpp csrc/cpu/fold.cpp csrc/cpu/optim.cpp csrc/cpu/rnn.cpp)
+  csrc/cpu/batch_norm.cpp csrc/cpu/ema.cpp csrc/cpu/fold.cpp csrc/cpu/optim.cpp csrc/cpu/rnn.cpp)
 target_link_libraries(_cpu PRIVATE bindings)
 
 if(TORCHFAST_CUDA)
@@ -46,7 +46,7 @@ if(TORCHFAST_CUDA)
   set(CMAKE_CUDA_STANDARD 17)
   find_package(CUDAToolkit REQUIRED)
   pybind11_add_module(_cuda NO_EXTRAS
-    csrc/bindings/cuda_module.cpp csrc/cuda/ema.cu csrc/cuda/ema_lists.cu
+    csrc/bindings/cuda_module.cpp csrc/cuda/batch_norm.cu csrc/cuda/ema.cu csrc/cuda/ema_lists.cu
     csrc/cuda/fold.cu csrc/cuda/optim.cu csrc/cuda/rnn.cu)
   target_link_libraries(_cuda PRIVATE bindings CUDA::cudart_static)
   # The runtime's symbols stay private, so that they never meet those of torch's runtime.

@@ -22,7 +22,7 @@ markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight, toc: { p
 validation: { omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn }
 nav:
   - Start: [index.md, install.md, tutorial.md, upgrading.md, migrating.md]
-  - Train: [optim.md, moments.md, muon.md, ema.md, loop.md, train.md, data.md]
+  - Train: [conv-training.md, optim.md, moments.md, muon.md, ema.md, loop.md, train.md, data.md]
   - Frameworks: [lightning.md, transformers.md, accelerate.md]
   - Deploy: [fold.md, deploy.md]
   - Count: [memory.md, flops.md, mfu.md, graph.md]

@@ -12,6 +12,14 @@ FUSED, USUAL, LERP = "clip, fused step", "default AdamW", "`_foreach_lerp_`"
 BFLOAT16 = "AdamW step, ResNet-50, AVX2, bfloat16 weights"
 LLAMA = "`count_flops`, Llama-3-8B with backward on meta, first call"
 JOBS = {
+    "Training a conv net": [
+        *(
+            (f"`fuse_for_training_`, {name}, 16 x 224 x 224", "plain")
+            for name in ("yolo11n", "MobileNetV2", "ResNet-50")
+        ),
+        ("host time under `fuse_for_training_`, ResNet-50", "plain"),
+        ("host time under `fuse_for_training_`, ResNet-50, frozen statistics", "plain"),
+    ],
     "A step with clipping and an EMA": [
         ("AdamW step, MobileNetV3-small", FUSED),
         ("AdamW step, ResNet-50", FUSED),
@@ -46,7 +54,7 @@ JOBS = {
         ("`count_flops`, ResNet-50, batch 1", "thop"),
     ],
 }
-STEPS, _, INFERENCE, COUNTS = JOBS.values()
+_, STEPS, _, INFERENCE, COUNTS = JOBS.values()
 HEADLINE = [*STEPS[1:3], STEPS[6], INFERENCE[0], *COUNTS[:2]]
 
 

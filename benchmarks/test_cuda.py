@@ -1,3 +1,4 @@
+import conv_training
 import muon_steps
 import pytest
 import torch
@@ -72,3 +73,11 @@ def test_muon_step(race, name):
     ours, theirs = (muon_steps.weights_of(name, "cuda") for _ in range(2))
     peers = {muon_steps.TORCHS: muon_steps.torch_step(theirs)}
     race(f"Muon step, {name}", muon_steps.our_step(ours), peers, must=1.5, aim=2.5)
+
+
+@pytest.mark.parametrize("variant", ["bfloat16 autocast", "contiguous"])
+@pytest.mark.parametrize("name", ["MobileNetV2", "ResNet-50", "ResNet-50, frozen statistics"])
+def test_training_beside_cudnn(race, name, variant):
+    plain, fused = conv_training.pair(name, variant, "cuda", (128, 3, 224, 224))
+    work = f"`fuse_for_training_`, {name}, 128 x 224 x 224, {variant}"
+    race(work, fused, {"the plain model, on cuDNN": plain}, must=1, rounds=10)

@@ -2,15 +2,15 @@
 
 import argparse
 import copy
+import os
 import statistics
 import time
 from itertools import accumulate
 
 import torch
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import torchfast
 
@@ -79,17 +79,29 @@ def milliseconds(functions, rounds):
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 
-def real_peak(model, images):
-    """Of two real training steps, as torch's profiler records it."""
+def passes(model, images):
+    """A forward and a backward pass."""
+    return lambda: (model(images).sum().backward(), model.zero_grad())
+
+
+def peak_mebibytes(function):
+    """The most that the function has allocated at once, as torch's profiler records it."""
     with torch.profiler.profile(profile_memory=True) as profiler:
-        model, images = copy.deepcopy(model), images.clone()
-        optimizer = torch.optim.AdamW(model.parameters())
-        for _ in range(2):
-            optimizer.zero_grad()
-            model(images).sum().backward()
-            optimizer.step()
+        function()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    sizes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return max(accumulate(sizes)) / 2**20
+
+
+def mobile_net(width):
+    """A stack of MobileNetV2's blocks."""
+    layers = []
+    for _ in range(6):
+        layers += [nn.Conv2d(width, 6 * width, 1), nn.BatchNorm2d(6 * width), nn.ReLU6(True)]
+        layers += [nn.Conv2d(6 * width, 6 * width, 3, padding=1, groups=6 * width)]
+        layers += [nn.BatchNorm2d(6 * width), nn.ReLU6(True)]
+        layers += [nn.Conv2d(6 * width, width, 1), nn.BatchNorm2d(width)]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 
 def main():
@@ -97,39 +109,35 @@ def main():
     parser.add_argument("--width", type=int, default=384)
     parser.add_argument("--rounds", type=int, default=20)
     options = parser.parse_args()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler logs that there is no GPU
     model = nn.Sequential(*(Block(options.width, size) for size in 8 * (3, 1)))
-    images, rows = torch.randn(1, options.width, 14, 14), {}
+    rows = {}
+
+    plain = mobile_net(width := max(options.width // 16, 1))
+    fused, batch = copy.deepcopy(plain), torch.randn(8, 28, 28, width).movedim(-1, 1)
+    torchfast.fuse_for_training_(fused, batch)
+    both = [passes(each, batch) for each in (plain, fused)]
+    rows["Conv net training, memory", "MiB"] = map(peak_mebibytes, both)
+    rows["Conv net training, time", "ms"] = milliseconds(both, options.rounds)
 
     theirs, ours = torch_step(with_gradients(model)), our_step(with_gradients(model))
-    rows["A step with clipping and an EMA, ms"] = milliseconds([theirs[0], ours[0]], options.rounds)
+    rows["Clipping, AdamW and EMA, time", "ms"] = milliseconds([theirs[0], ours[0]], options.rounds)
     small = our_step(with_gradients(model, torch.bfloat16), moments="packed")
-    rows["Its bytes a parameter; ours packed, in bfloat16"] = [
+    rows["The same in 16 bits, memory", "bytes/weight"] = (
         bytes_a_parameter(*each) for each in (theirs, small)
-    ]
-
-    counted = torchfast.count_memory(model, images, optimizer=torch.optim.AdamW(model.parameters()))
-    rows["Peak of a step, MiB: measured; counted"] = (
-        real_peak(model, images) / 2**20,
-        counted.peak / 2**20,
     )
 
-    model.eval()
-    merged, _ = torchfast.fuse_model(model, images, reparameterize=True)
+    image = torch.randn(1, options.width, 14, 14)
+    merged, _ = torchfast.fuse_model(model.eval(), image, reparameterize=True)
     with torch.inference_mode():
-        calls = [lambda: model(images), lambda: merged(images)]
-        rows["Inference, ms: with branches; merged"] = milliseconds(calls, options.rounds)
-    with FlopCounterMode(display=False) as counter:
-        model(images)
-    rows["GFLOPs: in a run; on shapes"] = (
-        counter.get_total_flops() / 1e9,
-        torchfast.count_flops(model, images).flops / 1e9,
-    )
+        calls = [lambda: model(image), lambda: merged(image)]
+        rows["MobileOne inference, time", "ms"] = milliseconds(calls, options.rounds)
 
-    table = Table(
-        "", "torch", "torchfast", title=f"On the CPU, with the {torchfast.backend()} backend"
-    )
-    for title, figures in rows.items():
-        table.add_row(title, *(f"{figure:.2f}" for figure in figures))
+    title = f"On the CPU, with the {torchfast.backend()} backend. Less is better."
+    numbers = (Column(name, justify="right") for name in ("torch", "torchfast", "Gain"))
+    table = Table("Work", "Unit", *numbers, title=title)
+    for names, (before, after) in rows.items():
+        table.add_row(*names, f"{before:.1f}", f"{after:.1f}", f"{before / after:.1f}x")
     Console().print(table)
 
 

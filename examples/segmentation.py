@@ -57,6 +57,8 @@ def main(options, say):
 
     torch.manual_seed(0)
     model = Segmenter().to(device)
+    example = torch.randn(1, 3, options.size, options.size, device=device)
+    torchfast.fuse_for_training_(model, example)
     parallel = loop.data_parallel(model)
     optimizer = loop.make_optimizer(model, "AdamW", lr=5e-3, weight_decay=1e-2, max_grad_norm=1.0)
     scheduler = torch.optim.lr_scheduler.PolynomialLR(optimizer, options.steps, power=0.5)
@@ -86,7 +88,6 @@ def main(options, say):
             if ema.updates == options.steps:
                 break
 
-    example = torch.randn(1, 3, options.size, options.size, device=device)
     folded, report = torchfast.fuse_model(ema.ema, example)
     model.eval()
     for name, each in {"raw": model, "averaged": ema.ema, "folded": folded}.items():

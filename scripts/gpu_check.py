@@ -109,7 +109,8 @@ def ranks() -> Job:
 def memcheck() -> Job:
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
     sanitizer += ["--target-processes", "all", "--kernel-name", "kns=torchfast"]
-    chosen = "native-cuda and (all_dtype or any_layout or middle_of or broadcast or adds_up)"
+    chosen = "native-cuda and (all_dtype or any_layout or any_shape or middle_of or broadcast"
+    chosen += " or adds_up)"
     command = pytest(*TESTS, "-n", 3, "--hypothesis-profile", "brief", "-k", chosen)
     # Without torch's caching allocator, an access past a tensor is an access past an allocation.
     return Job("memcheck", [sanitizer + command], 0.6, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})

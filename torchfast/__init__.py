@@ -21,7 +21,14 @@ from torchfast.flops import (
     rnn_flops,
     rnn_flops_array,
 )
-from torchfast.fold import FoldReport, fuse_conv_and_bn, fuse_model, fuse_pairs_
+from torchfast.fold import (
+    FoldReport,
+    TrainingFusionReport,
+    fuse_conv_and_bn,
+    fuse_for_training_,
+    fuse_model,
+    fuse_pairs_,
+)
 from torchfast.ops import backend, ema_update_, use_backend
 
 if TYPE_CHECKING:
@@ -48,12 +55,14 @@ __all__ = [
     "RNNFlopMeter",
     "RNNFlops",
     "Throughput",
+    "TrainingFusionReport",
     "backend",
     "count_flops",
     "count_memory",
     "ema_update_",
     "export_graphs",
     "fuse_conv_and_bn",
+    "fuse_for_training_",
     "fuse_model",
     "fuse_pairs_",
     "largest_batch",

@@ -4,6 +4,7 @@
 #include "bindings/optim.h"
 #include "core/isa.h"
 #include "core/spans.h"
+#include "cpu/batch_norm.h"
 #include "cpu/ema.h"
 #include "cpu/fold.h"
 #include "cpu/optim.h"
@@ -39,6 +40,11 @@ struct CpuDevice {
 
   void advance_ema(EmaProgress* progress, const EmaClock& clock, const float* skip) const {
     clock.advance(*progress, skip);
+  }
+
+  void batch_norm(NormCall call, const NormJob& job) const {
+    const py::gil_scoped_release release;
+    cpu::batch_norm(call, job);
   }
 
   void count_rnn(const RnnJob& job, int64_t* faults) const {
@@ -97,6 +103,7 @@ PYBIND11_MODULE(_cpu, module) {
   device.def("change_detector",
              [](const CpuDevice& self) { return ChangeDetector(self.validator); });
   device.def("are_apart", &are_apart);
+  bind_batch_norm(device);
   bind_ema(module, device);
   bind_fold(module, device);
   bind_optim(module, device);

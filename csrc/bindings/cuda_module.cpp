@@ -2,6 +2,7 @@
 // an ops.cuda.Host.
 #include "bindings/device.h"
 #include "bindings/optim.h"
+#include "cuda/batch_norm.h"
 #include "cuda/ema.h"
 #include "cuda/fold.h"
 #include "cuda/optim.h"
@@ -59,6 +60,14 @@ struct CudaDevice {
     guarded([&] { cuda::advance_ema(validator.current_stream(place), progress, clock, skip); });
   }
 
+  // torch's allocator reuses the scratch memory only for later work of this stream.
+  void batch_norm(NormCall call, const NormJob& job) const {
+    const size_t bytes = cuda::batch_norm_scratch_bytes(call, job);
+    const py::object scratch = bytes > 0 ? host.attr("allocate")(bytes) : py::object();
+    void* memory = bytes > 0 ? validator.validate(scratch, place).value().data : nullptr;
+    guarded([&] { cuda::batch_norm(validator.current_stream(place), call, job, memory); });
+  }
+
   void count_rnn(const RnnJob& job, int64_t* faults) const {
     guarded([&] { cuda::count_rnn(validator.current_stream(place), job, faults); });
   }
@@ -108,6 +117,7 @@ PYBIND11_MODULE(_cuda, module) {
   device.def(py::init([](py::handle torch, int index, py::object host) {
     return CudaDevice{Validator(torch), {cuda::kDeviceType, index}, host};
   }));
+  bind_batch_norm(device);
   bind_ema(module, device);
   bind_fold(module, device);
   bind_optim(module, device);

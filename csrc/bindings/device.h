@@ -1,10 +1,10 @@
-// The Python bindings of the EMA, the fold and the RNN count, shared by the CPU and CUDA modules.
+// The Python bindings of all ops but the optimizer's step, shared by the CPU and CUDA modules.
 //
 // A Device has a `validator` and a `place`, the kernel classes `Ema` and `Fold`, and:
 //   make<Kernel>(arguments...)          constructs one of them;
 //   run(kernel, method, arguments...)   calls a method of one;
 //   update_lists(pairs, step), advance_ema(progress, clock, skip);
-//   count_rnn(job, faults), add_tokens(lengths, size, total).
+//   batch_norm(call, job), count_rnn(job, faults), add_tokens(lengths, size, total).
 #pragma once
 
 #include <pybind11/stl.h>
@@ -135,6 +135,23 @@ void bind_fold(py::module_& module, py::class_<Device>& device_class) {
              return std::pair(table.taken.at(code / kNoFoldFault), code % kNoFoldFault);
            })
       .def("apply", [](FoldTable& table) { table.device.run(table.kernel, &Kernel::apply); });
+}
+
+// Returns false, having done nothing, if a tensor does not pass validation.
+template <class Device>
+void bind_batch_norm(py::class_<Device>& device_class) {
+  device_class.def("batch_norm", [](const Device& device, int number, const py::tuple& tensors,
+                                    const py::tuple& activation, bool uses_batch_statistics,
+                                    double momentum, double eps) {
+    const auto call = NormCall(number);
+    auto job = norm_job(device.validator, device.place, tensors, activation);
+    if (!job || (call == NormCall::kBackward ? job->gradient : job->out) == nullptr) return false;
+    job->uses_batch_statistics = uses_batch_statistics;
+    job->momentum = momentum;
+    job->eps = eps;
+    device.batch_norm(call, *job);
+    return true;
+  });
 }
 
 // Both methods return false, having done nothing, if a tensor does not pass validation.

@@ -204,6 +204,45 @@ std::optional<RnnJob> rnn_job(const Validator& validator, Place place, const py:
   return job;
 }
 
+std::optional<NormJob> norm_job(const Validator& validator, Place place, const py::tuple& tensors,
+                                const py::tuple& activation) {
+  const auto x = validator.validate(tensors[0], place);
+  if (!x || !is_float(x->dtype) || x->ndim < 2 || x->numel() == 0 || !x->is_dense()) return {};
+  NormJob job{};
+  job.dtype = x->dtype;
+  job.x = x->data;
+  job.channels = x->shape[1];
+  job.inner = job.channels > 1 ? x->strides[1] : 1;
+  job.outer = x->numel() / (job.channels * job.inner);
+  job.activation = {Activation::Kind(activation[0].cast<int>()), activation[1].cast<double>(),
+                    activation[2].cast<double>()};
+  void* like_x[2] = {};
+  for (size_t i = 0; i < 2; ++i) {
+    if (tensors[1 + i].is_none()) continue;
+    const auto view = validator.validate(tensors[1 + i], place);
+    if (!view || view->dtype != x->dtype || !view->has_layout_of(*x)) return {};
+    like_x[i] = view->data;
+  }
+  job.gradient = like_x[0];
+  job.out = like_x[1];
+
+  const auto table = validator.validate(tensors[3], place);
+  const DType arithmetic = x->dtype == DType::kFloat64 ? x->dtype : DType::kFloat32;
+  const int64_t shape[] = {NormJob::kRows, job.channels}, strides[] = {job.channels, 1};
+  if (!table || table->dtype != arithmetic || !table->has_layout(2, shape, strides)) return {};
+  job.coefficients = table->data;
+  size_t field = 4;
+  for (ChannelValues* values : {&job.gamma, &job.beta, &job.running_mean, &job.running_var}) {
+    const py::object tensor = tensors[field++];
+    if (tensor.is_none()) continue;
+    const auto view = validator.validate(tensor, place);
+    if (!view || !is_float(view->dtype) || view->ndim != 1 || !view->is_dense()) return {};
+    if (view->shape[0] != job.channels) return {};
+    *values = {view->data, 1, view->dtype};
+  }
+  return job;
+}
+
 std::optional<Integers> dense_integers(const Validator& validator, Place place, py::handle tensor) {
   const auto view = validator.validate(tensor, place);
   if (!view || view->dtype != DType::kInt64 || !view->is_dense()) return {};

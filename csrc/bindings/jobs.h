@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bindings/validator.h"
+#include "math/batch_norm.h"
 #include "math/fold.h"
 #include "math/rnn.h"
 #include "math/schedule.h"
@@ -39,6 +40,11 @@ const float* optional_float(const Validator& validator, Place place, py::handle 
 // `cell` is an ops.rnn.Cell; `operands` and `results` are int64 matrices in RnnJob's order.
 std::optional<RnnJob> rnn_job(const Validator& validator, Place place, const py::tuple& cell,
                               const py::list& operands, const py::list& results);
+
+// `tensors` is x, the gradient, out, the coefficients, gamma, beta and the two running statistics.
+// Each but x and the coefficients may be None. `activation` is an ops.batch_norm.Activation.
+std::optional<NormJob> norm_job(const Validator& validator, Place place, const py::tuple& tensors,
+                                const py::tuple& activation);
 
 struct Integers {
   int64_t* data;

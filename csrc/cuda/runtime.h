@@ -67,7 +67,7 @@ void launch(void* stream, int64_t blocks, Kernel kernel) {
 }
 
 // The sum of `value_of(thread)` over the block, added in a fixed order. Only thread 0 receives it.
-// All threads must call this, once in a kernel, and `value_of` must write nothing.
+// All threads must call this, once for each lambda, and `value_of` must write nothing.
 template <class F>
 TF_DEVICE double block_sum(int thread, F&& value_of) {
   __shared__ double warp_sums[kThreads / 32];

@@ -9,23 +9,9 @@
 #include <cfloat>
 #include <cmath>
 
-#include "core/dtype.h"
+#include "math/channel_values.h"
 
 namespace torchfast {
-
-// One value per channel, in any float type.
-struct ChannelValues {
-  void* data;  // may be null
-  int64_t stride;
-  DType dtype;
-
-  TF_INLINE double get(int64_t channel, double absent = 0) const {
-    if (data == nullptr) return absent;
-    return with_float_type(dtype, [&](auto type) -> double {
-      return widen(static_cast<const decltype(type)*>(data)[channel * stride]);
-    });
-  }
-};
 
 // In the order in which they are reported. Python has the messages, in ops/fold.py.
 enum FoldFault : int { kBadStatistic, kFoldOverflow, kNoFoldFault };

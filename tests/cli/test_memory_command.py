@@ -21,6 +21,7 @@ def test_a_run_that_does_not_fit_gets_remedies_that_save_what_they_say(capsys):
         found_by(capsys, *RESNET, "--ema", "--checkpointing")["peak"]
         == found["remedies"]["--checkpointing"]
     )
+    assert found["remedies"]["--fuse-for-training"] < 0.9 * found["peak"]
     assert main([*RESNET, "--ema", "--budget", "1GiB", "--batch", str(found["largest_batch"])]) == 0
     assert "It fits into 1.00 GiB" in capsys.readouterr().out
 

@@ -90,6 +90,15 @@ def test_skipping_by_a_norm_that_the_trainer_hides_is_refused():
         )
 
 
+def test_a_module_that_is_fused_for_training_trains_the_same(tmp_path):
+    plain, fused = Task(torch.optim), Task(torch.optim)
+    assert torchfast.fuse_for_training_(fused.net, torch.randn(4, 4)).layers[0].method
+    for task in (plain, fused):
+        task.configure_optimizers = lambda task=task: torch.optim.SGD(task.parameters(), 0.05)
+        trainer_with(averaging(), precision="64-true").fit(task, data(), data())
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict(), atol=1e-9, rtol=1e-9)
+
+
 def test_a_shift_that_the_module_makes_for_the_validation_is_refused():
     class Shifting(Task):
         def on_validation_start(self):

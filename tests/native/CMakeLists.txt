@@ -15,7 +15,7 @@ set_target_properties(emulated_cuda PROPERTIES OUTPUT_NAME _cuda)
 
 add_executable(kernels kernels.cpp ${emulated}
   ${root}/core/isa.cpp ${root}/core/threads.cpp
-  ${root}/cpu/ema.cpp ${root}/cpu/fold.cpp ${root}/cpu/optim.cpp ${root}/cpu/rnn.cpp)
+  ${root}/cpu/batch_norm.cpp ${root}/cpu/ema.cpp ${root}/cpu/fold.cpp ${root}/cpu/optim.cpp ${root}/cpu/rnn.cpp)
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 target_compile_options(kernels PRIVATE -O1 ${sanitizers})
 target_link_options(kernels PRIVATE ${sanitizers} -pthread)

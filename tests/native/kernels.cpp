@@ -11,10 +11,12 @@
 #include <thread>
 
 #include "core/isa.h"
+#include "cpu/batch_norm.h"
 #include "cpu/ema.h"
 #include "cpu/fold.h"
 #include "cpu/optim.h"
 #include "cpu/rnn.h"
+#include "cuda/batch_norm.h"
 #include "cuda/ema.h"
 #include "cuda/fold.h"
 #include "cuda/optim.h"
@@ -90,6 +92,7 @@ struct Cpu {
   static auto optim(const std::vector<OptimSegment>& segments) { return cpu::Optim(segments); }
   static auto averages(const std::vector<FusedAverages>& all) { return cpu::OptimAverages(all); }
   static auto fold(const std::vector<FoldJob>& jobs) { return cpu::Fold(jobs); }
+  static void norm(NormCall call, const NormJob& job) { cpu::batch_norm(call, job); }
   static void count(const RnnJob& job, int64_t* faults) { cpu::count_rnn(job, faults); }
   static void add(const int64_t* x, int64_t n, TokenTotal* t) { cpu::add_tokens(x, n, t); }
 };
@@ -109,6 +112,10 @@ struct Cuda {
   }
   static auto fold(const std::vector<FoldJob>& jobs) {
     return cuda::Fold(std::make_shared<HostWorkspace>(), jobs);
+  }
+  static void norm(NormCall call, const NormJob& job) {
+    std::vector<char> scratch(cuda::batch_norm_scratch_bytes(call, job));
+    cuda::batch_norm(nullptr, call, job, scratch.data());
   }
   static void count(const RnnJob& job, int64_t* faults) { cuda::count_rnn(nullptr, job, faults); }
   static void add(const int64_t* x, int64_t n, TokenTotal* t) {
@@ -427,6 +434,62 @@ void test_cuda_indices_past_32_bits() {
   munmap(memory, 2 * size * sizeof(float));
 }
 
+// With SiLU and batch statistics. `offset` takes the tensors off their alignment.
+template <class Backend>
+void test_batch_norm(DType dtype, int64_t outer, int64_t channels, int64_t inner, int64_t offset) {
+  const int64_t size = outer * channels * inner, n = outer * inner;
+  const DType wide = dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+  Tensor x(dtype, size, 3, offset), gradient(dtype, size, 0, offset);
+  Tensor out(dtype, size, 9, offset), of_x(dtype, size, 9, offset);
+  Tensor coefficients(wide, 4 * channels, 9), gamma(wide, channels, 1), beta(wide, channels, 0);
+  Tensor of_gamma(wide, channels, 9), of_beta(wide, channels, 9);
+  NormJob job{dtype,
+              outer,
+              channels,
+              inner,
+              {Activation::kSilu, 0, 0},
+              true,
+              x.data(),
+              nullptr,
+              out.data(),
+              coefficients.data(),
+              gamma.values(),
+              beta.values(),
+              {},
+              {},
+              0.1,
+              0.01};
+  Backend::norm(NormCall::kForward, job);
+  job.gradient = gradient.data(), job.out = of_x.data();
+  job.gamma = of_gamma.values(), job.beta = of_beta.values();
+  Backend::norm(NormCall::kBackward, job);
+
+  const double slack = 1e-5 + 16 * kEpsilon[int(dtype)];
+  for (int64_t c = 0; c < channels; ++c) {
+    const auto at = [&](int64_t i) { return (i / inner * channels + c) * inner + i % inner; };
+    const auto mean_of = [&](auto value) {
+      double sum = 0;
+      for (int64_t i = 0; i < n; ++i) sum += value(at(i));
+      return sum / n;
+    };
+    const double mean = mean_of([&](int64_t i) { return x[i]; });
+    const double deviation = sqrt(0.01 + mean_of([&](int64_t i) { return pow(x[i] - mean, 2); }));
+    const auto unit = [&](int64_t i) { return (x[i] - mean) / deviation; };
+    const auto u = [&](int64_t i) { return unit(i) * gamma[c] + beta[c]; };
+    const auto g = [&](int64_t i) {
+      const double s = 1 / (1 + exp(-u(i)));
+      return gradient[i] * s * (1 + u(i) * (1 - s));
+    };
+    const double first = mean_of(g), second = mean_of([&](int64_t i) { return g(i) * unit(i); });
+    REQUIRE(of_beta.is_near(c, first * n, 1e-5 * n) && of_gamma.is_near(c, second * n, 1e-5 * n));
+    for (int64_t k = 0, i; k < n; ++k) {
+      REQUIRE(out.is_near(i = at(k), u(at(k)) / (1 + exp(-u(at(k)))), 1e-5));
+      REQUIRE(of_x.is_near(i, gamma[c] / deviation * (g(i) - first - unit(i) * second), 4 * slack));
+    }
+  }
+  REQUIRE(out.head_is_untouched() && of_x.head_is_untouched());
+}
+
 int32_t on_three_threads(int64_t, int64_t end, int64_t, Chunk chunk, void* context) {
   std::thread a(chunk, 0, end / 3, context), b(chunk, end / 3, end / 2 + 1, context);
   chunk(end / 2 + 1, end, context);
@@ -456,7 +519,14 @@ void test_all(const std::string& name) {
       if (is_adam) test(MomentFormat::kPacked);
     }
     test_fold<Backend>(average);
+    for (const int64_t offset : {0, 1}) {
+      test_batch_norm<Backend>(average, 37, 24, 1, offset);
+      test_batch_norm<Backend>(average, 3, 2, 520, offset);
+    }
+    test_batch_norm<Backend>(average, 3, 515, 1, 0);
+    test_batch_norm<Backend>(average, 5, 3, 49, 0);
   }
+  test_batch_norm<Backend>(DType::kFloat32, 17'001, 8, 1, 0);  // several tasks
   test_a_source_moves_to_any_alignment<Backend>();
   test_bytes_are_copied<Backend>();
   for (const int64_t columns : {0, 1, 255, 256, 257, 70'001}) {

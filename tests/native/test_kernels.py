@@ -30,7 +30,7 @@ def test_all_kernels_match_double_under_the_sanitizers():
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("op", ["ema", "ema_lists", "fold", "optim", "rnn"])
+@pytest.mark.parametrize("op", ["batch_norm", "ema", "ema_lists", "fold", "optim", "rnn"])
 def test_the_cuda_kernels_have_no_spills_and_no_split_access(architecture, op):
     pytest.importorskip("triton")  # it brings nvdisasm
     kernels = machine_code.compile_kernels(op, architecture)

@@ -91,6 +91,7 @@ IDLE = Idle()
         ("optim_table", lambda *a: IDLE, "the optimizer's kernel differs"),
         ("fold_table", lambda *a: IDLE, "the fold kernel differs"),
         ("add_tokens", lambda *a: True, "the RNN kernel differs"),
+        ("batch_norm", lambda *a: True, "the BatchNorm kernel differs"),
         ("ema_table", old_driver, "cudaErrorInsufficientDriver"),
     ],
 )

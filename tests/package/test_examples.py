@@ -27,7 +27,7 @@ def test_the_digits_example_learns_and_folds():
     assert min(raw, averaged) > 85 and folded == averaged
 
 
-def test_the_demo_prints_sizes_and_counts_that_agree():
+def test_the_demo_prints_one_table_with_the_memory_that_is_saved():
     output = run_python(f"""
         import runpy, sys
         sys.argv = ["gains.py", "--width", "32", "--rounds", "1"]
@@ -38,9 +38,8 @@ def test_the_demo_prints_sizes_and_counts_that_agree():
         line = next(line for line in output.splitlines() if title in line)
         return [float(each) for each in re.findall(r"\d+\.\d+", line)]
 
-    assert figures("bytes a parameter") == pytest.approx([20, 10], rel=0.05)
-    for title in ("GFLOPs", "MiB"):
-        assert figures(title)[0] == pytest.approx(figures(title)[1], rel=0.1)
+    assert figures("bytes/weight") == pytest.approx([20, 10, 2], rel=0.05)
+    assert figures("MiB")[2] > 1.5
 
 
 def test_the_language_model_learns_with_muon():

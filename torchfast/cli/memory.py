@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ema", action="store_true", help="keep a float32 average of the trained weights")
     add("--lora-rank", type=int, help="train a LoRA on all Linear layers")
     add("--checkpointing", action="store_true", help="recompute each block's activations")
+    add("--fuse-for-training", action="store_true", help="as after fuse_for_training_")
     add("--shards", type=int, help="count one of this many ranks under FSDP2")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="whose kernels to assume")
     add("--card", help="such as H100, A100-80GB or 'RTX 4090'; it gives the budget and the time")

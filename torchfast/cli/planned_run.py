@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from torchfast import ModelEMA, optim
+from torchfast import ModelEMA, fuse_for_training_, optim
 from torchfast.cli import language_model
 from torchfast.cli import model as models
 from torchfast.common import _checks
@@ -21,6 +21,7 @@ from torchfast.common._extras import needing
 from torchfast.common._running import Example
 from torchfast.flops import count_flops
 from torchfast.flops.peaks import Card, share_of_convolutions
+from torchfast.fold.planner import is_norm
 from torchfast.memory import MemoryReport, count_memory
 from torchfast.memory.sharding import blocks_in
 
@@ -75,6 +76,7 @@ class Run:
     ema: bool
     lora_rank: int | None
     checkpointing: bool
+    fuse_for_training: bool
     accumulate: int
     shards: int | None
     device: str
@@ -115,6 +117,11 @@ class Run:
                 "--checkpointing",
                 {"checkpointing": True},
             ),
+            (
+                self.is_training and not self.fuse_for_training,
+                "--fuse-for-training",
+                {"fuse_for_training": True},
+            ),
             (self.optimizer == "torch-adamw", "--optimizer adamw", {"optimizer": "adamw"}),
             (is_ours and self.moments == "float32", "--moments bfloat16", {"moments": "bfloat16"}),
             (is_ours and self.moments != "packed", "--moments packed", {"moments": "packed"}),
@@ -152,6 +159,8 @@ class Run:
             )
             with torch.device("meta"):
                 model = peft.get_peft_model(model, config)
+        if self.fuse_for_training and any(map(is_norm, model.modules())):
+            fuse_for_training_(model, *source.example(self))
         return model
 
     def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:

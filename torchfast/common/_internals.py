@@ -32,6 +32,7 @@ _UPDATE_STATISTICS = {f"aten::{maker}_batch_norm" for maker in ("native", "cudnn
 
 # Like `unwatched`, this hides operators from dispatch modes. It is cheap enough for a single call.
 undispatched = torch._C._DisableTorchDispatch
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
 schema_of = operator.attrgetter("_schema")  # an operator's name, its arguments, and what it writes
 
 

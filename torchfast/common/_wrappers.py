@@ -1,6 +1,7 @@
 """Sees through the wrappers of DDP, DataParallel, DeepSpeed, the compiler and checkpointing."""
 
 import sys
+from inspect import isfunction
 
 from torch import nn
 
@@ -54,7 +55,8 @@ def uncompiled_key(key: str) -> str:
 def is_compiled(model: object) -> bool:
     """Whether torch.compile has wrapped the model, or a part of it."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    return any("_orig_mod" in m._modules or m._compiled_call_impl for m in modules)
+    # fuse_for_training_ puts an object of its own where `Module.compile` puts a function.
+    return any("_orig_mod" in m._modules or isfunction(m._compiled_call_impl) for m in modules)
 
 
 def require_module(model: object, name: str = "model") -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 
-from torchfast.common._internals import call_uncompiled, is_called_from
+from torchfast.common._internals import call_uncompiled, dispatch_mode_count, is_called_from
 
 # Whatever runs, lists, saves, loads, converts or copies a module calls one of these.
 _USES = (
@@ -103,4 +103,4 @@ def is_in_step_of(optimizer: object) -> bool:
 
 def is_traced() -> bool:
     """Whether operators are being traced or counted, and may run without values."""
-    return bool(torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing())
+    return bool(dispatch_mode_count() or torch.jit.is_tracing())

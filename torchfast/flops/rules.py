@@ -130,6 +130,10 @@ _QUANTIZED: dict[Rule, str] = {
     costs.free: "cat cat_relu dropout embedding_byte embedding_4bit",
 }
 _TABLES = {"aten": _ATEN, "torchvision": _TORCHVISION, "quantized": _QUANTIZED}
+_TABLES["torchfast"] = {
+    costs.per_input: "batch_norm_act",
+    costs.free: "batch_norm_act_apply batch_norm_act_backward",
+}
 _BUILT_IN = {
     (library, name): rule
     for library, table in _TABLES.items()

@@ -33,6 +33,10 @@ _SHAPE_ONLY = {f"{name}_like" for name in ("empty", "zeros", "ones", "full", "ra
 }
 
 
+def _has_storage(tensor: Tensor) -> bool:
+    return is_plain(tensor) or (tensor.is_meta and type(tensor) in (Tensor, nn.Parameter))
+
+
 @dataclass(eq=False)
 class Memory:
     """A storage, which the views of a tensor share."""
@@ -200,13 +204,13 @@ class Record(OperatorMode):
             memory.escaped = True
 
     def _memory(self, tensor: Tensor) -> Memory:
-        if not is_plain(tensor):
+        if not _has_storage(tensor):
             return Memory(escaped=True)
         storage = tensor.untyped_storage()
         return self._memories.get(storage) or self._memories.setdefault(storage, Memory())
 
     def _define(self, tensor: Tensor, source: RecordedStep | None) -> Value:
-        plain = is_plain(tensor)
+        plain = _has_storage(tensor)
         layout = (tuple(tensor.shape), tensor.stride()) if plain else ((), ())
         value = Value(*layout, tensor.dtype, self._memory(tensor), source)
         value.memory.values.append(value)
@@ -225,7 +229,7 @@ class Record(OperatorMode):
         first = value.memory.first
         if first and first is not value:  # a view that no operator made
             first.readers.append(RecordedStep("an alias", self._time, [first]))
-        if is_plain(tensor) and (first is None or first is value or first.tensor is not None):
+        if _has_storage(tensor) and (first is None or first is value or first.tensor is not None):
             value.is_constant, value.tensor = True, tensor
         return value
 

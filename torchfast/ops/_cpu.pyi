@@ -2,6 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchfast.ops.batch_norm import Activation
 from torchfast.ops.ema.blend import EmaStep
 from torchfast.ops.ema.progress import Clock
 from torchfast.ops.ema.update import Counting
@@ -68,6 +69,16 @@ class Device:
     def bump_versions(self, tensors: list[Tensor], /) -> None: ...
     def optim_table(self, parameters: list[Any], rules: list[Rule], /) -> OptimTable: ...
     def fold_table(self, folds: list[Any], /) -> FoldTable: ...
+    def batch_norm(
+        self,
+        call: int,
+        tensors: tuple[Tensor | None, ...],
+        activation: Activation,
+        uses_batch_statistics: bool,
+        momentum: float,
+        eps: float,
+        /,
+    ) -> bool: ...
     def count_rnn(
         self, cell: tuple[int, ...], operands: list[Tensor], out: list[Tensor], faults: Tensor, /
     ) -> bool: ...

@@ -23,10 +23,13 @@ class Host:
     def guard(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.device)
 
+    def allocate(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
     def upload(self, table: bytearray, spare: int) -> Tensor:
         """Copies a kernel's table to the GPU. The copy blocks, so any stream may read it next."""
         _refuse_capture(self.device)
-        memory = torch.empty(len(table) + spare, dtype=torch.uint8, device=self.device)
+        memory = self.allocate(len(table) + spare)
         memory[: len(table)].copy_(torch.frombuffer(table, dtype=torch.uint8))
         return memory
 

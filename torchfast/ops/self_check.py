@@ -1,15 +1,16 @@
 """Tiny problems on which a device's kernels must equal the reference implementations."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from torchfast.common._internals import unwatched
-from torchfast.ops import backends, rnn
+from torchfast.ops import backends, batch_norm, rnn
 from torchfast.ops.ema import lists, progress
 from torchfast.ops.ema.blend import LOW_PRECISION, EmaStep, Track, blend_track_
 from torchfast.ops.ema.update import EmaKernels
@@ -53,6 +54,14 @@ def check_kernels(kernels: "Device", device: torch.device) -> None:
         expected = _optim_problem(backends.CPU)
     if not all(map(_agree_to_rounding, found, expected)):
         raise RuntimeError("the optimizer's kernel differs from its reference implementation")
+    with backends.forced(kernels):
+        found = [tensor.cpu() for tensor in _batch_norm_problem(device)]
+    with backends.forced(None):
+        expected = _batch_norm_problem(backends.CPU, torch.float64)
+    for ours, reference in zip(found, expected, strict=True):
+        tolerance = 1e-2 if ours.itemsize == 2 else 1e-4
+        if not (ours - reference).abs().max() <= tolerance * reference.abs().max():
+            raise RuntimeError("the BatchNorm kernel differs from its reference implementation")
 
 
 def _agree_to_rounding(found: Tensor, expected: Tensor) -> bool:
@@ -151,6 +160,25 @@ def _optim_problem(device: torch.device) -> list[Tensor]:
     kernels.write(step, EmaStep(), ())
     for parameter, track in zip(parameters, tracks, strict=True):
         results += [parameter.weights, *parameter.moments, track.averages[0].to(track.source.dtype)]
+    return results
+
+
+def _batch_norm_problem(device: torch.device, promoted: torch.dtype | None = None) -> list[Tensor]:
+    """Both layouts, with whole units and with single elements. Inputs are cast to `promoted`."""
+    results: list[Any] = []
+    shapes = (5, 8, 24), (3, 3, 7), (300, 16), (41, 3)
+    activations = batch_norm.RELU6, batch_norm.SILU, batch_norm.HARDSWISH, batch_norm.GELU
+    for (shape, activation), dtype in product(
+        zip(shapes, activations, strict=True), (torch.float32, *LOW_PRECISION)
+    ):
+        x, gradient = _values(2 * math.prod(shape), dtype, device).view(2, *shape)
+        gradient = (gradient.double() ** 4).to(dtype)
+        vectors = _values(4 * shape[1], torch.float32, device).view(4, -1)
+        mean, var, gamma, beta = vectors.to(promoted)
+        op = batch_norm.BatchNormAct(batch_norm.Normalisation(mean, var, gamma, beta, True), device)
+        out = op.forward(x := x.to(promoted), activation)
+        gradients = op.backward(gradient.to(promoted), x, activation, [True] * 3)
+        results += [out, op.coefficients, mean, var, *gradients]
     return results
 
 

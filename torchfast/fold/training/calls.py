@@ -1,0 +1,242 @@
+"""What a fused module does when it is called. Its own forward and hooks run as they always do.
+
+Around a conv's or a BatchNorm's forward, a function mode sees the call of `F.conv2d` or of
+`F.batch_norm` with its real arguments, and checks there whether the proposed fusion applies.
+"""
+
+import math
+import threading
+import weakref
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from torchfast.fold.training import internals
+from torchfast.fold.training.convolving import (
+    Conv,
+    ScaledConv,
+    dtype_of_conv,
+    geometry_of,
+    why_not_folded,
+)
+from torchfast.fold.training.deferred import Deferred
+from torchfast.fold.training.normalising import normalise
+from torchfast.fold.training.saving import Recomputing
+from torchfast.ops.batch_norm import IDENTITY, RELU, Activation, Normalisation
+
+_CONVS = torch.conv1d, torch.conv2d, torch.conv3d
+_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_PLAIN = Tensor, nn.Parameter
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """What the example has shown of one BatchNorm.
+
+    Attributes:
+        conv: The conv whose output only this BatchNorm reads, if any.
+        activation: The only reader of its output, if that is an activation.
+        before: The modules whose hooks would see the conv's output.
+        after: Those whose hooks would see the values before the activation.
+        may_recompute: False if the activated values are written to later.
+        is_frozen_class: Whether it only multiplies and adds, in any mode.
+    """
+
+    norm: nn.Module
+    conv: nn.Module | None
+    activation: Activation
+    before: tuple[nn.Module, ...]
+    after: tuple[nn.Module, ...]
+    may_recompute: bool
+    is_frozen_class: bool
+
+    @property
+    def uses_batch_statistics(self) -> bool:
+        is_tracking = getattr(self.norm, "track_running_stats", True)
+        return not self.is_frozen_class and (self.norm.training or not is_tracking)
+
+
+class _Pass:
+    """One forward pass, or the part of it that runs under someone else's saved-tensor hooks.
+
+    No Deferred crosses the border of such a part. So a checkpoint's second run, which has no pass
+    around it, makes the same choices as its first.
+    """
+
+    def __init__(self) -> None:
+        self.hooks = Recomputing() if internals.can_push_hooks() else None
+        self.pack_hook = self.hooks or internals.pack_hook()
+        self.deferred: list[weakref.ref[Deferred]] = []
+
+
+class _OfThread(threading.local):
+    current: Any = None  # the _Pass
+
+
+_thread = _OfThread()
+
+
+class FusedCall:
+    """Stands for a module's `__call__`. The outermost such call begins and ends a forward pass."""
+
+    def __init__(self, module: nn.Module, proposal: Proposal | None) -> None:
+        self.module, self.proposal = module, proposal
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return internals.plain_call(self.module)(*args, **kwargs)
+        call = internals.plain_call(module := internals.called_module(self.module))
+        outer = _thread.current
+        is_inside = outer is not None and outer.pack_hook is internals.pack_hook()
+        if is_inside and self.proposal is None:
+            return call(*args, **kwargs)
+        is_excluded = internals.is_transformed() or internals.has_global_hooks()
+        if module is not self.module or is_excluded or not torch.is_grad_enabled():
+            return call(*args, **kwargs)
+        if is_inside:
+            return self._call(call, args, kwargs)
+
+        try:
+            _thread.current = own = _Pass()
+            with own.hooks or nullcontext():
+                result = self._call(call, args, kwargs)
+            for deferred in (each for ref in own.deferred if (each := ref()) is not None):
+                deferred.compute()  # something has kept it, and the weights are about to change
+            return result.as_ordinary() if type(result) is Deferred else result
+        finally:
+            _thread.current = outer
+
+    def _call(self, call: Any, args: Any, kwargs: Any) -> Any:
+        proposal = self.proposal
+        if proposal is None:
+            return call(*args, **kwargs)
+        if self.module is not proposal.norm:
+            # With batch statistics and an activation, the conv's output is saved either way.
+            is_needless = proposal.activation != IDENTITY and proposal.uses_batch_statistics
+            if is_needless or internals.has_hooks(proposal.before):
+                return call(*args, **kwargs)
+        with (_InNorm if self.module is proposal.norm else _InConv)(proposal):
+            return call(*args, **kwargs)
+
+
+def _noted(result: Any) -> Any:
+    if type(result) is Deferred:
+        _thread.current.deferred.append(weakref.ref(result))
+    return result
+
+
+def _is_ordinary(x: Any, *others: Any) -> bool:
+    """Anything else is left to torch, which also raises the usual errors."""
+    if type(x) not in _PLAIN or x.dtype not in _DTYPES or not torch.is_grad_enabled():
+        return False
+    device = x.device
+    for each in (x, *others):
+        if each is not None and (
+            type(each) not in _PLAIN or each.device != device or each.is_inference()
+        ):
+            return False
+    return x.layout is torch.strided and not x.is_nested and x.numel() > 0
+
+
+class _InConv(TorchFunctionMode):
+    def __init__(self, proposal: Proposal) -> None:
+        self._proposal = proposal
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in _CONVS and len(args) >= 3 and _is_ordinary(*args[:3]):
+            x, weight, bias, *rest = args
+            geometry = geometry_of(x, weight, *rest, **(kwargs or {}))
+            if geometry and dtype_of_conv(x) is dtype_of_conv(weight):
+                conv = Conv(x, weight, bias, geometry)
+                uses_batch = self._proposal.uses_batch_statistics
+                if min(conv.shape) > 0 and not why_not_folded(
+                    conv.shape, weight.shape, geometry, uses_batch
+                ):
+                    return _noted(conv.deferred())
+        return function(*args, **(kwargs or {}))
+
+
+class _InNorm(TorchFunctionMode):
+    def __init__(self, proposal: Proposal) -> None:
+        self._proposal = proposal
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = None
+        if function is functional.batch_norm:
+            result = self._batch_norm(args[0], Normalisation(*args[1:], **kwargs))
+        elif function is Tensor.mul or function is Tensor.add:
+            result = None if kwargs else self._affine(function, *args)
+        return function(*args, **(kwargs or {})) if result is None else _noted(result)
+
+    def _batch_norm(self, x: Tensor, norm: Normalisation) -> Tensor | None:
+        conv = _conv_behind(x)
+        if (
+            conv
+            and _fits(norm, conv.shape, conv.x)
+            and not why_not_folded(conv.shape, conv.weight.shape, conv.geometry, norm.training)
+        ):
+            x.is_bypassed = True  # type: ignore[attr-defined]
+            return self._after_fold(conv.with_batch_norm(norm, _thread.current.hooks))
+        x = x.as_ordinary() if type(x) is Deferred else x
+        return self._normalise(x, norm) if _fits(norm, x.shape, x) else None
+
+    def _affine(self, function: Any, x: Tensor, operand: Any) -> Tensor | None:
+        """The frozen classes compute `x * scale + shift`."""
+        is_product = type(x) is Deferred and type(x.source) is ScaledConv and x.computed is None
+        output: Any = x.source.output if is_product else x  # type: ignore[attr-defined]
+        conv = _conv_behind(output)
+        if not (conv and self._proposal.is_frozen_class and _is_ordinary(operand, conv.x)):
+            return None
+        per_channel = conv.shape[1], *[1] * (len(conv.shape) - 2)
+        if operand.shape not in (per_channel, (1, *per_channel)) or operand.requires_grad:
+            return None
+        if dtype_of_conv(operand) is not conv.dtype or is_product != (function is Tensor.add):
+            return None
+        if not is_product:
+            return ScaledConv(output, operand).deferred()
+        output.is_bypassed = True
+        norm = Normalisation(weight=x.source.scale.flatten(), bias=operand.flatten())  # type: ignore[attr-defined]
+        return self._after_fold(conv.with_batch_norm(norm, _thread.current.hooks))
+
+    def _after_fold(self, x: Tensor) -> Tensor:
+        # ReLU saves its output alone, so there is nothing to gain.
+        is_done = self._activation() in (IDENTITY, RELU)
+        return x if is_done else self._normalise(x, Normalisation())
+
+    def _activation(self) -> Activation:
+        return IDENTITY if internals.has_hooks(self._proposal.after) else self._proposal.activation
+
+    def _normalise(self, x: Tensor, norm: Normalisation) -> Tensor:
+        hooks = _thread.current.hooks if self._proposal.may_recompute else None
+        return normalise(x, norm, self._activation(), hooks)
+
+
+def _conv_behind(x: Any) -> Conv | None:
+    if type(x) is Deferred and x.can_be_fused() and type(conv := x.source) is Conv:
+        return conv if dtype_of_conv(conv.x) is conv.dtype else None
+    return None
+
+
+def _fits(norm: Normalisation, shape: Any, x: Tensor) -> bool:
+    """Whether torch would accept the call, so that it is torch that raises for any other."""
+    if not _is_ordinary(x, *norm[:4]) or len(shape) < 2 or not norm.eps > 0:
+        return False
+    vectors = [each for each in norm[:4] if each is not None]
+    if any(each.shape != (shape[1],) or each.dtype is not vectors[0].dtype for each in vectors):
+        return False
+    has_statistics = norm.running_mean is not None and norm.running_var is not None
+    if has_statistics and (norm.running_mean.requires_grad or norm.running_var.requires_grad):  # type: ignore[union-attr]
+        return False
+    is_mixed = bool(vectors) and vectors[0].dtype is not x.dtype
+    if is_mixed and not (x.itemsize == 2 and vectors[0].dtype is torch.float32):
+        return False
+    return math.prod(shape) > shape[1] if norm.training else has_statistics

@@ -1,0 +1,120 @@
+"""A result whose values are not yet computed, since the next operation may not need them."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from torchfast.common._internals import tree_map_only
+from torchfast.fold.training import internals
+from torchfast.ops.internals import version_of
+
+_METADATA = {
+    *(Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
+}
+_OBSERVING_GRADIENTS = (
+    Tensor.register_hook,
+    Tensor.retain_grad,
+    torch.autograd.grad,
+    torch.autograd.backward,
+)
+
+
+class Source(Protocol):
+    """The operation that a Deferred stands for."""
+
+    def compute(self) -> Tensor:
+        """Its values, without autograd."""
+
+    def fuse(self, deferred: "Deferred", function: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """The result of `function(deferred, *args, **kwargs)`, if that needs no values."""
+
+
+class Deferred(Tensor):
+    """Any use that its source cannot fuse computes the values, and from then on uses those.
+
+    It is the output of an autograd node of its own. So the gradient is right even for a reader that
+    does not go through `__torch_function__`, as a custom Function or TorchScript.
+    """
+
+    source: Any
+    pack_hook: Any  # the one under which it was made
+    computed: Tensor | None = None  # the values
+    ordinary: Tensor | None = None  # the values with their autograd history
+    is_bypassed = False  # a reader has been fused, so its gradient does not come through here
+
+    @staticmethod
+    def of(source: Source, shape: Any, dtype: torch.dtype, device: torch.device) -> "Deferred":
+        deferred: Any = internals.without_data(Deferred, shape, dtype=dtype, device=device)
+        deferred.source, deferred.pack_hook = source, internals.pack_hook()
+        return deferred
+
+    def can_be_fused(self) -> bool:
+        is_in_its_pass = self.pack_hook is internals.pack_hook()
+        return self.computed is None and is_in_its_pass and torch.is_grad_enabled()
+
+    def compute(self) -> Tensor:
+        if self.computed is None:
+            with torch.no_grad():
+                self.computed = self.source.compute()
+        return self.computed
+
+    def as_ordinary(self) -> Tensor:
+        if self.ordinary is None:
+            with torch.inference_mode(False), torch.enable_grad():
+                self.ordinary = _WithValues.apply(self)
+        return self.ordinary
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in _METADATA and args[0].ordinary is None:
+            with internals.subclasses_ignored():
+                return function(*args, **kwargs)
+        first = args[0] if args else None
+        if type(first) is Deferred and first.can_be_fused():
+            result = first.source.fuse(first, function, args[1:], kwargs)
+            if result is not None:
+                first.is_bypassed = True
+                return result
+
+        def ordinary(deferred: Deferred) -> Tensor:
+            if (
+                deferred.is_bypassed
+                and deferred.ordinary is None
+                and function in _OBSERVING_GRADIENTS
+            ):
+                raise RuntimeError(
+                    "fuse_for_training_ has fused this tensor away, so its gradient is never "
+                    "formed. Observe it in a module hook, or give an example that takes this path"
+                )
+            return deferred.as_ordinary()
+
+        args, kwargs = tree_map_only(Deferred, ordinary, (args, kwargs))
+        return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(Deferred, Deferred.compute, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+class _WithValues(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, deferred: Deferred) -> Tensor:
+        return deferred.compute().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def require_unmodified(tensor: Tensor, version: int) -> None:
+    if version_of(tensor) != version:
+        raise RuntimeError(
+            "the input or weight of a layer that fuse_for_training_ has fused has been modified "
+            "by an inplace operation, before the layer's output was read"
+        )

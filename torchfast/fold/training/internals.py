@@ -1,0 +1,77 @@
+"""The private parts of torch that fusing for training needs."""
+
+import sys
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+
+# `Module.__call__` prefers this attribute, which `Module.compile` sets. Copies and pickles omit it.
+_CALL = "_compiled_call_impl"
+
+plain_call, base_of = attrgetter("_call_impl"), attrgetter("_base")
+without_data = Tensor._make_wrapper_subclass
+subclasses_ignored = torch._C.DisableTorchFunctionSubclass
+is_any_autocast_on = torch._C._is_any_autocast_enabled  # it may leave out MPS
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_are_hooks_enabled = vars(torch._C._autograd)["_saved_tensors_hooks_is_enabled"]
+_frame_callback = vars(torch._C._dynamo.eval_frame)["get_eval_frame_callback"]
+
+
+def apply_function(function: Any, *args: Any) -> Any:
+    """`function.apply`, without its search for torch.func's tensors, which never come here."""
+    return super(torch.autograd.Function, function).apply(*args)
+
+
+def call_of(module: nn.Module) -> Any:
+    return vars(module).get(_CALL)
+
+
+def set_call(module: nn.Module, call: Any) -> None:
+    vars(module).pop(_CALL, None) if call is None else vars(module).update({_CALL: call})
+
+
+def called_module(default: nn.Module) -> Any:
+    """The module whose `__call__` called the caller. DataParallel's replicas share their calls."""
+    return sys._getframe(2).f_locals.get("self", default)
+
+
+def has_hooks(modules: Iterable[nn.Module]) -> bool:
+    for state in map(vars, modules):
+        if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+            return True
+        if state["_backward_hooks"] or state["_backward_pre_hooks"]:
+            return True
+    return False
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def is_transformed() -> bool:
+    """Whether the code runs for torch.compile, torch.jit.trace, torch.func or forward-mode AD."""
+    return bool(
+        _frame_callback()
+        or torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def pack_hook() -> Any:
+    """The saved-tensor hook that autograd would call now, or None."""
+    return (_top_hooks(False) or (None,))[0]
+
+
+def can_push_hooks() -> bool:
+    return _are_hooks_enabled() and pack_hook() is None

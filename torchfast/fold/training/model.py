@@ -1,0 +1,66 @@
+"""fuse_for_training_."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from torchfast.common._running import Example, collector_paused
+from torchfast.common._wrappers import is_compiled, named_modules, require_module, unwrap
+from torchfast.fold.planner import is_norm
+from torchfast.fold.record import Record
+from torchfast.fold.training import internals
+from torchfast.fold.training.calls import FusedCall, Proposal
+from torchfast.fold.training.proposals import proposals_from
+from torchfast.fold.training.report import FusedNorm, TrainingFusionReport
+
+
+def fuse_for_training_(
+    model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
+) -> TrainingFusionReport:
+    """Fuses each BatchNorm with its conv or its activation, so that training takes less memory.
+
+        report = torchfast.fuse_for_training_(model, images)  # then train as before
+        report.remove()
+
+    Outputs, gradients and running statistics stay those of the plain model, up to rounding. Its
+    classes, parameters and state_dict stay as they are. Copies and pickles of it are not fused.
+
+    Args:
+        model: The model, in the mode in which it will train. Call this before `fully_shard`.
+        args: An example input: a tensor, or a tuple of arguments. The model runs once on it,
+            without gradients and without changing. A small batch will do.
+        kwargs: The example's keyword arguments.
+
+    Returns:
+        What each BatchNorm gets on the example and why, with the bytes saved.
+    """
+    example = Example.of(args, kwargs)
+    require_module(model)
+    names = {module: each[0] for module, each in named_modules(model).items()}
+    if is_compiled(model):
+        reason = "the model is compiled, and the compiler decides what is saved"
+        rows = (FusedNorm(name, None, None, reason, 0) for m, name in names.items() if is_norm(m))
+        return TrainingFusionReport(tuple(rows))
+
+    record = Record(unwrap(model), (), None, follow_modules=True)
+    with collector_paused():
+        record.run(example)
+    found = list(proposals_from(record, names))
+    proposals = [proposal for proposal, _ in found if proposal]
+    users = Counter(proposal.conv for proposal in proposals)
+    chosen: dict[nn.Module, Proposal] = {
+        p.conv: p for p in proposals if p.conv and users[p.conv] == 1
+    }
+    chosen |= {proposal.norm: proposal for proposal in proposals}
+
+    calls: dict[nn.Module, FusedCall] = {}
+    for module in names:
+        if type(internals.call_of(module)) is FusedCall:
+            internals.set_call(module, None)
+        if not chosen.keys().isdisjoint(module.modules()):
+            internals.set_call(
+                module, calls.setdefault(module, FusedCall(module, chosen.get(module)))
+            )
+    return TrainingFusionReport(tuple(row for _, row in found), calls)

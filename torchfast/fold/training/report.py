@@ -1,0 +1,71 @@
+"""What `fuse_for_training_` did."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from torchfast.common import _text
+from torchfast.fold.training import internals
+
+
+class FusedNorm(NamedTuple):
+    """What one BatchNorm gets on the example, in the mode that it had then.
+
+    Attributes:
+        name: Its name in the model.
+        method: "fold", "covariance" or "kernel"; None if it runs as before.
+        activation: The name of the activation that is fused with it, if any.
+        reason: Why it gets this method, or none.
+        bytes_saved: How much less the forward pass keeps for the backward pass.
+    """
+
+    name: str
+    method: str | None
+    activation: str | None
+    reason: str
+    bytes_saved: int
+
+
+@dataclass(frozen=True)
+class TrainingFusionReport:
+    """The result of `fuse_for_training_`.
+
+        print(report.bytes_saved, [layer.method for layer in report.layers])
+
+    Attributes:
+        layers: For each BatchNorm its `name`, `method`, `activation`, `reason` and `bytes_saved`.
+            The method is "fold", "covariance", "kernel" or None. Each call chooses it anew, by
+            the sizes and modes that it finds.
+    """
+
+    layers: tuple[FusedNorm, ...]
+    _calls: dict[nn.Module, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def bytes_saved(self) -> int:
+        """The sum over all layers, for the example."""
+        return sum(layer.bytes_saved for layer in self.layers)
+
+    def remove(self) -> None:
+        """Restores the model."""
+        for module, call in self._calls.items():
+            if internals.call_of(module) is call:
+                internals.set_call(module, None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the report as plain values that can be written as JSON."""
+        return {"layers": [each._asdict() for each in self.layers], "bytes_saved": self.bytes_saved}
+
+    def __str__(self) -> str:
+        rows = [
+            (name, method or "none", activation or "", f"{saved / 2**20:,.1f}", reason)
+            for name, method, activation, reason, saved in self.layers
+        ]
+        count = sum(layer.method is not None for layer in self.layers)
+        return (
+            f"{_text.table(('BatchNorm', 'Method', 'Activation', 'MiB saved', 'Why'), rows)}\n"
+            f"{count} of {len(rows)} BatchNorms are fused, which saves "
+            f"{self.bytes_saved / 2**20:,.1f} MiB on the example.\n"
+            "In copies of the model, and under torch.compile, DataParallel or torch.func, none are."
+        )

@@ -1,0 +1,85 @@
+"""Saved-tensor hooks that save a way to recompute a tensor, in place of the tensor."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchfast.fold.training import internals
+from torchfast.ops.internals import version_of
+
+
+class Recipe(NamedTuple):
+    """`function(unpack(source), *arguments)` gives the tensor again."""
+
+    function: Callable[..., Tensor]
+    source: "Saved"
+    arguments: tuple[Any, ...]
+
+
+class Saved(NamedTuple):
+    tensor: Tensor  # with a recipe it is empty, and only shares the original's version counter
+    version: int
+    recipe: Recipe | None = None
+    view: tuple[Any, ...] | None = None  # the arguments of `as_strided`, for a view of the result
+
+
+class Recomputing(torch.autograd.graph.saved_tensors_hooks):
+    """The hooks of one forward pass."""
+
+    def __init__(self) -> None:
+        # By id: a weak reference to the tensor, its address, and what is saved in its place.
+        self._offered: dict[int, tuple[weakref.ref[Tensor], Any, Saved]] = {}
+        super().__init__(self, unpack)
+
+    def __exit__(self, *args: object) -> None:
+        super().__exit__(*args)
+        self._offered.clear()  # autograd keeps this object until the backward pass
+        del self.pack_hook
+
+    def offer(
+        self, tensor: Tensor, function: Callable[..., Tensor], source: Tensor, *arguments: Any
+    ) -> None:
+        """From now on, whatever saves `tensor` saves the function and its arguments instead."""
+        if internals.pack_hook() is not self:  # a checkpoint, say, decides what is saved
+            return
+        counter, offered, key = tensor.detach(), self._offered, id(tensor)
+        counter.data = counter.new_empty(0)
+        saved = Saved(counter, version_of(tensor), Recipe(function, self(source), arguments))
+        offered[key] = (
+            weakref.ref(tensor, lambda _: offered.pop(key, None)),
+            tensor.data_ptr(),
+            saved,
+        )
+
+    def __call__(self, tensor: Tensor) -> Saved:
+        """The pack hook."""
+        base = internals.base_of(tensor)
+        whole = tensor if base is None else base
+        if found := self._offered.get(id(whole)):
+            _, address, saved = found
+            if version_of(whole) == saved.version and whole.data_ptr() == address:
+                if base is None:
+                    return saved
+                if tensor.dtype is base.dtype and not tensor.is_neg():
+                    return saved._replace(
+                        view=(tensor.shape, tensor.stride(), tensor.storage_offset())
+                    )
+        # A result would form a cycle with its own node. A leaf's `.data` may still be replaced.
+        return Saved(tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
+
+
+def unpack(saved: Saved) -> Tensor:
+    tensor, version, recipe, view = saved
+    if version_of(tensor) != version:  # autograd leaves this check to the hooks
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace "
+            f"operation: a {tensor.dtype} tensor is at version {version_of(tensor)}; expected "
+            f"version {version} instead"
+        )
+    if recipe is None:
+        return tensor
+    values = recipe.function(unpack(recipe.source).detach(), *recipe.arguments)
+    return values if view is None else values.as_strided(*view)
