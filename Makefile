@@ -66,7 +66,7 @@ GPU_TORCHVISION ?= 0.26.0
 FETCH = $(PYTHON) -m pip install --upgrade --no-compile --target build/gpu-deps --only-binary=:all: \
 	--python-version $(GPU_PYTHON) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
 gpu-deps:
-	$(FETCH) pytest pytest-xdist pytest-benchmark hypothesis rich cloudpickle tomli-w pillow
+	$(FETCH) pytest pytest-xdist pytest-benchmark hypothesis psutil rich cloudpickle tomli-w pillow
 	$(FETCH) --no-deps torchvision==$(GPU_TORCHVISION)
 
 $(BIN)/python:

@@ -5,7 +5,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from workloads import build
 
 import torchfast
-from torchfast.flops import counter, shapes
+from torchfast.dry_run import meta_kernels
+from torchfast.flops import counter
 
 
 def test_a_million_rnn_configurations(race):
@@ -44,7 +45,7 @@ def test_count_resnet(race, batch):
 
 def forget_shapes():
     """Leaves a count as on its first call, but for the imports."""
-    shapes._results.clear()
+    meta_kernels._results.clear()
     counter._calls.clear()
 
 

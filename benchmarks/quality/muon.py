@@ -13,7 +13,7 @@ from tasks import LanguageModel, final_loss
 
 import torchfast
 
-RATES, SEEDS, SHARE_OF_STEPS = (2.5e-3, 5e-3, 1e-2, 2e-2), (1, 2, 3), 0.75
+RATES, SEEDS, SHARE_OF_STEPS = (2.5e-3, 5e-3, 1e-2, 2e-2), (1, 2, 3, 4, 5), 0.75
 
 
 def groups_of(model, rule):
@@ -25,8 +25,14 @@ def adamw(model, lr):
     return [torchfast.optim.AdamW(groups_of(model, None), lr, weight_decay=0.1)]
 
 
-def muon(model, lr):
-    return [torchfast.optim.Muon(groups_of(model, None), lr)]
+def muon(model, lr, **options):
+    return [torchfast.optim.Muon(groups_of(model, None), lr, **options)]
+
+
+polar_express, normuon = (
+    partial(muon, ns_coefficients="polar_express"),
+    partial(muon, normuon_beta=0.95),
+)
 
 
 def torchs_two(model, lr):
@@ -42,12 +48,15 @@ def main():
     def loss(make, steps, seed, lr):
         return final_loss(task, partial(make, lr=lr), seed, steps=steps)
 
-    for make, steps in ((adamw, task.steps), (muon, fewer)):
+    for make in (adamw, muon, polar_express, normuon):
+        steps = task.steps if make is adamw else fewer
         rates[make] = min(RATES, key=partial(loss, make, steps, 0))
     print("| Optimizer | Steps | `lr` | Loss |\n| --- | ---: | ---: | ---: |")
     for name, make, steps, lr in (
         ("AdamW", adamw, task.steps, rates[adamw]),
         ("`Muon`", muon, fewer, rates[muon]),
+        ("`Muon` with Polar Express", polar_express, fewer, rates[polar_express]),
+        ("`Muon` with NorMuon", normuon, fewer, rates[normuon]),
         ("torch's Muon and AdamW", torchs_two, fewer, rates[muon]),
     ):
         losses = [loss(make, steps, seed, lr) for seed in SEEDS]

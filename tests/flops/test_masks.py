@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from torchfast import count_flops
-from torchfast.flops import masks, shapes
+from torchfast.dry_run import base
+from torchfast.flops import masks
 
 SDPA = F.scaled_dot_product_attention
 aten = torch.ops.aten
@@ -104,7 +105,8 @@ MADE = {
 @pytest.mark.parametrize("name", MADE)
 def test_a_mask_that_a_model_on_meta_makes(name, large, monkeypatch):
     if large:  # so that even these masks are too large to be held, or to be read in one piece
-        monkeypatch.setattr(shapes, "_SMALL", 1)
+        monkeypatch.setattr(base, "_SMALL", 1)
+        monkeypatch.setattr(base.DryRun, "most_known_integers", 1)
         monkeypatch.setattr(masks, "_BLOCK_ELEMENTS", 30)
     padding = (torch.arange(12) < torch.tensor([[12], [7]])).long()
     mask = MADE[name](12, "cpu", padding).expand(2, 3, 12, 12)

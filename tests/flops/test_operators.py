@@ -168,3 +168,30 @@ def test_solves_and_inverses():
     )
     assert macs(torch.linalg.solve, matrices, sides) == 2 * 6**3 // 3 + 2 * substitution
     assert macs(torch.linalg.inv, matrices) == 2 * 6**3
+
+
+def test_control_flow_counts_the_work_that_runs():
+    from torch._higher_order_ops.scan import scan
+
+    weight, x = torch.randn(8, 8), torch.ones(5, 8)
+
+    def branching(x):
+        return torch.cond(x.sum() > 0, lambda x: x @ weight, lambda x: x @ weight @ weight, (x,))
+
+    def looping(x):
+        return torch.while_loop(
+            lambda i, x: i < 3, lambda i, x: (i + 1, x @ weight), (torch.tensor(0), x)
+        )
+
+    def scanning(x):
+        return scan(lambda state, row: (state @ weight + row, state.clone()), x[0], x)[1]
+
+    found = [count_flops(f, y).macs for f, y in ((branching, x), (branching, -x), (looping, x))]
+    assert found == [320, 640, 960]
+    report = count_flops(scanning, x.clone().requires_grad_(), backward=True)
+    assert (report.macs, report.method) == (320, "shapes") and report.backward_macs
+
+
+def test_a_complex_product_is_four_real_ones():
+    a, b = torch.ones(3, 4, dtype=torch.cfloat), torch.ones(4, 5, dtype=torch.cfloat)
+    assert count_flops(torch.mm, (a, b)).macs == 4 * count_flops(torch.mm, (a.real, b.real)).macs

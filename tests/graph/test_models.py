@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from torchfast import export_graphs, graph
-from torchfast.common._meta import call_on_meta
 from torchfast.common._reach import tensors_in
+from torchfast.dry_run.meta_kernels import call_on_meta
 
 
 class Applying(nn.Module):

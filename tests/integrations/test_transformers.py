@@ -285,3 +285,41 @@ def test_mfu_of_a_model_under_fsdp2(tmp_path, process_group):
 
     mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
     assert per_token(lambda model: fully_shard(model, mesh=mesh)) == pytest.approx(per_token(id))
+
+
+def muon_trainer(folder, **options):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
+    rows = [{"input_ids": row, "labels": row, "id": "x"} for row in torch.randint(8, (8, 6))]
+    settings = {"max_steps": 4, "save_steps": 2, "report_to": [], "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(str(folder), use_cpu=True, **settings)
+    model = transformers.LlamaForCausalLM(config)
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+    use_optimizer(trainer, torchfast.optim.Muon, lr=0.02, **options)
+    return trainer
+
+
+@pytest.mark.filterwarnings("error:only layers of known classes")
+def test_muon_obeys_its_options_and_takes_its_example_from_the_data(tmp_path):
+    groups = (
+        muon_trainer(tmp_path, adjust_lr_fn="original", adamw_lr=3e-4)
+        .create_optimizer()
+        .param_groups
+    )
+    assert {(group["rule"], group["lr"]) for group in groups} == {("muon", 0.02), ("adamw", 3e-4)}
+    [hidden] = [group for group in groups if group["rule"] == "muon"]
+    assert hidden["adjust_lr_fn"] == "original" and len(hidden["params"]) == 7
+
+
+def test_a_muon_state_without_names_and_with_other_groups_resumes_exactly(tmp_path):
+    """Version 0.2 saved no names."""
+    (earlier := muon_trainer(tmp_path, muon=["lm_head"])).train()
+    state = torch.load(path := tmp_path / "checkpoint-2/optimizer.pt")
+    for group in state["param_groups"]:
+        del group["param_names"]
+    torch.save(state, path)
+    (resumed := muon_trainer(tmp_path / "second")).train(str(path.parent))
+    torch.testing.assert_close(
+        resumed.model.state_dict(), earlier.model.state_dict(), rtol=0, atol=0
+    )

@@ -17,7 +17,7 @@ from support import conv_net, run_python, snapshot, unchanged
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn import functional as F
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
@@ -27,7 +27,7 @@ from torchfast import count_memory, largest_batch
 from torchfast.memory.batches import largest_fitting
 
 MIB = 2**20
-pytestmark = pytest.mark.filterwarnings("error:a hook or a cache")
+pytestmark = pytest.mark.filterwarnings("error:something outside the model")
 
 
 class Block(nn.Module):
@@ -203,7 +203,7 @@ def test_tensors_that_the_model_does_not_name_count_and_no_layer_is_dropped():
     report = count_memory(
         lambda x: x if torch.rand([]) < 0.999 else layer(x @ table), torch.ones(256, 512)
     )
-    assert (report.weights, report.peak) == (2 * MIB, 3.5 * MIB) and "Guessed" in report.notes[0]
+    assert (report.weights, report.peak) == (2 * MIB, 3.5 * MIB) and "LayerDrop" in report.notes[0]
 
 
 def test_packed_sequences_keep_their_lengths():
@@ -232,7 +232,11 @@ def test_values_that_are_guessed_are_named():
 
     report = count_memory(selecting, torch.empty(MIB, device="meta"), device="cpu")
     assert report.peak == 12 * MIB and "aten::index" in report.notes[0]
-    report = count_memory(lambda x: [x + each for each in x.unique()], torch.ones(MIB))
+    assert report.method == "guess" and str(report).startswith("Only a guess")
+    with pytest.raises(ValueError, match="only a guess"):
+        largest_batch(selecting, torch.empty(MIB, device="meta"), budget=2**30)
+    loop = lambda x: [x + each for each in x.unique()]  # noqa: E731
+    report = count_memory(loop, torch.ones(MIB), method="shapes")
     assert "aten::_unique2" in report.notes[0]
 
 
@@ -267,6 +271,7 @@ def stack_of(kind, *widths, **options):
     ("make", "shape"),
     [
         (partial(Transcriber, 8, 8), (200, 16, 8)),
+        (partial(stack_of, nn.Conv2d, 8, 8, 8, kernel_size=3), (200, 8, 48, 48)),  # extrapolated
         (partial(Recurrent, 1, 10), (200, 64, 1)),
         (partial(Recurrent, 256, 64, 2), (3, 256, 256)),
         (partial(stack_of, nn.Conv1d, 24, 40, 40, 1, kernel_size=5), (8, 24, 2000)),
@@ -279,7 +284,7 @@ def test_what_the_kernels_of_the_cpu_allocate_unseen(make, shape):
     report = count_memory(
         model := make(), x := torch.randn(shape), optimizer=ADAMW(model.parameters())
     )
-    assert report.peak == pytest.approx(real_peak(make, ADAMW, x), rel=0.1)
+    assert report.peak == pytest.approx(real_peak(make, ADAMW, x), rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -324,11 +329,14 @@ def eight_ranks():
     dist.destroy_process_group()
 
 
-def sharded(model):
+def sharded(model, **options):
     mesh = init_device_mesh("cpu", (8,))
     for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **options)
     return model
+
+
+MIXED = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
 def replicated(model, **options):
@@ -344,6 +352,7 @@ def replicated(model, **options):
     [
         (sharded, {"shards": 8}),
         (sharded, {"shards": 8, "accumulate": 2}),
+        (partial(sharded, mp_policy=MIXED), {"shards": 8, "mp_policy": MIXED}),
         (replicated, {"ddp": True}),
         (partial(replicated, gradient_as_bucket_view=True), {"ddp": "bucket_view"}),
     ],
@@ -354,6 +363,19 @@ def test_one_rank_under_fsdp2_and_ddp(wrap, options, length):
     assert report.peak == pytest.approx(real_peak(Tied, ADAMW, x, None, batches, wrap), rel=0.01)
     found = count_memory(wrapped, x, optimizer=ADAMW(wrapped.parameters()), accumulate=batches)
     assert found.peak == report.peak
+
+
+@pytest.mark.usefixtures("eight_ranks")
+def test_muon_keeps_scratch_memory_for_whole_matrices_and_no_copy_of_the_weights():
+    def make():
+        blocks = stack_of(nn.Linear, *[256] * 5, bias=False)
+        return nn.Sequential(collections.OrderedDict(blocks=blocks))
+
+    muon, x = torchfast.optim.Muon, torch.randn(2, 256)
+    report = count_memory(model := sharded(make()), x, optimizer=muon(model.parameters()))
+    assert report.peak == pytest.approx(real_peak(make, muon, x, wrap=sharded), rel=0.05)
+    report = count_memory(model := make(), x, optimizer=muon(model.parameters()), device="cuda")
+    assert report.temporaries < 0.05 * report.weights
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

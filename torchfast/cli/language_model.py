@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchfast.cli.model import errors_of_config
 from torchfast.common import _checks, _text
 from torchfast.common._extras import import_transformers
 from torchfast.flops import count_flops
@@ -23,11 +24,12 @@ _TITLES = {
 def on_meta(config_name: str) -> Any:
     """The model of a config, in training mode and without weights."""
     transformers = import_transformers()
-    config = transformers.AutoConfig.from_pretrained(config_name, trust_remote_code=False)
-    for name in list(vars(config)):
-        if name.endswith("layerdrop"):  # it would skip layers at random
-            setattr(config, name, 0.0)
-    model = _model_of(transformers, config)
+    with errors_of_config(config_name):
+        config = transformers.AutoConfig.from_pretrained(config_name, trust_remote_code=False)
+        for name in list(vars(config)):
+            if name.endswith("layerdrop"):  # it would skip layers at random
+                setattr(config, name, 0.0)
+        model = _model_of(transformers, config)
     _warn_if_every_expert_runs(transformers, model)
     return model
 

@@ -1,7 +1,10 @@
 """The model and the example that several subcommands take."""
 
 import argparse
-from collections.abc import Mapping
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,8 @@ from torchfast.common._wrappers import require_module
 def add_arguments(parser: argparse.ArgumentParser, needs_input: bool = True) -> None:
     parser.add_argument(
         "model",
-        help="package.module:factory, timm:NAME, or the folder or hub name of a transformers model",
+        help="package.module:factory, timm:NAME, the folder or hub name of a transformers model, "
+        "or the folder of a diffusers model",
     )
     parser.add_argument(
         "--input",
@@ -49,10 +53,14 @@ def build(
         import timm
 
         return timm.create_model(name.removeprefix("timm:"), pretrained=is_pretrained, **arguments)
+    if folder := _folder_of_diffusers(name):
+        with errors_of_config(name):
+            return _from_diffusers(folder, arguments, is_pretrained)
     if _is_of_transformers(name):
-        return _from_transformers(
-            str(Path(name).expanduser()), arguments, is_pretrained, may_lack_weights
-        )
+        with errors_of_config(name):
+            return _from_transformers(
+                str(Path(name).expanduser()), arguments, is_pretrained, may_lack_weights
+            )
     if is_instance(name) and arguments:
         raise ValueError(f"{name} is a model already, and takes no arguments")
     model: Any = load_factory(name) if is_instance(name) else load_factory(name)(**arguments)
@@ -62,8 +70,40 @@ def build(
 
 def is_instance(name: str) -> bool:
     """Whether the name is that of a model which its Python module has built on import."""
-    is_factory = not (name.startswith("timm:") or _is_of_transformers(name))
+    is_factory = not (
+        name.startswith("timm:") or _is_of_transformers(name) or _folder_of_diffusers(name)
+    )
     return is_factory and isinstance(load_factory(name), nn.Module)
+
+
+@contextmanager
+def errors_of_config(name: str) -> Iterator[None]:
+    """A library may raise any error for a mistyped config."""
+    try:
+        yield
+    except (ValueError, OSError, ImportError, RuntimeError):
+        raise
+    except Exception as error:
+        raise ValueError(f"the config of {name} is not valid: {_text.brief(error)}") from error
+
+
+def _folder_of_diffusers(name: str) -> Path | None:
+    """That of a model, or of a pipeline's denoiser."""
+    for part in ("", "transformer", "unet"):
+        path = Path(name).expanduser() / part / "config.json"
+        if os.path.isfile(path) and b'"_diffusers_version"' in path.read_bytes():
+            return path.parent
+    return None
+
+
+def _from_diffusers(folder: Path, arguments: Mapping[str, Any], is_pretrained: bool) -> nn.Module:
+    import diffusers
+
+    config = json.loads((folder / "config.json").read_bytes())
+    kind = getattr(diffusers, config["_class_name"])
+    if is_pretrained:
+        return kind.from_pretrained(folder, **arguments)
+    return kind.from_config(config, **arguments)
 
 
 def _is_of_transformers(name: str) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from torchfast import ModelEMA, fuse_for_training_, optim
-from torchfast.cli import language_model
+from torchfast.cli import chunked_loss, language_model, quantized
 from torchfast.cli import model as models
 from torchfast.common import _checks
 from torchfast.common._extras import needing
@@ -23,7 +23,7 @@ from torchfast.flops import count_flops
 from torchfast.flops.peaks import Card, share_of_convolutions
 from torchfast.fold.planner import is_norm
 from torchfast.memory import MemoryReport, count_memory
-from torchfast.memory.sharding import blocks_in
+from torchfast.memory.sharding import Precision, blocks_in
 
 OPTIMIZERS = "adamw", "sgd", "lion", "muon", "torch-adamw", "none"
 
@@ -38,17 +38,23 @@ class Source:
         if options.seq_len is not None:
             _checks.integer("--seq-len", options.seq_len, 1)
             self.model, self.batch = language_model.on_meta(options.model), 1
-            return
-        try:
-            with torch.device("meta"):
-                self.model = models.load(options)[0]
-        except (RuntimeError, NotImplementedError):  # its constructor reads values
-            self.model = models.load(options)[0].to("meta")
-        self.batch = len(options.input[0])
+        else:
+            try:
+                with torch.device("meta"):
+                    self.model = models.load(options)[0]
+            except (RuntimeError, NotImplementedError):  # its constructor reads values
+                self.model = models.load(options)[0].to("meta")
+            self.batch = len(options.input[0])
+        self.is_pretrained = hasattr(self.model, "config")  # of transformers or diffusers
+        self.has_chunkable_loss = self._length is not None and chunked_loss.suits(self.model)
+        self.quantization = quantized.config_of(self.model)
 
     def example(self, run: "Run") -> Example:
         if self._length is None:
-            shapes = (((run.batch, *each.shape[1:]), each) for each in self._inputs)
+            shapes = (
+                ((run.batch, *each.shape[1:]) if len(each) == self.batch else each.shape, each)
+                for each in self._inputs
+            )
             inputs = (
                 torch.empty(shape, dtype=run.dtype, device="meta")
                 if like.is_floating_point()
@@ -75,6 +81,9 @@ class Run:
     moments: Any
     ema: bool
     lora_rank: int | None
+    quantize: str | None
+    loss_chunks: int | None
+    param_dtype: torch.dtype | None
     checkpointing: bool
     fuse_for_training: bool
     accumulate: int
@@ -90,6 +99,10 @@ class Run:
         options = {
             name: getattr(self, name) for name in ("autocast", "device", "accumulate", "shards")
         }
+        if self.param_dtype and not self.shards:
+            raise ValueError("--param-dtype is FSDP2's mixed precision, so it needs --shards")
+        if self.param_dtype:
+            options["mp_policy"] = Precision(self.param_dtype, torch.float32)
         ema = self.ema and ModelEMA(model, trainable_only=True)
         return count_memory(
             model, *source.example(self), optimizer=self._optimizer(model), ema=ema, **options
@@ -97,55 +110,56 @@ class Run:
 
     def seconds(self, source: Source, card: Card, mfu: float) -> float | None:
         """Of a step. None if the card has no figure for the dtype."""
-        report = count_flops(self._model(source), *source.example(self), backward=self.is_training)
-        peak = card.peak(self.autocast or self.dtype, share_of_convolutions(report))
+        model = self._model(source, is_quantized=False)  # the products are the same
+        report = count_flops(model, *source.example(self), backward=self.is_training)
+        peak = card.peak(
+            self.autocast or self.param_dtype or self.dtype, share_of_convolutions(report)
+        )
         return peak and self.accumulate * report.model_flops / (mfu * peak)
 
-    def remedies(self, has_transformers_model: bool) -> Iterator[tuple[str, "Run"]]:
+    def remedies(self, source: Source) -> Iterator[tuple[str, "Run"]]:
         """Each option that could save memory, and the run with it."""
-        is_ours, shards = self.optimizer in OPTIMIZERS[:4], 2 * self.shards if self.shards else 8
-        half = f"--batch {self.batch // 2} --accumulate {2 * self.accumulate}"
-        changes: list[tuple[Any, str, dict[str, Any]]] = [
-            (self.batch > 1, half, {"batch": self.batch // 2, "accumulate": 2 * self.accumulate}),
-            (
-                self.dtype.itemsize > 2,
-                "--dtype bfloat16",
-                {"dtype": torch.bfloat16, "autocast": None},
-            ),
-            (
-                self.is_training and not self.checkpointing,
-                "--checkpointing",
-                {"checkpointing": True},
-            ),
-            (
-                self.is_training and not self.fuse_for_training,
-                "--fuse-for-training",
-                {"fuse_for_training": True},
-            ),
-            (self.optimizer == "torch-adamw", "--optimizer adamw", {"optimizer": "adamw"}),
-            (is_ours and self.moments == "float32", "--moments bfloat16", {"moments": "bfloat16"}),
-            (is_ours and self.moments != "packed", "--moments packed", {"moments": "packed"}),
-            (self.ema, 'no --ema, or ModelEMA(device="cpu")', {"ema": False}),
-            (
-                self.is_training
-                and has_transformers_model
-                and not self.lora_rank
-                and find_spec("peft"),
-                "--lora-rank 16",
-                {"lora_rank": 16},
-            ),
-            (True, f"--shards {shards}", {"shards": shards}),
-        ]
-        return (
-            (name, dataclasses.replace(self, **change))
-            for applies, name, change in changes
-            if applies
+        trains, is_ours = self.is_training, self.optimizer in OPTIMIZERS[:4]
+        shards, is_float32 = 2 * self.shards if self.shards else 8, self.dtype.itemsize > 2
+        can_adapt = trains and source.is_pretrained and find_spec("peft")
+        can_quantize = (
+            (can_adapt or not trains) and source.is_pretrained and find_spec("bitsandbytes")
         )
+        rank = self.lora_rank or (16 if trains else None)
+        half: dict[str, Any] = {"batch": self.batch // 2, "accumulate": 2 * self.accumulate}
+        changes: list[tuple[Any, dict[str, Any]]] = [
+            (self.batch > 1, half),
+            (is_float32, {"dtype": torch.bfloat16, "autocast": None, "param_dtype": None}),
+            (trains, {"checkpointing": True}),
+            (trains and any(map(is_norm, source.model.modules())), {"fuse_for_training": True}),
+            (trains and source.has_chunkable_loss, {"loss_chunks": self.loss_chunks or 8}),
+            (self.optimizer == "torch-adamw", {"optimizer": "adamw"}),
+            (is_ours and self.moments == "float32", {"moments": "bfloat16"}),
+            (is_ours, {"moments": "packed"}),
+            (True, {"ema": False}),
+            (can_adapt, {"lora_rank": rank}),
+            (can_quantize and not source.quantization, {"quantize": "4bit", "lora_rank": rank}),
+            (True, {"shards": shards}),
+            (is_float32, {"shards": self.shards or 8, "param_dtype": torch.bfloat16}),
+        ]
+        for applies, change in changes:
+            new = {name: value for name, value in change.items() if value != getattr(self, name)}
+            if applies and new:
+                options = (
+                    _as_option(name, value) for name, value in new.items() if value is not None
+                )
+                yield " ".join(options), dataclasses.replace(self, **new)
 
-    def _model(self, source: Source) -> nn.Module:
-        model = copy.deepcopy(source.model).to(self.dtype)
+    def _model(self, source: Source, is_quantized: bool = True) -> nn.Module:
+        model: Any = nn.Module.to(copy.deepcopy(source.model), self.dtype)
+        if (self.quantize or source.quantization) and self.is_training and not self.lora_rank:
+            raise ValueError("quantized weights cannot be trained; add --lora-rank")
+        if is_quantized and (self.quantize or source.quantization):
+            quantized.quantize_(model, self.quantize, source.quantization, self.dtype)
         model.train(self.is_training)
-        if self.checkpointing and getattr(model, "supports_gradient_checkpointing", False):
+        if self.checkpointing and getattr(model, "_supports_gradient_checkpointing", False):
+            model.enable_gradient_checkpointing()  # of diffusers
+        elif self.checkpointing and getattr(model, "supports_gradient_checkpointing", False):
             model.gradient_checkpointing_enable({"use_reentrant": False})
         elif self.checkpointing:
             for block in blocks_in(model):
@@ -161,6 +175,11 @@ class Run:
                 model = peft.get_peft_model(model, config)
         if self.fuse_for_training and any(map(is_norm, model.modules())):
             fuse_for_training_(model, *source.example(self))
+        if self.loss_chunks is not None and self.is_training:
+            if not source.has_chunkable_loss:
+                raise ValueError("--loss-chunks needs a decoder-only language model, and --seq-len")
+            chunks = _checks.integer("--loss-chunks", self.loss_chunks, 1)
+            model = chunked_loss.WithChunkedLoss(model, chunks)
         return model
 
     def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer | None:
@@ -179,3 +198,10 @@ class Run:
             case "torch-adamw":
                 return torch.optim.AdamW(trained)
         return None
+
+
+def _as_option(name: str, value: Any) -> str:
+    option = "--" + name.replace("_", "-")
+    if value is False:
+        return f"no {option}"
+    return option if value is True else f"{option} {str(value).removeprefix('torch.')}"

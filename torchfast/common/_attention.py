@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
+# In older versions of torch only FlashAttention takes grouped queries: in 16 bits, without a mask.
+_EFFICIENT_KERNEL_GROUPS = "Memory-efficient attention also supports" in (
+    torch.nn.functional.scaled_dot_product_attention.__doc__ or ""
+)
 
 
 def fused(
@@ -16,11 +20,11 @@ def fused(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    even_in_float32: bool = False,
+    always_groups: bool = False,
 ) -> Tensor:
     """`scaled_dot_product_attention`, which keeps a matrix of scores only where a GPU would.
 
-    That is without four axes, in float64, and for grouped queries in float32.
+    That is without four axes, in float64, and for grouped queries that no fused kernel takes.
     """
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(
@@ -30,15 +34,19 @@ def fused(
     has_kernel = (
         query.ndim == key.ndim == 4 and query.dtype != torch.float64 and len(query) == len(key)
     )
-    if not has_kernel or (
-        is_grouped and not (enable_gqa and (query.itemsize < 4 or even_in_float32))
-    ):
+    is_flash = query.itemsize < 4 and attn_mask is None
+    can_group = enable_gqa and (is_flash or _EFFICIENT_KERNEL_GROUPS or always_groups)
+    if not has_kernel or (is_grouped and not can_group):
         arguments = query, key, value, attn_mask, dropout_p, is_causal
         return aten._scaled_dot_product_attention_math(
             *arguments, scale=scale, enable_gqa=enable_gqa
         )[0]
-    is_plain = query.shape[-1] == value.shape[-1] and not dropout_p
-    if is_plain and not (attn_mask is not None and attn_mask.requires_grad):
+    # The fused kernels keep no mask for dropout, so leaving it out changes no size.
+    if (
+        query.shape[-1] == value.shape[-1]
+        and (not dropout_p or not always_groups)
+        and not (attn_mask is not None and attn_mask.requires_grad)
+    ):
         flash = aten._scaled_dot_product_flash_attention_for_cpu
         return flash(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
     if is_grouped:

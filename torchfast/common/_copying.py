@@ -165,10 +165,13 @@ def flatten_rnn_weights(
 
 
 def without_sharding(model: nn.Module) -> nn.Module:
-    """The model, or if it is under FSDP2 a plain copy on the meta device."""
+    """The model, or if it is under FSDP2 or tensor parallelism a plain copy on the meta device."""
 
     def outline(tensor: Tensor) -> Tensor:
         empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         return like(tensor, empty, tensor.requires_grad)
 
-    return copy_model(model, outline) if _sharding.fsdp_modules(model) else model
+    if not (_sharding.fsdp_modules(model) or _sharding.has_dtensors(model)):
+        return model
+    _sharding.remove_parallel_hooks_(copied := copy_model(model, outline))
+    return copied

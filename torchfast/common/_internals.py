@@ -85,6 +85,16 @@ def leave_out_of_ddp(model: torch.nn.Module, names: list[str]) -> None:
     vars(model)["_ddp_params_and_buffers_to_ignore"] = names
 
 
+def forward_hooks_of(modules: list[torch.nn.Module]) -> list[Any]:
+    """The modules' forward hooks and pre-hooks, and the global ones."""
+    home = torch.nn.modules.module
+    tables = [home._global_forward_hooks, home._global_forward_pre_hooks]
+    tables += [
+        table for m in modules for table in (m._forward_hooks, m._forward_pre_hooks) if table
+    ]
+    return [hook for table in tables for hook in table.values()]
+
+
 class OperatorMode(TorchDispatchMode):
     """A dispatch mode, which sees each aten operator that runs, without importing the compiler."""
 
@@ -108,6 +118,19 @@ def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[T
             value = args[position] if position < len(args) else kwargs.get(argument.name)
             written += value if isinstance(value, list | tuple) else [value]
     return [tensor for tensor in written if isinstance(tensor, Tensor)]
+
+
+def out_of_place_name(op: Any) -> str:
+    name = op.overloadpacket.__name__
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@functools.cache
+def is_pointwise(op: Any) -> bool:
+    if op.namespace != "aten":
+        return False
+    packet = getattr(torch.ops.aten, out_of_place_name(op), op.overloadpacket)
+    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
 
 
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,12 @@
 import copy
 import functools
 import gc
+import os
 import threading
-from collections import Counter, OrderedDict, defaultdict, deque
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import is_dataclass
 from itertools import filterfalse
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +16,17 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from torchfast.common import _random, _sharding
+from torchfast.common._containers import (
+    TABLES,
+    nested_tables,
+    restore_tables,
+    variables_of_hooks_restored,
+)
 from torchfast.common._internals import eager_in_this_thread, tree_map_only
-from torchfast.common._reach import Parts, leaves_in, parts_of, reachable, tensors_within
+from torchfast.common._reach import leaves_in, tensors_within
+from torchfast.common._signals import SignalsHeld
 
-_TABLES = {dict, OrderedDict, defaultdict, Counter, list, deque, set}
-_ATOMS = {type(None), bool, int, float, str, Tensor}
-_OF_EVERY_MODULE = set(vars(nn.Module()))
-_RUN_LOCK = threading.RLock()
+_NOT_INTERRUPTED = "torch", "torchfast", "contextlib"  # packages that switch modes on and off
 
 
 class Example(NamedTuple):
@@ -93,11 +96,43 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+class _Runs(threading.local):
+    signals: SignalsHeld | None = None  # of the outermost run of this thread
+
+
+_runs, _lock = _Runs(), [threading.RLock()]
+if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not exist in a child
+    os.register_at_fork(after_in_child=lambda: _lock.__setitem__(0, threading.RLock()))
+
+
 @contextmanager
-def one_run_at_a_time() -> Iterator[None]:
-    """Makes threads take turns, since one would save and restore what another has swapped in."""
-    with _RUN_LOCK:
+def protected_run() -> Iterator[None]:
+    """For a block that changes a model or torch's modes, and must always undo that.
+
+    Threads take turns, since one would restore what another has swapped in. Ctrl-C is raised only
+    where any exception could be: in the model's own code, at `deliver_signals`, or after the block.
+    """
+    if _runs.signals is not None:
         yield
+        return
+    with (signals := SignalsHeld(_is_in_the_models_code)), _lock[0]:
+        _runs.signals = signals
+        try:
+            yield
+        finally:
+            _runs.signals = None
+
+
+def deliver_signals() -> None:
+    """Handles the signals that `protected_run` has delayed. Call it where an operator may raise."""
+    if _runs.signals is not None:
+        _runs.signals.deliver()
+
+
+def _is_in_the_models_code(frame: Any) -> bool:
+    if frame is None or frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_INTERRUPTED:
+        return False
+    return any(each.f_code is Example.run.__code__ for each, _ in traceback.walk_stack(frame))
 
 
 @contextmanager
@@ -114,22 +149,26 @@ def state_restored(
     """
     if _sharding.fsdp_modules(model):  # FSDP2 would keep using the replaced tensors
         raise TypeError("a model under fully_shard cannot be run here; use it before sharding")
-    with ExitStack() as stack:
-        stack.enter_context(one_run_at_a_time())
+    with protected_run(), ExitStack() as stack:
+        deliver_signals()
         stack.callback(_random.set_state, _random.get_state())
         if eager:
             stack.enter_context(eager_in_this_thread())
 
         saved: list[tuple[Any, Any]] = []
         empty: list[Any] = []  # most dicts of hooks are empty, and need no copy
-        stack.callback(_restore, saved, empty)
+        stack.callback(restore_tables, saved, empty)
         substitutes: dict[int, Any] = {}
         modules = list(model.modules())
-        stack.callback(_restore, [(table, table.copy()) for table in _nested_tables(modules)], [])
+        stack.callback(
+            restore_tables, [(table, table.copy()) for table in nested_tables(modules)], []
+        )
+        if parameter:  # the run has no values, so what a hook keeps of it is worthless
+            stack.enter_context(variables_of_hooks_restored(modules))
         for module in modules:
             state = vars(module)
             saved.append((state, state.copy()))
-            tables = [value for value in state.values() if type(value) in _TABLES]
+            tables = [value for value in state.values() if type(value) in TABLES]
             saved += [(table, table.copy()) for table in tables if table]
             empty += filterfalse(None, tables)
             table: Any
@@ -142,45 +181,3 @@ def state_restored(
                         if isinstance(module, torch.jit.ScriptModule):  # its tables are no dicts
                             stack.callback(table.__setitem__, key, tensor)
         yield
-
-
-def _nested_tables(modules: list[nn.Module]) -> Iterator[Any]:
-    """The containers inside the modules' attributes, and the attributes of their helper objects.
-
-    A helper is a namespace, a dataclass, or of a class that is defined beside one of the modules.
-    Anything else, such as a trainer, may be in use by other threads.
-    """
-    homes = {type(module).__module__ for module in modules}
-
-    def parts(value: Any) -> Parts:
-        kind = type(value)
-        if kind in _TABLES or kind is tuple:
-            items = value.values() if isinstance(value, dict) else value
-            return () if _ATOMS.issuperset(map(type, items)) else parts_of(value)
-        is_helper = kind is SimpleNamespace or is_dataclass(kind) or kind.__module__ in homes
-        if is_helper and hasattr(value, "__dict__") and not isinstance(value, nn.Module):
-            return [("__dict__", vars(value))]
-        return ()
-
-    roots = (
-        (name, state[name])
-        for state in map(vars, modules)
-        for name in state.keys() - _OF_EVERY_MODULE
-        if type(state[name]) not in _ATOMS
-    )
-    return (value for _, _, value in reachable(roots, parts, 6) if type(value) in _TABLES)
-
-
-def _restore(saved: list[tuple[Any, Any]], empty: list[Any]) -> None:
-    for live in filter(None, empty):
-        live.clear()
-    for live, before in saved:
-        if isinstance(live, list):
-            live[:] = before
-        elif isinstance(live, deque | set):
-            live.clear()
-            (live.extend if isinstance(live, deque) else live.update)(before)
-        else:
-            if list(live) != list(before):
-                live.clear()
-            (dict if type(live) is Counter else type(live)).update(live, before)

@@ -101,6 +101,19 @@ def fsdp_modules(model: nn.Module) -> list[Any]:
     return [module for module in modules if isinstance(module, kind)]
 
 
+def has_dtensors(model: nn.Module) -> bool:
+    return bool(_class("tensor", "DTensor")) and any(map(is_sharded, model.parameters()))
+
+
+def remove_parallel_hooks_(model: nn.Module) -> None:
+    """Removes the hooks by which tensor parallelism redistributes inputs and outputs."""
+    for module in model.modules():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                if str(getattr(hook, "__module__", "")).startswith("torch.distributed.tensor"):
+                    del hooks[key]
+
+
 def refuse_fsdp1(model: nn.Module) -> None:
     """Raises also if FullyShardedDataParallel is around the model, and so cannot be seen."""
     if _class("fsdp", "FSDPModule") and any(map(is_flattened_by_fsdp1, model.parameters())):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.common import _deepspeed, _sharding
+from torchfast.common._signals import SignalsHeld
 from torchfast.common._wrappers import require_module
 from torchfast.ema.cache import ModelCache
 from torchfast.ema.conform import copy_from_model_, move, separate_mirrors
@@ -31,7 +32,6 @@ from torchfast.ops.change_detection import ModelSnapshot
 from torchfast.ops.ema.blend import EmaStep
 from torchfast.ops.ema.progress import NONFINITE, Clock
 from torchfast.ops.ema.update import Counting, EmaUpdate, Tables
-from torchfast.ops.interrupts import SignalsHeld
 from torchfast.ops.memory import is_plain
 
 

@@ -1,10 +1,9 @@
 """count_flops."""
 
-import inspect
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -12,21 +11,24 @@ from torch import Tensor, nn
 
 from torchfast.common import _text
 from torchfast.common._contents import all_tensors, require_initialised
-from torchfast.common._copying import without_sharding
 from torchfast.common._reach import owner_of, tensors_in
-from torchfast.common._running import Example, one_run_at_a_time, state_restored
-from torchfast.common._wrappers import named_modules, unwrap
+from torchfast.common._running import Example, protected_run, state_restored
+from torchfast.common._wrappers import named_modules
+from torchfast.dry_run.base import is_integral
+from torchfast.dry_run.meta_kernels import to_meta
+from torchfast.dry_run.on_meta import MetaRun
+from torchfast.dry_run.running import runnable, unsharded
+from torchfast.dry_run.stand_ins import packed_parameters
+from torchfast.dry_run.undo import Undo
 from torchfast.flops import masks, rules
 from torchfast.flops.costs import elements_of
 from torchfast.flops.counter import Functions, NeedsGradients, Operators, backward_roots
 from torchfast.flops.internals import backward_visible_to_modes
 from torchfast.flops.ledger import Ledger
 from torchfast.flops.report import FlopReport, Flops
-from torchfast.flops.shapes import Shapes, keeps_values, to_meta
-from torchfast.flops.undo import Undo
 
 
-@one_run_at_a_time()
+@protected_run()
 def count_flops(
     model: Callable[..., Any],
     args: Any,
@@ -70,7 +72,7 @@ def count_flops(
     names = {module: aliases[0] for module, aliases in named_modules(owner).items()}
     has_autograd = backward
 
-    def count(shapes: Shapes | None) -> Ledger:
+    def count(shapes: MetaRun | None) -> Ledger:
         nonlocal has_autograd
         try:
             return _count(
@@ -93,7 +95,7 @@ def count_flops(
         shapes.track_values()
         return count(shapes)
 
-    ledger, shapes = None, Shapes()
+    ledger, shapes = None, MetaRun()
     if masked:
         shapes.track_values()
     if method != "real":
@@ -112,9 +114,9 @@ def count_flops(
         ledger = None
     report = _report(ledger or count(None), names, "shapes" if ledger else "real")
 
-    if shapes.left_behind():
+    if shapes.has_leaked():
         warnings.warn(
-            "a hook or a cache outside the model has kept a tensor of the count, which has no "
+            "something outside the model has kept a tensor of the count, which has no "
             'values; clear it before the next real run, and count with method="real"',
             stacklevel=3,
         )
@@ -140,7 +142,7 @@ def _count(
     owner: nn.Module,
     names: dict[nn.Module, str],
     example: Example,
-    shapes: Shapes | None,
+    shapes: MetaRun | None,
     has_autograd: bool,
     backward: bool,
     causal: bool,
@@ -150,7 +152,7 @@ def _count(
 
     def stand_in(tensor: Tensor) -> Tensor:
         """It takes the gradients and version changes. `Undo` sees to writes into its memory."""
-        if shapes and not keeps_values(tensor):
+        if shapes and (tensor.is_meta or not is_integral(tensor)):
             made = to_meta(tensor)
             if values and not (tensor.is_meta or isinstance(tensor, nn.Parameter)):
                 values.alias(made, tensor)
@@ -172,37 +174,18 @@ def _count(
         state_restored(owner, stand_in, stand_in),
         Undo() as undo,
     ):
-        watch_modules(ledger, owner, names)
+        ledger.scopes.watch(owner, names, partial(ledger.forward_of, rules.user_rules()))
         example = example.map(argument)
         scores = masks.Masks(causal, masked, values, ledger.ignored_masks)
         operators = Operators(ledger, undo, shapes, scores)
         functions = Functions(ledger, shapes, scores)
         with operators, functions:
-            output = example.run(unwrap(model) if isinstance(model, nn.Module) else model)
+            output = example.run(runnable(model))
         if backward and not ledger.ran_backward:
             roots, gradients = backward_roots(list(tensors_in(output)))
             with operators:
                 functions.run_backward(roots, gradients, {})
     return ledger
-
-
-def unsharded(model: Any) -> Any:
-    """A module under FSDP2 is replaced by a plain copy on the meta device, and so is a method's."""
-    if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
-        return model.__func__.__get__(without_sharding(model.__self__))
-    return without_sharding(model) if isinstance(model, nn.Module) else model
-
-
-def watch_modules(ledger: Ledger, owner: nn.Module, names: dict[nn.Module, str]) -> None:
-    user_rules = rules.user_rules()
-    for module in owner.modules():
-        if module in names:
-            rule = next(
-                (user_rules[base] for base in type(module).__mro__ if base in user_rules), None
-            )
-            ledger.watch(module, names[module], rule)
-        elif isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            vars(module)["forward"] = module.module  # no scattering, and no communication
 
 
 def _report(ledger: Ledger, names: dict[nn.Module, str], method: Any) -> FlopReport:
@@ -219,8 +202,7 @@ def _report(ledger: Ledger, names: dict[nn.Module, str], method: Any) -> FlopRep
             if parameter is not None and id(parameter) not in counted:
                 counted.add(id(parameter))
                 by_module[name][-1] += elements_of(parameter)
-        for getter in _getters_of_packed_parameters(type(module)):  # type: ignore[arg-type]
-            by_module[name][-1] += sum(tensor.numel() for tensor in tensors_in(getter(module)))
+        by_module[name][-1] += sum(tensor.numel() for tensor in packed_parameters(module))
     for name in reversed(list(by_module)[1:]):  # children come after their parents
         parent = by_module[name.rpartition(".")[0]]
         for column, cost in enumerate(by_module[name]):
@@ -238,12 +220,3 @@ def _report(ledger: Ledger, names: dict[nn.Module, str], method: Any) -> FlopRep
         by_module={name: flops(row) for name, row in by_module.items()},
         by_operator={name: flops(row) for name, row in ranked if any(row)},
     )
-
-
-@cache
-def _getters_of_packed_parameters(kind: type) -> list[Callable[[nn.Module], Any]]:
-    """torch's quantised layers have no `Parameter`, but methods that unpack their weights."""
-    if not any(base.__module__.startswith("torch.ao.nn.quantized") for base in kind.__mro__):
-        return []
-    found = (getattr(kind, name, None) for name in ("weight", "bias", "get_weight", "get_bias"))
-    return [getter for getter in found if inspect.isfunction(getter)]

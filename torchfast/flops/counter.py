@@ -12,11 +12,15 @@ from torch.overrides import TorchFunctionMode
 
 from torchfast.common import _internals
 from torchfast.common._internals import OperatorMode, operands, schema_of, written_by
+from torchfast.common._running import deliver_signals
+from torchfast.dry_run import control_flow
+from torchfast.dry_run.internals import device_for_flex_attention
+from torchfast.dry_run.meta_kernels import CACHE_SIZE, META, outline_of
+from torchfast.dry_run.on_meta import MetaRun
+from torchfast.dry_run.undo import Undo, gradients_kept
 from torchfast.flops import attention, costs, internals, recurrent, rules
 from torchfast.flops.ledger import Ledger
 from torchfast.flops.masks import Masks
-from torchfast.flops.shapes import META, REMEMBERED, Shapes, outline_of
-from torchfast.flops.undo import Undo, gradients_kept
 
 # torch takes these apart before a mode sees them, except inside a nested tensor's own code.
 _COMPOSITE = {torch.ops.aten.linear.default, torch.ops.aten.matmul.default}
@@ -27,7 +31,7 @@ _backward_past_modes = _internals.transparent(torch.autograd.backward)
 class Operators(OperatorMode):
     """Counts aten operators. With `shapes`, it also keeps them from computing."""
 
-    def __init__(self, ledger: Ledger, undo: Undo, shapes: Shapes | None, masks: Masks) -> None:
+    def __init__(self, ledger: Ledger, undo: Undo, shapes: MetaRun | None, masks: Masks) -> None:
         super().__init__()
         self._ledger, self._undo, self._shapes, self._masks = ledger, undo, shapes, masks
         self._user_rules = rules.user_rules()
@@ -39,6 +43,7 @@ class Operators(OperatorMode):
         if op in _COMPOSITE and not any(x.is_nested for x in operands(*args)):
             with self:
                 return op.decompose(*args, **kwargs)
+        deliver_signals()
         written = written_by(op, args, kwargs)
         self._undo.before(written)
         result = (
@@ -69,7 +74,14 @@ class Operators(OperatorMode):
         if rule is None or not (dense or name in self._user_rules):
             self._ledger.uncounted[name] += 1
         else:
-            self._ledger.book(short_name, *rule(args, kwargs, result))
+            macs, elementwise = rule(args, kwargs, result)
+            if (
+                macs
+                and name not in self._user_rules
+                and any(x.is_complex() for x in operands(*args))
+            ):
+                macs *= 4  # (a + bi)(c + di) takes four real products
+            self._ledger.book(short_name, macs, elementwise)
 
 
 # Functions whose operators differ by device or by mode, and the one cost that they get.
@@ -97,7 +109,7 @@ class Functions(TorchFunctionMode):
     It stays active inside attention, and in the backward pass, where checkpoints recompute.
     """
 
-    def __init__(self, ledger: Ledger, shapes: Shapes | None, masks: Masks) -> None:
+    def __init__(self, ledger: Ledger, shapes: MetaRun | None, masks: Masks) -> None:
         super().__init__()
         self._ledger, self._shapes, self._has_autograd = ledger, shapes, torch.is_grad_enabled()
         self._remembers = shapes is not None and not (
@@ -114,13 +126,16 @@ class Functions(TorchFunctionMode):
         if func is F.multi_head_attention_forward:
             with self:
                 return _internals.transparent(func)(*args, **kwargs)
+        if loop := control_flow.in_python(func):
+            with self:
+                return loop(*args, **kwargs)
         if (
             func is torch.autograd.backward
             or func is Tensor.backward
             or func is torch.autograd.grad
         ):
             return self._run_autograd(func, args, kwargs)
-        if self._shapes and (device := internals.device_for_flex_attention(func)):
+        if self._shapes and (device := device_for_flex_attention(func)):
             return device
         if func is torch.tensor and self._shapes and self._shapes.values:
             return self._constant(args, kwargs)
@@ -174,7 +189,7 @@ class Functions(TorchFunctionMode):
             result = func(*args, **kwargs)
         pure = all(tensor.is_meta for tensor in operands(*args, *kwargs.values()))
         if pure and args and not self._ledger.muted and not self._ledger.uncounted:
-            if len(_calls) >= REMEMBERED:
+            if len(_calls) >= CACHE_SIZE:
                 _calls.clear()
             _calls[key] = None if result is args[0] else outline_of(result), entries
         return result

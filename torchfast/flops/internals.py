@@ -13,6 +13,8 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from torchfast.dry_run.internals import FLEX_ATTENTION
+
 
 def is_called_by_checkpoint(backward: CodeType) -> bool:
     """Whether torch's checkpoint is among the callers, inside the innermost call of `backward`."""
@@ -63,28 +65,6 @@ def _is_saved(policy: Callable[..., Any], name: str, inputs: list[Tensor]) -> bo
     return any(policy(context, kernel, *inputs[:3]) in saving for kernel in kernels)
 
 
-_FLEX = "torch.nn.attention.flex_attention"
-
-
-_GET_DEVICE = Tensor.device.__get__
-_FLEX_CHECKS = "_validate_device", "flex_attention", "_apply_kernel_options"
-
-
-def device_for_flex_attention(func: Any) -> torch.device | None:
-    """The answer to a function mode's call, if that is `flex_attention` checking a tensor's device.
-
-    It refuses meta tensors, a real block mask beside them, and gradients on the CPU. A mode belongs
-    to one thread, so telling it of a GPU here changes nothing for other threads.
-    """
-    if func != _GET_DEVICE:
-        return None
-    caller: Any = sys._getframe(2)
-    while caller.f_code.co_name == "__torch_function__":  # of a mode that was entered later
-        caller = caller.f_back
-    is_check = caller.f_globals.get("__name__") == _FLEX and caller.f_code.co_name in _FLEX_CHECKS
-    return torch.device("cuda") if is_check else None
-
-
 class Blocks(NamedTuple):
     """A `BlockMask`: for each row of blocks, the number and the indices of the blocks in use."""
 
@@ -96,7 +76,7 @@ class Blocks(NamedTuple):
     @classmethod
     def of(cls, flat: Any) -> "Blocks | None":
         """From `BlockMask.as_tuple()`. None if the caller gave no mask."""
-        if flat is None or flat[-2] == sys.modules[_FLEX]._LARGE_SPARSE_BLOCK_SIZE:
+        if flat is None or flat[-2] == sys.modules[FLEX_ATTENTION]._LARGE_SPARSE_BLOCK_SIZE:
             return None
         return cls(flat[2:4], flat[4:6], flat[-3:-1], flat[-1])
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from torchfast.common._internals import unwatched
-from torchfast.flops.formula import Formula, grid, without_repeats
+from torchfast.dry_run.formula import Formula, grid, without_repeats
+from torchfast.dry_run.values import Values
 from torchfast.flops.internals import Blocks
-from torchfast.flops.values import Values
 
 # An additive mask blocks a score at this value or below: BERT's -10,000, rounded to bfloat16.
 _BLOCKING = -9984

@@ -1,7 +1,6 @@
 """`profile`, which measures the time, memory and FLOPs of modules and functions."""
 
 import statistics
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -11,13 +10,13 @@ from torch import Tensor, nn
 
 from torchfast.common import _checks, _clock, _text
 from torchfast.common._copying import copy_model
-from torchfast.common._internals import OperatorMode, written_by
 from torchfast.common._reach import owner_of, tensors_in
-from torchfast.common._running import Example, state_restored
+from torchfast.common._running import Example, deliver_signals, state_restored
 from torchfast.common._wrappers import is_compiled, unwrap
+from torchfast.dry_run.allocations import Allocations
+from torchfast.dry_run.undo import Undo, gradients_kept
 from torchfast.flops.count import count_flops
 from torchfast.flops.counter import backward_roots
-from torchfast.flops.undo import Undo, gradients_kept
 
 Shapes = tuple[tuple[int, ...], ...]
 _WARM_UP = 2
@@ -152,6 +151,7 @@ def _measure(
         return moved.requires_grad_(moved.is_floating_point()).clone()
 
     def one_pass(arguments: Example) -> tuple[Shapes, float, float | None]:
+        deliver_signals()
         start = _clock.now(device or first.device)
         output = arguments.run(op)
         forward = _clock.now(device or first.device) - start
@@ -166,7 +166,7 @@ def _measure(
     count = count_flops(op, example.map(fresh).args)
     with state_restored(owner_of(op, example), eager=False), Undo() as undo:
         arguments = example.map(fresh)
-        with state_restored(nn.Module()), _Allocations(undo) as allocations:
+        with state_restored(nn.Module()), Allocations(undo) as allocations:
             one_pass(arguments)
         del arguments  # or they would add to the memory that the timed passes reserve
         passes = [one_pass(example.map(fresh)) for _ in range(_WARM_UP + n)][_WARM_UP:]
@@ -176,28 +176,7 @@ def _measure(
         output_shapes=shapes[0],
         params=count.params,
         gflops=count.flops / 1e9,
-        peak_bytes=allocations.peak,
+        peak_bytes=max(allocations.history("temporaries")),
         forward_ms=1e3 * statistics.median(forward),
         backward_ms=None if None in backward else 1e3 * statistics.median(backward),
     )
-
-
-class _Allocations(OperatorMode):
-    """Tracks the peak size of the storages that operators allocate, alike on every device."""
-
-    def __init__(self, undo: Undo) -> None:
-        super().__init__()
-        self.peak = self._live = 0
-        self._undo = undo
-
-    def _add(self, size: int) -> None:
-        self._live += size
-        self.peak = max(self.peak, self._live)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._undo.before(written_by(op, args, kwargs or {}))
-        result = op(*args, **kwargs or {})
-        for storage in self._undo.after(op, result):
-            self._add(storage.nbytes())
-            weakref.finalize(storage, self._add, -storage.nbytes())
-        return result

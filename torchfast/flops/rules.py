@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from torchfast.common import _checks
-from torchfast.common._internals import qualified_name, schema_of
+from torchfast.common._internals import is_pointwise, out_of_place_name, qualified_name, schema_of
 from torchfast.flops import costs
 from torchfast.flops.costs import Cost, Rule
 
@@ -143,22 +143,9 @@ _BUILT_IN = {
 _MATRIX_WORK = ("mm", "linear_", "conv", "attention", "rnn", "lstm", "gru", "dist", "linalg")
 
 
-def _out_of_place_name(op: Any) -> str:
-    name = op.overloadpacket.__name__
-    return name if name.endswith("__") else name.removesuffix("_")
-
-
-@functools.cache
-def is_pointwise(op: Any) -> bool:
-    if op.namespace != "aten":
-        return False
-    packet = getattr(torch.ops.aten, _out_of_place_name(op), op.overloadpacket)
-    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
-
-
 @functools.cache
 def built_in_rule(op: Any) -> Rule | None:
-    name = _out_of_place_name(op)
+    name = out_of_place_name(op)
     if (op.namespace, name) in _BUILT_IN:
         return _BUILT_IN[op.namespace, name]
     if op.namespace != "aten":

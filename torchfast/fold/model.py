@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from torchfast.common._contents import refuse_tensors
-from torchfast.common._running import Example, collector_paused
+from torchfast.common._running import Example, collector_paused, protected_run
 from torchfast.common._wrappers import named_modules, require_module
 from torchfast.fold.folding import Folding, Request
 from torchfast.fold.loading import Loading, loaded_copy
@@ -19,6 +19,7 @@ from torchfast.fold.trial import Trial, verified_trial
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@protected_run()
 def fuse_model(
     model: Model,
     args: Any,

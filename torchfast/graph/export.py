@@ -14,7 +14,7 @@ from torch import fx, nn
 
 from torchfast.common import _files, _text
 from torchfast.common._contents import require_initialised
-from torchfast.common._running import Example
+from torchfast.common._running import Example, protected_run
 from torchfast.common._wrappers import unwrap
 from torchfast.flops import count_flops
 from torchfast.graph import internals, limits
@@ -90,6 +90,7 @@ def export_graphs(
     )
 
 
+@protected_run()
 def _capture(
     model: nn.Module, example: Example, training: bool = True
 ) -> list[tuple[Graph, int | None]]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfast.common._meta import call_on_meta
 from torchfast.common._wrappers import unwrap
+from torchfast.dry_run.meta_kernels import call_on_meta
 
 aten = torch.ops.aten
 

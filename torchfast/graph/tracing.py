@@ -155,7 +155,7 @@ class _TraceCorrections(TorchFunctionMode):
             with self:
                 return transparent(func)(*args, **kwargs)
         if func is F.scaled_dot_product_attention and (*args, kwargs.get("query"))[0].is_meta:
-            return _attention.fused(*args, **kwargs, even_in_float32=True)
+            return _attention.fused(*args, **kwargs, always_groups=True)
         if func == _SET_DATA:
             if _is_same_data(*args):
                 return None

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -10,7 +11,8 @@ from transformers import Trainer, TrainerCallback
 from transformers.training_args import OptimizerNames
 
 from torchfast.common import _sharding
-from torchfast.optim import AdamW, Muon, muon_groups, unwrap
+from torchfast.integrations import trainer_muon
+from torchfast.optim import AdamW, Muon, unwrap
 from torchfast.optim.base import FusedOptimizer
 
 # The options that are settings of the Trainer, with their names there.
@@ -37,7 +39,8 @@ def use_optimizer(
 
     Args:
         trainer: A Trainer, such as those of TRL and sentence-transformers, before `train()`.
-        kind: A class of `torchfast.optim`. For `Muon`, `muon_groups` divides the parameters.
+        kind: A class of `torchfast.optim`. For `Muon`, `muon_groups` divides the parameters, with
+            the first samples of the training data as its example.
         options: Further arguments of that class, or of `muon_groups`. `lr`, `weight_decay` and
             `max_grad_norm` are written into `trainer.args`.
     """
@@ -52,9 +55,9 @@ def use_optimizer(
         )
     if any(isinstance(options.get(name), torch.Tensor) for name in _ARGUMENTS):
         raise TypeError(f"the Trainer keeps {', '.join(_ARGUMENTS)} as numbers, and not as tensors")
-    names = ("adamw", "muon", "split") if issubclass(kind, Muon) else ()
+    names = ("adamw", "muon", "split", "interleaved") if issubclass(kind, Muon) else ()
     if grouping := {name: options.pop(name) for name in names if name in options}:
-        muon_groups(trainer.model, **grouping)  # type: ignore[arg-type]
+        trainer_muon.groups_for(trainer, grouping)
     kind([torch.zeros(1, 1, device="cpu")], **options)  # a bad option fails before training
     for option, name in _ARGUMENTS.items():
         if option in options:
@@ -124,15 +127,23 @@ class _OptimizerSwap:
             for group in stock.param_groups
         ]
         if is_muon:
-            groups = _divided_for_muon(
-                muon_groups(trainer.model, **self.grouping), groups, stock.param_groups
-            )
-            for group in groups if "adamw_betas" in self.options else ():
-                group.pop("betas", None)
+            chosen = trainer_muon.groups_for(trainer, self.grouping)
+            groups = trainer_muon.divided(chosen, groups, stock.param_groups)
+            for group, key in product(groups, ("lr", "betas")):
+                is_general = group.get(key) == stock.defaults[key] or key == "betas"
+                if group["rule"] == "adamw" and f"adamw_{key}" in self.options and is_general:
+                    group.pop(key, None)
         keys += ["fused"] * ("fused" in inspect.signature(self.kind).parameters)
         defaults = {key: stock.defaults[key] for key in keys if key in stock.defaults}
         trainer.optimizer = self._optimizer = self.kind(groups, **defaults | self.options)
         self._counter.optimizer = self._optimizer
+        if is_muon:
+            order = [
+                [p for p in group["params"] if p.requires_grad] for group in stock.param_groups
+            ]
+            self._optimizer.register_load_state_dict_pre_hook(
+                partial(trainer_muon.with_names, order)
+            )
         return trainer.optimizer
 
     def _clip_grad_norm(self, model: Any) -> Any:
@@ -191,19 +202,6 @@ class _OptimizerSwap:
             and len(set(map(_sharding.is_sharded, trained))) == 1
             and not any(map(_may_read_gradients, callbacks))
         )
-
-
-def _divided_for_muon(
-    chosen: list[dict[str, Any]], groups: list[dict[str, Any]], stock_groups: list[dict[str, Any]]
-) -> list[dict[str, Any]]:
-    """Splits each group by rule. The Trainer's choice of what decays holds."""
-    divided = []
-    for (group, stock), choice in product(zip(groups, stock_groups, strict=True), chosen):
-        members = {parameter for _, parameter in choice["params"]}
-        if own := [parameter for parameter in group["params"] if parameter in members]:
-            adams = {key: stock[key] for key in ("betas", "eps") if choice["rule"] == "adamw"}
-            divided.append(choice | adams | group | {"params": own})
-    return divided
 
 
 def _may_read_gradients(callback: object) -> bool:

@@ -1,6 +1,6 @@
 """count_memory."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -8,20 +8,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchfast.common import _checks, _text
-from torchfast.common._running import Example, one_run_at_a_time
+from torchfast.common._running import Example, protected_run
+from torchfast.dry_run.running import best_run
 from torchfast.ema import ModelEMA
 from torchfast.memory.report import MemoryReport, report_of
 from torchfast.memory.step import Options, Step
 from torchfast.optim import unwrap
 
 
-@one_run_at_a_time()
+@protected_run()
 def count_memory(
     model: Callable[..., Any],
     args: Any,
     kwargs: Mapping[str, Any] | None = None,
     *,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     ema: ModelEMA | bool | None = None,
     autocast: torch.dtype | None = None,
     device: torch.device | str | None = None,
@@ -29,10 +30,12 @@ def count_memory(
     accumulate: int = 1,
     shards: int | None = None,
     ddp: bool | Literal["bucket_view"] = False,
+    mp_policy: Any = None,
+    method: Literal["auto", "shapes", "real"] = "auto",
 ) -> MemoryReport:
     """Counts the memory of a steady training step of `model(*args, **kwargs)`, or of inference.
 
-    It allocates nothing of the model's size, and changes neither the model nor the optimizer.
+    It computes nothing unless sizes depend on values, and changes neither model nor optimizer.
 
         report = count_memory(model, images, optimizer=optimizer, device="cuda")
         print(report)
@@ -41,7 +44,7 @@ def count_memory(
         model: A module, its method or any function. The weights may be on the meta device.
         args: A tensor, or a tuple of the positional arguments.
         kwargs: The keyword arguments.
-        optimizer: One of torch's or of torchfast's. Without it, a pass without gradients is
+        optimizer: An optimizer, or a list of them. Without one, a pass without gradients is
             counted.
         ema: A `ModelEMA`, or True for one float32 average.
         autocast: The dtype of `torch.autocast` around the forward pass.
@@ -54,6 +57,9 @@ def count_memory(
             block of a `ModuleList` or `Sequential` is a unit, unless the model is sharded already.
         ddp: Add DDP's buckets. "bucket_view" stands for its `gradient_as_bucket_view=True`. A model
             that is wrapped in DDP needs neither.
+        mp_policy: With `shards`, FSDP2's `MixedPrecisionPolicy`. A sharded model has its own.
+        method: "shapes" computes nothing, and guesses the sizes that depend on values. "real"
+            computes the passes on the CPU. "auto" does so only where it would have to guess.
 
     Returns:
         The peak in bytes, what it consists of, and where it occurs.
@@ -75,8 +81,12 @@ def count_memory(
         raise ValueError(f'device must be "cuda" or "cpu", not {device!r}')
     if isinstance(model, nn.parallel.DistributedDataParallel) and not ddp:
         ddp = "bucket_view" if model.gradient_as_bucket_view else True
+    if method not in ("auto", "shapes", "real"):
+        raise ValueError(f"method is {method!r}; it must be auto, shapes or real")
+    listed: Any = optimizer if isinstance(optimizer, Sequence) else [optimizer]
     options = Options(
-        optimizer=None if optimizer is None else unwrap(optimizer),
+        optimizers=[unwrap(each) for each in listed if each is not None],
+        mp_policy=mp_policy,
         ema=ema or False,
         autocast=autocast,
         device=kind,
@@ -86,9 +96,14 @@ def count_memory(
         has_buckets=ddp is True,
     )
     step = Step(model, Example.of(args, kwargs), options)
-    timeline, notes = step.run(), []
-    if guesses := +timeline.hollow.guesses:
-        notes.append(f"Guessed: the values that the model reads in {_text.some(guesses)}.")
+    timeline, is_real = best_run(step.run, step.owner, step.example, method)
+    guesses = timeline.run.guesses
+    notes = [f"Guessed: the values that the model reads in {_text.some(guesses.guessed)}."]
+    notes = notes if guesses.guessed else []
+    notes += ["Computed: a real run on the CPU. Other data may need other sizes."] * is_real
+    notes += [f"Assumed: {each}." for each in sorted(guesses.assumed)]
+    notes += [f"Not followed: {e}." for e in sorted(step.not_followed | timeline.not_followed)]
     if step.has_fused_rnn:
         notes.append("Estimated: the memory inside recurrent layers, from the CPU's kernels.")
-    return report_of(timeline, step.device, optimizer is not None, notes)
+    used: Any = "guess" if guesses.guessed else "real" if is_real else "shapes"
+    return report_of(timeline, step.device, bool(options.optimizers), used, notes)

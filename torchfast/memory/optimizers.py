@@ -8,14 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchfast.common._contents import all_tensors
+from torchfast.dry_run.meta_kernels import CPU
+from torchfast.dry_run.stand_ins import stored_tensors
 from torchfast.ema import ModelEMA
-from torchfast.memory.hollow import CPU
 from torchfast.memory.timeline import Timeline
 from torchfast.ops.optim.muon import rounds
-from torchfast.ops.optim.muon.matrices import matrices_of
+from torchfast.ops.optim.muon.normuon import state_shape
+from torchfast.ops.optim.muon.spread import first_of_row_shards
 from torchfast.ops.optim.rules import Muon
 from torchfast.optim import formats
 from torchfast.optim.base import FusedOptimizer
+from torchfast.optim.state import normalizes_rows
 
 
 def count_step(
@@ -24,40 +28,44 @@ def count_step(
     names: Mapping[Tensor, str],
     timeline: Timeline,
     device: str,
+    shards: int | None,
 ) -> None:
     """Adds a steady step. The parameters' stand-ins have their gradients, and have `names`."""
     if isinstance(optimizer, FusedOptimizer):
         timeline.advance("", "step")
-        _count_ours(optimizer, stand_ins, names, timeline, device)
+        with timeline.paused():
+            _count_ours(optimizer, stand_ins, names, timeline, device, shards)
         return
-    twin, first = _twin(optimizer, stand_ins, device), len(timeline.moments)
-    twin.step()
+    stateless, first = _without_state(optimizer, stand_ins, device), len(timeline.moments)
+    stateless.step()
     for block in timeline.live_since(first):
         block.kind = "optimizer_state"
-    for weights, state in twin.state.items():
+    for weights, state in stateless.state.items():
         for key, value in state.items() if weights in names else ():
-            for block in timeline.blocks_of([value] if isinstance(value, Tensor) else []):
+            for block in timeline.blocks_of(
+                stored_tensors(value) if isinstance(value, Tensor) else []
+            ):
                 block.name, block.module = f"{key} of {names[weights]}", _module_of(names[weights])
                 block.bytes *= value.ndim > 0 or device == "cpu"  # a count stays on the host
     timeline.forget_since(first)
-    twin.step()
+    stateless.step()
     timeline.advance("", "step")
 
 
-def _twin(optimizer: Any, stand_ins: Mapping[Tensor, Tensor], device: str) -> Optimizer:
+def _without_state(optimizer: Any, stand_ins: Mapping[Tensor, Tensor], device: str) -> Optimizer:
     """The optimizer without its state and its hooks. A scheduler has put a `step` on the object."""
-    twin = object.__new__(type(optimizer))
+    stateless = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name != "step":
-            vars(twin)[name] = type(value)() if name.endswith("_hooks") else value
-    twin.state, twin.param_groups = defaultdict(dict), []
+            vars(stateless)[name] = type(value)() if name.endswith("_hooks") else value
+    stateless.state, stateless.param_groups = defaultdict(dict), []
     for group in optimizer.param_groups:
         own = group | {"params": [stand_ins[parameter] for parameter in group["params"]]}
         is_unset = group.get("foreach", False) is None and not group.get("fused")
         if is_unset and device == "cuda" and not isinstance(optimizer, torch.optim.Adafactor):
             own["foreach"] = True  # torch's choice there, whose temporaries span all parameters
-        twin.param_groups.append(own | ({"capturable": False} if "capturable" in own else {}))
-    return twin
+        stateless.param_groups.append(own | ({"capturable": False} if "capturable" in own else {}))
+    return stateless
 
 
 def _count_ours(
@@ -66,14 +74,15 @@ def _count_ours(
     names: Mapping[Tensor, str],
     timeline: Timeline,
     device: str,
+    shards: int | None,
 ) -> None:
     """Its kernels allocate nothing, so the state follows from the rule and the format."""
     items: list[rounds.Item] = []
     for group, chosen in zip(optimizer.param_groups, formats.chosen_names(optimizer), strict=True):
         rule = optimizer._rule(group)
         format_of_group = formats.format_of(chosen, rule)
-        for weights in (stand_ins[parameter] for parameter in group["params"]):
-            if weights.grad is None:
+        for parameter in group["params"]:
+            if (weights := stand_ins[parameter]).grad is None:
                 continue
             name, format = names[weights], formats.format_for(weights, format_of_group)
             dtype, module = format.dtype(weights), _module_of(name)
@@ -82,16 +91,18 @@ def _count_ours(
                 block = timeline.reserve(size, "optimizer_state", f"{key} of {name}", module)
                 block.shape, block.dtype = tuple(weights.shape), dtype
             if isinstance(rule, Muon) and weights.numel():
+                if normalizes_rows(rule):
+                    rows = state_shape(parameter.shape, rule.matrices).numel()
+                    timeline.reserve(4 * rows, "optimizer_state", f"rows of {name}", module)
                 placed = weights if device == "cpu" else torch.empty_like(weights, device="meta")
-                options = rule.matrices._replace(split=1)  # a shard's rows may not divide
-                matrices = matrices_of(weights.shape, options, placed, name)
-                items.append(rounds.Item(0, placed, weights.shape, matrices, None))
+                spread = first_of_row_shards(parameter.shape, rule.matrices, shards or 1)
+                items.append(rounds.item_of(0, placed, rule.matrices, spread, name))
     for (_, dtype, purpose), size in rounds.scratch_sizes(list(rounds.divide(items))).items():
         timeline.reserve(size * dtype.itemsize, "optimizer_state", f"Muon's {purpose}", "")
 
 
 def averages_of(
-    ema: ModelEMA | bool, model: nn.Module, weights: list[Any], device: str
+    ema: ModelEMA | bool, model: nn.Module, device: str
 ) -> Iterator[tuple[str, Tensor]]:
     """The names and the shapes of the tensors that an EMA keeps on the device."""
     if ema is True:
@@ -100,7 +111,7 @@ def averages_of(
             dtype = wide if tensor.is_floating_point() else tensor.dtype
             yield name, torch.empty(tensor.shape, dtype=dtype, device="meta")
     elif isinstance(ema, ModelEMA):
-        shared = set(weights)
+        shared = set(all_tensors(model))  # or a teacher that the model holds
         for average in () if device == "cuda" and ema._engine.device == CPU else ema.emas:
             tensors = *average.named_parameters(), *average.named_buffers()
             yield from ((name, tensor) for name, tensor in tensors if tensor not in shared)

@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -58,6 +58,8 @@ class MemoryReport:
         peak_at: The phase, the module and the operator of the peak.
         device: Whose kernels were assumed.
         is_training: Whether there was an optimizer.
+        method: "shapes" if nothing was computed, "real" if the passes were, and "guess" if sizes
+            depend on values that were not known. A guess can be far off.
         notes: What was left out or guessed.
         by_module: Each module's bytes at the peak, with its children's. The model itself is "".
         largest: The ten largest tensors at the peak.
@@ -76,6 +78,7 @@ class MemoryReport:
     peak_at: Place
     device: str
     is_training: bool
+    method: Literal["shapes", "real", "guess"]
     notes: tuple[str, ...]
     by_module: Mapping[str, int] = field(repr=False)
     largest: tuple[Allocation, ...] = field(repr=False)
@@ -84,7 +87,7 @@ class MemoryReport:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            **{name: getattr(self, name) for name in ("peak", *_KINDS, "device")},
+            **{name: getattr(self, name) for name in ("peak", *_KINDS, "device", "method")},
             "peak_at": self.peak_at._asdict(),
             "notes": list(self.notes),
             "by_module": dict(self.by_module),
@@ -110,10 +113,12 @@ class MemoryReport:
             for each in self.largest[:5]
         ]
         title = f"{work} on {self.device} peaks at {in_units(self.peak)}, in {place}"
+        if self.method == "guess":
+            title = f"Only a guess, since sizes depend on values that are not known. {title}"
         tables = (
             _text.table(("Part", "At the peak", "Share", "At its most"), parts, title),
             _text.table(
-                ("Heaviest modules", "At the peak"),
+                ("Largest modules", "At the peak"),
                 [(k, in_units(v)) for k, v in leaves.most_common(3)],
             ),
             _text.table(("Largest tensors", "Module", "Shape", "Size"), tensors),
@@ -162,13 +167,10 @@ def in_units(size: float) -> str:
     return f"{size / unit:,.2f} {name}"
 
 
-def report_of(timeline: Timeline, device: str, is_training: bool, notes: list[str]) -> MemoryReport:
-    end = len(timeline.moments)
-    changes = {kind: np.zeros(end + 1, dtype=np.int64) for kind in _KINDS}
-    for block in timeline.blocks:
-        changes[block.kind][block.born] += block.bytes
-        changes[block.kind][end if block.freed is None else block.freed] -= block.bytes
-    history = {kind: each[:end].cumsum() for kind, each in changes.items()}
+def report_of(
+    timeline: Timeline, device: str, is_training: bool, method: Any, notes: list[str]
+) -> MemoryReport:
+    end, history = len(timeline.moments), {kind: timeline.history(kind) for kind in _KINDS}
     totals = np.sum([*history.values()], 0)
     moment = int(totals.argmax())
     live = [b for b in timeline.blocks if b.born <= moment < (end if b.freed is None else b.freed)]
@@ -183,12 +185,13 @@ def report_of(timeline: Timeline, device: str, is_training: bool, notes: list[st
         peak_at=Place(*timeline.moments[moment]),
         device=device,
         is_training=is_training,
+        method=method,
         notes=(*notes, _LEFT_OUT[device]),
         by_module=dict(by_module.most_common()),
         largest=tuple(
             Allocation(b.name, b.module, b.kind, b.bytes, b.shape, b.dtype)
             for b in heapq.nlargest(10, live, key=lambda block: block.bytes)
         ),
-        history={kind: each.tolist() for kind, each in history.items()},
+        history=history,
         phases=[phase for phase, _, _ in timeline.moments],
     )

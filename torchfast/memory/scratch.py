@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from torchfast.common._internals import named_arguments, operands, schema_of
-from torchfast.memory import onednn
-from torchfast.memory.internals import suggest_memory_format
+from torchfast.common._internals import is_pointwise, named_arguments, operands, schema_of
+from torchfast.dry_run.internals import suggest_memory_format
+from torchfast.memory import measured
 
 Arguments = dict[str, Any]
 
@@ -18,10 +18,22 @@ _NEED_DENSE = """
 """.split()  # noqa: SIM905
 
 
-def scratch_bytes(op: Any, args: Any, result: Any, device: str) -> int:
+def scratch_bytes(op: Any, args: Any, result: Any, device: str) -> int | None:
+    """None if it is not known."""
     name = schema_of(op).name.removeprefix("aten::")
     rule = _SCRATCH.get(name) or (device == "cpu" and _SCRATCH_ON_CPU.get(name))
     return rule(named_arguments(op, args, {}), result) if rule else 0
+
+
+def promoted_copies(op: Any, args: Any) -> int:
+    """The CPU's elementwise kernels first copy each operand to the common dtype."""
+    tensors = [each for each in operands(*args) if each.ndim and each.is_floating_point()]
+    widest = max((each.itemsize for each in tensors), default=0)
+    copied = [each for each in tensors if each.itemsize < widest]
+    if not (copied and is_pointwise(op)) or schema_of(op).name == "aten::copy_":
+        return 0
+    has_result_copy = schema_of(op).is_mutable and copied[0] is args[0]
+    return widest * sum(each.numel() for each in copied + copied[:has_result_copy])
 
 
 def _copies_for_a_product(arguments: Arguments, result: Any) -> int:
@@ -38,6 +50,10 @@ def _copies_for_group_norm(arguments: Arguments, result: Any) -> int:
     layout = suggest_memory_format(arguments["input"])
     tensors = operands(arguments["input"], arguments.get("grad_out"))
     return sum(each.nbytes for each in tensors if not each.is_contiguous(memory_format=layout))
+
+
+def _dequantized_weight(arguments: Arguments, result: Tensor) -> int:
+    return arguments["A"].shape[-1] * result.shape[-1] * result.itemsize
 
 
 def _fast_attention(arguments: Arguments, result: Any) -> int:
@@ -61,18 +77,19 @@ def _inside_attention(query: Tensor, heads: int, mask: Tensor | None, returns_sc
     return max(5 * query.nbytes, 2 * query.nbytes + scores)
 
 
-_SCRATCH: dict[str, Callable[[Arguments, Any], int]] = {
+_SCRATCH: dict[str, Callable[[Arguments, Any], int | None]] = {
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _copies_for_a_product),
     **dict.fromkeys(_NEED_DENSE, _dense_copies),
     "native_group_norm": _copies_for_group_norm,
     "native_group_norm_backward": _copies_for_group_norm,
     "_ctc_loss_backward": lambda arguments, _: arguments["log_alpha"].nbytes,  # a second table
-    "mkldnn_rnn_layer": onednn.lstm_forward,
-    "mkldnn_rnn_layer_backward": onednn.lstm_backward,
+    "bitsandbytes::gemm_4bit": _dequantized_weight,
+    "mkldnn_rnn_layer": measured.lstm_forward,
+    "mkldnn_rnn_layer_backward": measured.lstm_backward,
 }
-_SCRATCH_ON_CPU: dict[str, Callable[[Arguments, Any], int]] = {
-    "convolution": onednn.convolution_forward,
-    "convolution_backward": onednn.convolution_backward,
+_SCRATCH_ON_CPU: dict[str, Callable[[Arguments, Any], int | None]] = {
+    "convolution": measured.convolution,
+    "convolution_backward": measured.convolution,
     "_native_multi_head_attention": _fast_attention,
     "_transformer_encoder_layer_fwd": _fast_encoder_layer,
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,11 @@ from torch.autograd.graph import register_multi_grad_hook
 from torch.utils.hooks import RemovableHandle
 
 from torchfast.common import _sharding
+from torchfast.common._internals import tree_map_only
 from torchfast.common._reach import tensors_in
-from torchfast.memory.timeline import Block, Timeline
+from torchfast.dry_run.allocations import Block
+from torchfast.memory.internals import fsdp_policies
+from torchfast.memory.timeline import Timeline
 
 
 def shard_of(tensor: Tensor, shards: int) -> Tensor:
@@ -20,11 +23,34 @@ def shard_of(tensor: Tensor, shards: int) -> Tensor:
     return torch.empty(shape, dtype=tensor.dtype, device="meta")
 
 
-def unit_names(model: nn.Module, names: Mapping[nn.Module, str]) -> set[str]:
-    """The modules that are under `fully_shard`, or else those that usually are: the blocks."""
+class Precision(NamedTuple):
+    """The dtypes of a unit's `MixedPrecisionPolicy`. None stands for the parameters' own."""
+
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    output_dtype: torch.dtype | None = None
+    cast_forward_inputs: bool = True
+
+    @classmethod
+    def of(cls, policy: Any) -> "Precision":
+        return cls() if policy is None else cls(*(getattr(policy, name) for name in cls._fields))
+
+
+def units_of(model: nn.Module, names: Mapping[nn.Module, str], policy: Any) -> dict[str, Precision]:
+    """By name, the modules under `fully_shard`, or else those that usually are: the blocks."""
     if sharded := _sharding.fsdp_modules(model):
-        return {names[module] for module in sharded} - {""}
-    return {names[module] for module in blocks_in(model)}
+        found = {names[each]: Precision.of(policy or fsdp_policies(each)[0]) for each in sharded}
+        return {"": Precision()} | found
+    return dict.fromkeys(["", *(names[block] for block in blocks_in(model))], Precision.of(policy))
+
+
+def param_dtypes(units: Mapping[nn.Module, Precision]) -> dict[Tensor, torch.dtype | None]:
+    """The dtype in which each parameter is gathered. `units` has the outer modules first."""
+    return {
+        parameter: precision.param_dtype if parameter.is_floating_point() else None
+        for module, precision in units.items()
+        for parameter in module.parameters()
+    }
 
 
 def blocks_in(module: nn.Module) -> Iterator[nn.Module]:
@@ -38,8 +64,8 @@ def blocks_in(module: nn.Module) -> Iterator[nn.Module]:
 
 
 class _Unit:
-    def __init__(self, name: str, weights: list[Tensor], shards: int) -> None:
-        self.name, self.weights = name, weights
+    def __init__(self, name: str, weights: list[Tensor], shards: int, precision: Precision) -> None:
+        self.name, self.weights, self.precision = name, weights, precision
         self.bytes = shards * sum(shard_of(each, shards).nbytes for each in weights)
         self.whole: Block | None = None  # its gathered weights
         self.arriving: Block | None = None  # the flat result of an all-gather
@@ -48,32 +74,42 @@ class _Unit:
 class Sharding:
     """Hooks the units of a model whose parameters are stand-ins of their full size.
 
+    `stored` has the dtype of each stand-in's shard.
+
     Attributes:
         reduced: The stand-ins whose gradients have been reduced to shards.
     """
 
     def __init__(
-        self, model: nn.Module, units: Mapping[nn.Module, str], shards: int, timeline: Timeline
+        self,
+        units: Mapping[nn.Module, Precision],
+        names: Mapping[nn.Module, str],
+        stored: Mapping[Tensor, torch.dtype],
+        shards: int,
+        timeline: Timeline,
     ) -> None:
-        self._shards, self._timeline = shards, timeline
+        self._shards, self._timeline, self._stored = shards, timeline, stored
         self.reduced: set[Tensor] = set()
         self._order: list[_Unit] = []
         self._hooks: list[RemovableHandle] = []  # each is in a cycle that Python cannot see
         self._last_gather: Block | None = None  # each is freed only once the next has begun
         self._last_scatter: Block | None = None
         self._in_backward: _Unit | None = None
+        (model, own), *inner = units.items()
         rest: dict[Tensor, None] = dict.fromkeys(model.parameters())
-        for module, name in reversed([*units.items()]):
-            unit = _Unit(name, [p for p in module.parameters() if p in rest], shards)
+        for module, precision in reversed(inner):
+            members: list[Tensor] = [p for p in module.parameters() if p in rest]
+            unit = _Unit(names[module], members, shards, precision)
             for weights in unit.weights:
                 del rest[weights]
-            module.register_forward_pre_hook(partial(self._before_forward, unit))
+            module.register_forward_pre_hook(partial(self._before_forward, unit), with_kwargs=True)
             module.register_forward_hook(partial(self._after_forward, unit))
-        self._root = _Unit("", list(rest), shards)
+        self._root = _Unit("", list(rest), shards, own)
 
-    def begin_forward(self) -> None:
+    def begin_forward(self, args: Any, kwargs: Any) -> Any:
+        """Returns the arguments as the model gets them."""
         self._order = []
-        self._before_forward(self._root)
+        return self._before_forward(self._root, None, args, kwargs)
 
     def end_forward(self) -> None:
         self._last_gather = self._freed(self._last_gather)
@@ -90,7 +126,9 @@ class Sharding:
         for unit in self._order:
             unit.arriving = self._freed(unit.arriving)
 
-    def _before_forward(self, unit: _Unit, module: Any = None, args: Any = ()) -> None:
+    def _before_forward(self, unit: _Unit, module: Any, args: Any, kwargs: Any) -> Any:
+        if unit.precision.cast_forward_inputs:
+            args, kwargs = _cast((args, kwargs), unit.precision.param_dtype)
         if self._timeline.phase == "forward":  # and no checkpoint recomputes
             self._order.append(unit)
             flat = self._allocated(unit, unit.bytes, "all-gather")
@@ -102,13 +140,15 @@ class Sharding:
             if inputs := [each for each in tensors_in(args) if each.grad_fn is not None]:
                 hook = partial(self._after_backward, unit)
                 self._hooks.append(register_multi_grad_hook(inputs, hook))
+        return args, kwargs
 
-    def _after_forward(self, unit: _Unit, module: nn.Module, args: Any, output: Any) -> None:
+    def _after_forward(self, unit: _Unit, module: nn.Module, args: Any, output: Any) -> Any:
         if self._timeline.phase == "forward":
             unit.whole = self._freed(unit.whole)
             if outputs := [each for each in tensors_in(output) if each.requires_grad]:
                 hook = partial(self._before_backward, unit, len(self._order) - 1)
                 self._hooks.append(register_multi_grad_hook(outputs, hook, mode="any"))
+        return _cast(output, unit.precision.output_dtype)
 
     def _before_backward(self, unit: _Unit, position: int, *_: Any) -> None:
         self._reduce(self._in_backward)
@@ -131,8 +171,11 @@ class Sharding:
             return
         unit.whole, self._last_scatter = self._freed(unit.whole), self._freed(self._last_scatter)
         trained = [weights for weights in unit.weights if weights.grad is not None]
-        size = sum(shard_of(weights, self._shards).nbytes for weights in trained)
-        self._last_scatter = self._allocated(unit, self._shards * size, "reduce-scatter")
+        elements = {weights: shard_of(weights, self._shards).numel() for weights in trained}
+        size = sum(n * self._stored[weights].itemsize for weights, n in elements.items())
+        reduce_dtype = unit.precision.reduce_dtype
+        sent = sum(n * (reduce_dtype or weights.dtype).itemsize for weights, n in elements.items())
+        self._last_scatter = self._allocated(unit, self._shards * sent, "reduce-scatter")
         for weights in trained:
             for block in self._timeline.blocks_of(
                 [weights.grad] if weights.grad is not None else []
@@ -153,3 +196,9 @@ class Sharding:
         """Returns None, for the variable that held the block."""
         if block is not None:
             self._timeline.free(block)
+
+
+def _cast(value: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return value
+    return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, value)

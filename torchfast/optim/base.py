@@ -48,6 +48,10 @@ class FusedOptimizer(FusingOptimizer):
         """The update rule of a parameter group, with its present hyperparameters."""
         raise NotImplementedError
 
+    def _groups_for(self, state_dict: dict[str, Any]) -> list[dict[str, Any]]:
+        """The parameter groups into which this state is to be loaded."""
+        return self.param_groups
+
     def _adapt_groups(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Completes a state that is being loaded, whose groups are in this optimizer's order."""
         return state_dict

@@ -179,13 +179,18 @@ class ParameterCache:
             moments = [snapshot.item(state, key) for key in format.keys(rules[group].moments)]
             steps = snapshot.item(state, states.STEP) if states.STEP in state else None
             started = state.get(states.STARTED)
+            has_rows = states.normalizes_rows(rules[group])
+            rows = snapshot.item(state, states.ROWS) if has_rows else None
             setters[id(snapshot.tensor(parameter))] = partial(self._moves.__setitem__, position)
-            for tensor in (*moments, steps, started):
+            for tensor in (*moments, steps, started, rows):
                 if tensor is not None:
                     snapshot.tensor(tensor)
             local = _sharding.local(parameter), tuple(map(_sharding.local, moments))
             gradient_dtype = _expected_gradient_dtype(parameter)
             described = Parameter(*local, steps, started, group, position, format, gradient_dtype)
+            described = (
+                described._replace(rows=_sharding.local(rows)) if rows is not None else described
+            )
             self._covered.append(_Covered(described, parameter, _sharding.shard_groups(parameter)))
             if parameter.itemsize == 2:
                 self._low_precision.append(parameter)

@@ -1,7 +1,6 @@
 """Muon, with AdamW for the groups that are no hidden matrices."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,25 +9,25 @@ from torch.optim.optimizer import ParamsT
 
 from torchfast.common import _checks
 from torchfast.ops.optim import rules
+from torchfast.ops.optim.muon.iteration import coefficients_of
 from torchfast.ops.optim.muon.matrices import LR_FACTORS, matrices_of
 from torchfast.ops.optim.rules.muon import MatrixOptions
 from torchfast.optim.adam import adam_rule
 from torchfast.optim.base import FusedOptimizer
 from torchfast.optim.formats import FormatName
 from torchfast.optim.internals import is_built_for_a_shard
+from torchfast.optim.names import grouped_as_saved
 
 _ADAMW_DEFAULTS = {"eps": 1e-8, "amsgrad": False, "maximize": False, "decoupled_weight_decay": True}
-# Those of MatrixOptions that torch lacks. They describe the model or the machine, so a loaded state
-# does not change them.
-_OWN_MATRIX_OPTIONS = (
-    "stacked",
-    "split",
-    "split_dim",
-    "product_dtype",
-    "scratch_bytes",
-    "distributed",
-)
+# Those of MatrixOptions that torch lacks. A loaded state changes the first only if it has the names
+# of the parameters, and never the second, which describe the machine.
+_LAYOUT_OPTIONS = "stacked", "split", "split_dim", "interleaved", "row_axes", "transposed"
+_MACHINE_OPTIONS = "product_dtype", "scratch_bytes", "distributed"
 _PRODUCT_DTYPES = None, torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+class DefaultChoice(str):
+    """A group's `adjust_lr_fn` that gives way to one that the optimizer is given."""
 
 
 class Muon(FusedOptimizer, torch.optim.Muon):
@@ -46,9 +45,15 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     - `"stacked": True`, if its parameters are stacks of matrices, as of experts. Otherwise all axes
       after the first are flattened, as suits a conv's filters;
     - `"split"`, a number of equal parts or their lengths, to orthogonalise the parts of a fused
-      weight apart. `"split_dim": 1` splits the columns and not the rows.
+      weight apart. `"split_dim": 1` splits the columns and not the rows. With `"interleaved": True`
+      the parts take turns: one element each, or the given lengths;
+    - `"transposed": True`, if the columns are the layer's outputs, and `"row_axes"`, if more than
+      one axis makes up the rows.
 
     Args:
+        ns_coefficients: Three numbers, three for each of the `ns_steps`, or "polar_express".
+        normuon_beta: Turns on NorMuon, with this decay for each row's mean square, such as 0.95.
+        adamw_lr: The `lr` of the groups with AdamW's rule that have none of their own.
         adamw_betas: The `betas` of the groups with AdamW's rule that have none of their own.
         max_grad_norm: Clips the gradients to this global 2-norm, and leaves `.grad` as it is.
         skip_nonfinite: Skips a step in which any gradient is not finite.
@@ -71,11 +76,17 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] | str = (
+            3.4445,
+            -4.775,
+            2.0315,
+        ),
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
+        normuon_beta: float | None = None,
+        adamw_lr: float | Tensor | None = None,
         adamw_betas: tuple[float, float] | None = None,
         max_grad_norm: float | Tensor | None = None,
         skip_nonfinite: bool = False,
@@ -96,17 +107,10 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         defaults |= {name: True for name, is_on in flags.items() if is_on}
         own = {"fused": fused, "product_dtype": product_dtype, "scratch_bytes": scratch_bytes}
         defaults |= {name: value for name, value in own.items() if value is not None}
-        defaults |= {} if adamw_betas is None else {"adamw_betas": adamw_betas}
+        rules_own = {"normuon_beta": normuon_beta, "adamw_lr": adamw_lr, "adamw_betas": adamw_betas}
+        defaults |= {name: value for name, value in rules_own.items() if value is not None}
+        _check_adamw(lr if adamw_lr is None else adamw_lr, adamw_betas or (0, 0), "adamw_")
         torch.optim.Optimizer.__init__(self, params, defaults)
-        if any(
-            isinstance(rule, rules.Muon) and adjust_lr_fn not in (None, rule.matrices.adjust_lr_fn)
-            for rule in map(self._rule, self.param_groups)
-        ):
-            warnings.warn(
-                f"adjust_lr_fn={adjust_lr_fn!r} does not apply to groups that have their own, as "
-                "those of muon_groups do; change it there",
-                stacklevel=2,
-            )
         self._configure(max_grad_norm, skip_nonfinite, moments, skip_grad_norm)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -115,9 +119,14 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         Args:
             param_group: The parameters and their options.
         """
+        if isinstance(param_group, dict) and type(param_group.get("adjust_lr_fn")) is DefaultChoice:
+            chosen = self.defaults["adjust_lr_fn"] or param_group["adjust_lr_fn"]
+            param_group = param_group | {"adjust_lr_fn": "".join(chosen)}  # a plain str is saved
         if isinstance(param_group, dict) and param_group.get("rule") == "adamw":
+            param_group.setdefault("lr", self.defaults.get("adamw_lr", self.defaults["lr"]))
             param_group.setdefault("betas", self.defaults.get("adamw_betas", (0.9, 0.999)))
             param_group.update(_ADAMW_DEFAULTS | param_group)
+            _check_adamw(param_group["lr"], param_group["betas"], "")
         if isinstance(param_group, dict) and (
             keys := {"use_muon", "use_fallback"} & {*param_group}
         ):
@@ -144,10 +153,11 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             return adam_rule(group, is_cautious)
         if name != "muon":
             raise ValueError(f'the rule of a group must be "muon" or "adamw", not {name!r}')
-        given = {key: group[key] for key in _OWN_MATRIX_OPTIONS if key in group}
+        keys = *_LAYOUT_OPTIONS, *_MACHINE_OPTIONS, "normuon_beta"
+        given = {key: group[key] for key in keys if key in group}
         if isinstance(given.get("split"), list):
             given["split"] = tuple(given["split"])
-        iteration = tuple(group["ns_coefficients"]), group["ns_steps"], group["eps"]
+        iteration = _as_tuples(group["ns_coefficients"]), group["ns_steps"], group["eps"]
         return rules.Muon(
             *(group["lr"], group["weight_decay"], bool(group.get("maximize"))),
             momentum=group["momentum"],
@@ -155,6 +165,17 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             matrices=MatrixOptions(*iteration, group["adjust_lr_fn"], **given),
             cautious_weight_decay=is_cautious,
         )
+
+    def _groups_for(self, state_dict: dict[str, Any]) -> list[dict[str, Any]]:
+        """A state with names brings its own groups, whatever `muon_groups` has chosen."""
+        saved, regrouped = state_dict["param_groups"], grouped_as_saved(state_dict, self)
+        if regrouped is None or not all("rule" in group for group in saved):
+            return self.param_groups
+        for group, source in zip(regrouped, saved, strict=True):
+            for key in ("rule", *_LAYOUT_OPTIONS):
+                group.pop(key, None)
+                group.update({key: source[key]} if key in source else {})
+        return regrouped
 
     def _adapt_groups(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """The state may be one of torch's Muon, which lacks the rules and the further options."""
@@ -168,18 +189,45 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             if found != (needed := own.get("rule", "muon")):
                 raise ValueError(f"group {index} of the state has the rule {found}, not {needed}")
             saved.update({key: own[key] for key in own.keys() - saved.keys() - {"param_names"}})
-            for key in _OWN_MATRIX_OPTIONS:
+            for key in (*_LAYOUT_OPTIONS, *_MACHINE_OPTIONS):
                 saved.pop(key, None)
                 saved.update({key: own[key]} if key in own else {})
         return state_dict | {"param_groups": groups}
 
 
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def _check_adamw(lr: Any, betas: Any, prefix: str) -> None:
+    _checks.real(f"{prefix}lr", float(lr))
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"{prefix}betas must be two numbers from 0 to below 1, not {betas}")
+
+
+def _check_coefficients(options: MatrixOptions) -> None:
+    given = options.ns_coefficients
+    is_table = given == "polar_express" or (isinstance(given, tuple) and given)
+    steps: Any = coefficients_of(options._replace(ns_steps=1)) if is_table else [None]
+    if not all(isinstance(step, tuple) and len(step) == 3 for step in steps):
+        raise ValueError(
+            'ns_coefficients must be three numbers, three for each step, or "polar_express", '
+            f"not {given!r}"
+        )
+    for number in (number for step in steps for number in step):
+        _checks.real("ns_coefficients", number, -1e6, 1e6)
+    if (count := len(coefficients_of(options))) != options.ns_steps:
+        raise ValueError(f"ns_coefficients has {count} steps, but ns_steps is {options.ns_steps}")
+
+
 def _check(options: MatrixOptions) -> None:
-    if len(options.ns_coefficients) != 3:
-        raise ValueError(f"ns_coefficients must be three numbers, not {options.ns_coefficients}")
     if _checks.integer("ns_steps", options.ns_steps) >= 100:
         raise ValueError(f"ns_steps must be less than 100, not {options.ns_steps}")
+    _check_coefficients(options)
     _checks.real("eps", options.eps)
+    _checks.integer("row_axes", options.row_axes, 1)
+    if options.normuon_beta is not None and _checks.real("normuon_beta", options.normuon_beta) >= 1:
+        raise ValueError(f"normuon_beta must be less than 1, not {options.normuon_beta}")
     _checks.integer("scratch_bytes", options.scratch_bytes, 1)
     for part in options.split if isinstance(options.split, tuple) else [options.split]:
         _checks.integer("split", part, 1)

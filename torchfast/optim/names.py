@@ -1,11 +1,15 @@
 """Pairs the parameters of a saved state with an optimizer's by their names, if both have names."""
 
+import gc
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from torchfast.common import _text
 from torchfast.common._wrappers import uncompiled_key
+
+_PER_GROUP = "base_lrs", "max_lrs", "min_lrs", "lr_lambdas", "_last_lr"
 
 
 def in_own_order(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
@@ -42,6 +46,45 @@ def in_own_order(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
             )
         reordered.append(_without_names(groups[min(sources)]) | {"params": [k for _, k in found]})
     return saved | {"param_groups": reordered}
+
+
+def grouped_as_saved(saved: dict[str, Any], optimizer: Optimizer) -> list[dict[str, Any]] | None:
+    """The optimizer's parameters in the state's groups, if their names allow that.
+
+    Each group has the options of the one that its first parameter is in now.
+    """
+    groups, own_groups = saved["param_groups"], optimizer.param_groups
+    is_plain = all(g["params"] and type(g["params"][0]) is int for g in groups)
+    if not (is_plain and all(map(_has_names, (*groups, *own_groups)))):
+        return None
+    names, own_names = _names_in(groups), _names_in(own_groups)
+    if sorted(names) != sorted(own_names) or len(set(names)) < len(names):
+        return None
+    members = (
+        (g, *each) for g in own_groups for each in zip(g["params"], g["param_names"], strict=True)
+    )
+    own = dict(zip(own_names, members, strict=True))
+    remaining, regrouped = iter(names), []
+    for group in groups:
+        sources, parameters, labels = zip(
+            *(own[next(remaining)] for _ in group["params"]), strict=True
+        )
+        regrouped.append(sources[0] | {"params": list(parameters), "param_names": list(labels)})
+    return regrouped
+
+
+def regroup_schedulers_(optimizer: Optimizer, old_groups: list[dict[str, Any]]) -> None:
+    """Gives a scheduler's lists an entry for each new group. LambdaLR does not save all of them."""
+    if optimizer.param_groups is old_groups or "initial_lr" not in old_groups[0]:
+        return
+    old = {p: index for index, group in enumerate(old_groups) for p in group["params"]}
+    sources = [old[group["params"][0]] for group in optimizer.param_groups]
+    if sources == list(range(len(old_groups))):
+        return
+    for scheduler in (each for each in gc.get_objects() if issubclass(type(each), LRScheduler)):
+        for name in _PER_GROUP if vars(scheduler).get("optimizer") is optimizer else ():
+            if (values := vars(scheduler).get(name)) and len(values) == len(old_groups):
+                setattr(scheduler, name, [values[index] for index in sources])
 
 
 def _has_names(group: dict[str, Any]) -> bool:

@@ -19,7 +19,7 @@ from torchfast.optim.internals import (
     is_loaded_by_distributed_checkpoint,
     is_saved_by_distributed_checkpoint,
 )
-from torchfast.optim.names import in_own_order
+from torchfast.optim.names import in_own_order, regroup_schedulers_
 
 RuleOf = Callable[[Mapping[str, Any]], Rule]
 
@@ -99,9 +99,11 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
     the parameters' dtypes, all at once, so they bypass it. The user's own hooks see all of them.
     """
     options = {name: shared.read(optimizer, name) for name in shared.NAMES}
-    own_formats = [group.get(formats.OPTION) for group in optimizer.param_groups]
+    own_groups, own_formats = optimizer.param_groups, list[Any]()
 
     def take_moments(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        optimizer.param_groups = optimizer._groups_for(saved)  # type: ignore[attr-defined]
+        own_formats.extend(group.get(formats.OPTION) for group in optimizer.param_groups)
         saved = optimizer._adapt_groups(in_own_order(saved, optimizer))  # type: ignore[attr-defined]
         rules = _rules_of(optimizer, saved["param_groups"], rule_of)
         names = formats.chosen_names(optimizer)
@@ -122,6 +124,9 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
             moments = conversion.converted(dense, moment_keys, format, parameter)
             rest[key] = {k: value for k, value in state.items() if k not in taken}
             rest[key].update((k, _Uncast(moment)) for k, moment in moments.items())
+            if isinstance(rows := state.get(states.ROWS), Tensor):
+                rest[key][states.ROWS] = _Uncast(rows.to(parameter.device, copy=True))
+        regroup_schedulers_(optimizer, own_groups)
         return {**saved, "state": rest}
 
     def restore(_: Any) -> None:
@@ -138,7 +143,11 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
         optimizer.register_load_state_dict_pre_hook(take_moments),
         optimizer.register_load_state_dict_post_hook(restore, prepend=True),
     ):
-        yield
+        try:
+            yield
+        except BaseException:
+            optimizer.param_groups = own_groups
+            raise
 
 
 def _without_placeholders(

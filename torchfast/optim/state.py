@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchfast.common import _sharding, _text
 from torchfast.ops import memory
-from torchfast.ops.optim.moments import PACKED_KEY, PACKED_PREFIX, MomentFormat
+from torchfast.ops.optim.moments import PACKED_KEY, PACKED_PREFIX, MomentFormat, wide_dtype
+from torchfast.ops.optim.muon import normuon
 from torchfast.ops.optim.record import counting_device
-from torchfast.ops.optim.rules import Adam, Rule
+from torchfast.ops.optim.rules import Adam, Muon, Rule
 from torchfast.ops.optim.walk import can_step_rows, is_rounded_stochastically
 from torchfast.optim.conversion import converted
 
@@ -18,6 +19,7 @@ STEP = "step"
 # A flag that is 0 until new moments have seen a gradient: see `History.started`. It is in the state
 # only while the host does not know that, which is after a first step that a GPU has skipped.
 STARTED = "started"
+ROWS = normuon.KEY
 
 
 def new_count(parameter: Tensor, value: float | Tensor = 0) -> Tensor:
@@ -25,6 +27,10 @@ def new_count(parameter: Tensor, value: float | Tensor = 0) -> Tensor:
     if isinstance(value, Tensor):
         return _sharding.local(value).detach().reshape(()).to(device, torch.float32, copy=True)
     return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def normalizes_rows(rule: Any) -> bool:
+    return isinstance(rule, Muon) and rule.matrices.normuon_beta is not None
 
 
 def require_fit(
@@ -50,6 +56,10 @@ def require_fit(
             )
         if not moment.is_sparse:
             memory.require_readable(_sharding.local(moment), f"{key} of {name}")
+    if isinstance(rule, Muon) and normalizes_rows(rule) and ROWS in present:
+        shape = normuon.state_shape(parameter.shape, rule.matrices)
+        if getattr(state[ROWS], "shape", None) != shape:
+            raise ValueError(f"{ROWS} of {name} must be a tensor of shape {tuple(shape)}")
     count = state.get(STEP, 0)
     if not (count.numel() == 1 if isinstance(count, Tensor) else isinstance(count, int | float)):
         raise ValueError(f"the step count of {name} must be one number, not {count!r}")
@@ -86,6 +96,7 @@ def keys_to_make(
     counts = rule.needs_step_count or is_rounded_stochastically(parameter, format) or STEP in state
     counters = [STEP] * counts + [STARTED] * (STARTED in state)
     keys = [key for key in counters if not _is_count_for(state.get(key), parameter)]
+    keys += [ROWS] * (normalizes_rows(rule) and not _are_rows_for(state.get(ROWS), parameter))
     stored = format.keys(rule.moments)
     if PACKED_KEY in state and not state.keys().isdisjoint(rule.moments):  # those replace it
         return [*keys, *stored]
@@ -103,6 +114,13 @@ def complete_(
     for key in keys:
         if key in (STEP, STARTED):
             entries[key] = new_count(parameter, state.get(key, 0))
+            continue
+        if key == ROWS and isinstance(rule, Muon):
+            entries[key] = rows = normuon.new_state(parameter, rule.matrices)
+            if state.get(key) is not None:
+                _sharding.local(rows).copy_(
+                    _sharding.local(_sharding.placed_like(rows, state[key]))
+                )
             continue
         entries[key] = _made_moment(old.get(key), rule, format, parameter)
         if key not in old and rule.needs_started_flag:
@@ -122,6 +140,13 @@ def _is_count_for(count: Any, parameter: Tensor) -> bool:
         and (count.dtype, count.device, count.shape)
         == (torch.float32, counting_device(weights), ())
     )
+
+
+def _are_rows_for(rows: Tensor | None, parameter: Tensor) -> bool:
+    if rows is None or _sharding.is_sharded(rows) != _sharding.is_sharded(parameter):
+        return False
+    weights, own = _sharding.local(parameter), _sharding.local(rows)
+    return (own.device, own.dtype) == (weights.device, wide_dtype(weights)) and own.is_contiguous()
 
 
 def _is_moment_for(

@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 
 from torchfast.common import _sharding
 from torchfast.common._internals import call_uncompiled
+from torchfast.common._signals import SignalsHeld
 from torchfast.ops import backends, memory
 from torchfast.ops.attached import AttachedEma, clear_scaler_attributes, discovery
 from torchfast.ops.ema.update import EmaUpdate
-from torchfast.ops.interrupts import SignalsHeld
 from torchfast.ops.optim.record import NORM, StepOptions, counting_device, new_record
 from torchfast.optim import internals, trainers
 from torchfast.optim.cache import ParameterCache, entries_of

@@ -33,6 +33,7 @@ class Parameter(NamedTuple):
     position: int  # among the optimizer's parameters; it gives each its own rounding noise
     format: MomentFormat = WIDE
     gradient_dtype: torch.dtype | None = None  # what the kernels expect; None leaves it to torch
+    rows: Tensor | None = None  # NorMuon's state
 
 
 def is_rounded_stochastically(weights: Tensor, format: MomentFormat) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchfast.ops.optim.muon import iteration
 from torchfast.ops.optim.muon.iteration import Call
-from torchfast.ops.optim.muon.matrices import LR_FACTORS, Matrices
+from torchfast.ops.optim.muon.matrices import Matrices
 
 
 class Piece(NamedTuple):
@@ -33,8 +33,7 @@ class Piece(NamedTuple):
     def view(self, memory: Tensor) -> Tensor:
         rows, columns = self.matrices.rows, self.matrices.columns
         stack = memory.narrow(0, self.offset, self.depth * rows * columns).view(-1, rows, columns)
-        parts = stack.split(list(self.matrices.parts), 1 + self.matrices.options.split_dim)
-        return parts[self.part]
+        return self.matrices.parts_of(stack)[self.part]
 
 
 def divide(numbered: list[tuple[int, Matrices]]) -> Iterator[list[Piece]]:
@@ -44,20 +43,21 @@ def divide(numbered: list[tuple[int, Matrices]]) -> Iterator[list[Piece]]:
         options, dtype = piece.matrices.options, piece.matrices.product_dtype
         steps = options.ns_coefficients, options.ns_steps, options.eps
         alike[iteration.square_of(*piece.shape, dtype), steps, dtype].append(piece)
-    for first, *pieces in alike.values():
-        batch = [first]
+    for pieces in alike.values():
+        batch, elements = list[Piece](), 0
         for piece in pieces:
-            if sum(each.workspace_elements for each in (*batch, piece)) > _room(piece.matrices):
+            if batch and elements + piece.workspace_elements > _room(piece.matrices):
                 yield batch
-                batch = []
+                batch, elements = [], 0
             batch.append(piece)
+            elements += piece.workspace_elements
         yield batch
 
 
 def calls(batch: list[Piece], memory: Tensor, workspace: Tensor) -> list[Call]:
-    scales = [LR_FACTORS[piece.matrices.options.adjust_lr_fn](*piece.shape) for piece in batch]
-    stacks = [piece.view(memory) for piece in batch]
-    return iteration.orthogonalising(stacks, scales, batch[0].matrices.options, workspace)
+    stacks, shapes = [piece.view(memory) for piece in batch], [piece.shape for piece in batch]
+    scales = [piece.matrices.lr_factor(piece.part) for piece in batch]
+    return iteration.orthogonalising(stacks, shapes, scales, batch[0].matrices.options, workspace)
 
 
 def _pieces(numbered: list[tuple[int, Matrices]]) -> Iterator[Piece]:

@@ -19,9 +19,30 @@ from torchfast.ops.optim.rules.muon import MatrixOptions
 
 Call = partial[Any]  # an operator whose operands are bound, so that a step allocates nothing
 
-# Rounding gives R negative eigenvalues, which grow twelvefold in each step. In float16 the Gram
-# form must therefore start again from X after the first two steps, and then after every three.
-_FIRST_RUN, _LATER_RUNS = 2, 3
+Triple = tuple[float, float, float]
+
+# Amsel et al. 2025, "The Polar Express", for five steps and a safety factor of 1.02.
+POLAR_EXPRESS = (
+    (8.1565545, -22.4832929, 15.8787699),
+    (4.0429299, -2.8089175, 0.5000178),
+    (3.8916678, -2.7724842, 0.5060648),
+    (3.2857537, -2.3681295, 0.4644902),
+    (2.3465413, -1.7097828, 0.4232355),
+)
+_POLAR_SAFETY, _POLAR_EPS = 1.02, 1e-6
+
+# Rounding gives R negative eigenvalues, which grow by a² in each step. In float16 the Gram form
+# must start again from X before they have grown by these factors: in its first run, and in later
+# ones.
+_FIRST_GROWTH, _LATER_GROWTH = 150, 1700
+
+
+def coefficients_of(options: MatrixOptions) -> list[Triple]:
+    """Those of each step."""
+    given: Any = (
+        POLAR_EXPRESS if options.ns_coefficients == "polar_express" else options.ns_coefficients
+    )
+    return list(given) if isinstance(given[0], tuple) else [given] * options.ns_steps
 
 
 def product_dtype(options: MatrixOptions, weights: Tensor) -> torch.dtype:
@@ -56,30 +77,39 @@ def square_of(rows: int, columns: int, dtype: torch.dtype) -> tuple[int, bool]:
 
 
 def orthogonalising(
-    stacks: list[Tensor], scales: list[float], options: MatrixOptions, workspace: Tensor
+    stacks: list[Tensor],
+    shapes: list[tuple[int, int]],
+    scales: list[float],
+    options: MatrixOptions,
+    workspace: Tensor,
 ) -> list[Call]:
     """The calls that replace each matrix of `stacks` by its scale times its orthogonalised form.
 
-    The stacks may differ in shape, but not in `square_of`. All their squares form one batch.
+    The stacks may differ in `shapes`, but not in `square_of`. All their squares form one batch. The
+    rows or the columns of a stack take two axes if it is interleaved with others.
     """
-    short, uses_gram_form = square_of(stacks[0].shape[1], stacks[0].shape[2], workspace.dtype)
+    short, uses_gram_form = square_of(*shapes[0], workspace.dtype)
     counts = list(map(len, stacks))
     sizes = [sum(counts) * short**2] * 4 + [stack.numel() for stack in stacks] * 2
     blocks = workspace[: sum(sizes)].split(sizes)
     squares = [block.view(-1, short, short) for block in blocks[:4]]
-    copies = [block.view(like.shape) for block, like in zip(blocks[4:], 2 * stacks, strict=True)]
-    norms = stacks[0].new_empty(sum(counts), 1, 1)
-    inputs = list(zip(stacks, norms.split(counts), copies, strict=False))
-    calls = [partial(torch.linalg.vector_norm, s, 2, (1, 2), True, out=n) for s, n, _ in inputs]
-    calls.append(partial(norms.clamp_min_, options.eps))
-    calls += [partial(torch.div, stack, norm, out=x) for stack, norm, x in inputs]
+    copies = [block.view(-1, *shape) for block, shape in zip(blocks[4:], 2 * shapes, strict=True)]
+    norms = stacks[0].new_empty(sum(counts))
+    calls, divisions = [], []
+    for stack, norm, x in zip(stacks, norms.split(counts), copies, strict=False):
+        axes, norm = tuple(range(1, stack.ndim)), norm.view(-1, *[1] * (stack.ndim - 1))
+        calls.append(partial(torch.linalg.vector_norm, stack, 2, axes, True, out=norm))
+        divisions.append(partial(torch.div, stack, norm, out=x.view(stack.shape)))
+    if options.ns_coefficients == "polar_express":
+        calls += [partial(norms.mul_, _POLAR_SAFETY), partial(norms.add_, _POLAR_EPS)]
+    calls += [partial(norms.clamp_min_, options.eps), *divisions]
 
-    xs, spares = ([*map(_wide, each)] for each in (copies[: len(stacks)], copies[len(stacks) :]))
-    for steps in _runs(options.ns_steps) if uses_gram_form else [1] * options.ns_steps:
-        calls += _run(xs, spares, squares, steps, *options.ns_coefficients)
+    xs, spares, steps = copies[: len(stacks)], copies[len(stacks) :], coefficients_of(options)
+    for run in _runs(steps) if uses_gram_form else ([step] for step in steps):
+        calls += _run(list(map(_wide, xs)), list(map(_wide, spares)), squares, run)
         xs, spares = spares, xs
-    results = zip(xs, scales, map(_wide, stacks), strict=True)
-    calls += [partial(torch.mul, x, scale, out=stack) for x, scale, stack in results]
+    results = zip(xs, scales, stacks, strict=True)
+    calls += [partial(torch.mul, x.view(s.shape), scale, out=s) for x, scale, s in results]
     if backends.can_write_into_views(workspace.device):
         return calls
     return [partial(_with_a_copy, call) if "out" in call.keywords else call for call in calls]
@@ -94,39 +124,39 @@ def _wide(stack: Tensor) -> Tensor:
     return stack.mT if stack.shape[1] > stack.shape[2] else stack
 
 
-def _runs(steps: int) -> Iterator[int]:
-    length = _FIRST_RUN
-    while steps > 0:
-        yield min(length, steps)
-        steps, length = steps - length, _LATER_RUNS
+def _runs(steps: list[Triple]) -> Iterator[list[Triple]]:
+    run, growth, most = list[Triple](), 1.0, _FIRST_GROWTH
+    for step in steps:
+        if run and (growth * step[0] ** 2 > most or len(run) == 3):
+            yield run
+            run, growth, most = [], 1.0, _LATER_GROWTH
+        run.append(step)
+        growth *= step[0] ** 2
+    yield from [run] * bool(run)
 
 
 def _run(
-    xs: list[Tensor],
-    results: list[Tensor],
-    squares: list[Tensor],
-    steps: int,
-    a: float,
-    b: float,
-    c: float,
+    xs: list[Tensor], results: list[Tensor], squares: list[Tensor], steps: list[Triple]
 ) -> Iterator[Call]:
     """Some steps from `xs` to `results`. Z is P without aI, beside which 16 bits would lose it."""
     r, q, z, spare = squares
     counts = list(map(len, xs))
     for x, own in zip(xs, r.split(counts), strict=True):
         yield partial(torch.bmm, x, x.mT, out=own)
+    a, b, c = steps[0]
     yield partial(torch.baddbmm, r, r, r, beta=b, alpha=c, out=q)
-    for step in range(1, steps):
+    for step in range(1, len(steps)):
         last_z = q if step == 1 else z
         yield partial(torch.baddbmm, r, r, last_z, beta=a, out=spare)
         yield partial(torch.baddbmm, spare, last_z, spare, beta=a, out=r)
         if step == 1:
             yield partial(q.diagonal(dim1=1, dim2=2).add_, a)
+        a, b, c = steps[step]
         yield partial(torch.baddbmm, r, r, r, beta=b, alpha=c, out=z)
         yield partial(torch.baddbmm, q, q, z, beta=a, out=spare)
         q, spare = spare, q
     for x, own, result in zip(xs, q.split(counts), results, strict=True):
-        if steps == 1:  # Q is still Z
+        if len(steps) == 1:  # Q is still Z
             yield partial(torch.baddbmm, x, own, x, beta=a, out=result)
         else:
             yield partial(torch.bmm, own, x, out=result)

@@ -1,22 +1,21 @@
-"""Which matrices a parameter consists of, and which ranks hold them."""
+"""Which matrices a parameter consists of."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchfast.common import _sharding
 from torchfast.ops.optim.muon import iteration
 from torchfast.ops.optim.rules.muon import MatrixOptions
 
-# For each `adjust_lr_fn`, the factor of the learning rate for a matrix of that many rows and
-# columns.
+# For each `adjust_lr_fn`, the factor of the learning rate for a matrix with that many outputs
+# and inputs.
 LR_FACTORS = {
-    None: lambda rows, columns: math.sqrt(max(1, rows / columns)),
-    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
-    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
-    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
+    None: lambda outputs, inputs: math.sqrt(max(1, outputs / inputs)),
+    "original": lambda outputs, inputs: math.sqrt(max(1, outputs / inputs)),
+    "match_rms_adamw": lambda outputs, inputs: 0.2 * math.sqrt(max(outputs, inputs)),
+    "spectral_unclamped": lambda outputs, inputs: math.sqrt(outputs / inputs),
 }
 
 
@@ -27,6 +26,7 @@ class Matrices(NamedTuple):
     rows: int
     columns: int
     parts: tuple[int, ...]  # the lengths into which each is split along `options.split_dim`
+    repeats: int  # how often the parts take turns; more than once if they are interleaved
     options: MatrixOptions
     product_dtype: torch.dtype
 
@@ -36,19 +36,24 @@ class Matrices(NamedTuple):
 
     @property
     def part_shapes(self) -> list[tuple[int, int]]:
-        by_rows = self.options.split_dim == 0
-        return [(n, self.columns) if by_rows else (self.rows, n) for n in self.parts]
+        by_rows, lengths = self.options.split_dim == 0, (n * self.repeats for n in self.parts)
+        return [(n, self.columns) if by_rows else (self.rows, n) for n in lengths]
+
+    def parts_of(self, stack: Tensor) -> tuple[Tensor, ...]:
+        """Views of a tensor of [matrices, rows, columns]."""
+        axis = 1 + self.options.split_dim
+        if self.repeats > 1:
+            stack, axis = stack.unflatten(axis, (self.repeats, -1)), axis + 1
+        return stack.split_with_sizes(self.parts, axis)
+
+    def lr_factor(self, part: int) -> float:
+        rows, columns = self.part_shapes[part]
+        sides = (columns, rows) if self.options.transposed else (rows, columns)
+        return LR_FACTORS[self.options.adjust_lr_fn](*sides)
 
     @property
     def cost(self) -> int:
         return self.depth * sum(iteration.cost(*shape) for shape in self.part_shapes)
-
-
-class Spread(NamedTuple):
-    """The ranks that share the work on a parameter."""
-
-    group: Any
-    axis: int | None  # along which each holds a shard; None if each has the whole
 
 
 def matrices_of(shape: torch.Size, options: MatrixOptions, weights: Tensor, name: str) -> Matrices:
@@ -58,32 +63,18 @@ def matrices_of(shape: torch.Size, options: MatrixOptions, weights: Tensor, name
             f"Muon needs real matrices, but {name} is {weights.dtype} of shape {tuple(shape)}. Put "
             'it in a group with "rule": "adamw", as muon_groups(model) does'
         )
-    first = len(shape) - 2 if options.stacked else 0
-    count, sides = shape[:first].numel(), (shape[first], shape[first + 1 :].numel())
+    middle = (first := options.stack_axes(len(shape))) + options.row_axes
+    if middle >= len(shape):
+        raise ValueError(f"row_axes={options.row_axes} leaves {name} no axis for its columns")
+    count, sides = shape[:first].numel(), (shape[first:middle].numel(), shape[middle:].numel())
     length, split = sides[options.split_dim], options.split
-    parts = (length // split,) * split if isinstance(split, int) else split
-    if sum(parts) != length:
+    if isinstance(split, int):
+        parts = (1 if options.interleaved else length // split,) * split
+    else:
+        parts = split
+    repeats = length // sum(parts) if options.interleaved else 1
+    if sum(parts) * repeats != length:
         what = ("rows", "columns")[options.split_dim]
         raise ValueError(f"{name} has {length} {what}, which cannot be split into {split}")
-    return Matrices(count, *sides, parts, options, iteration.product_dtype(options, weights))
-
-
-def spread_of(parameter: Any, options: MatrixOptions, name: str) -> Spread | None:
-    """None if this rank does all work on what it holds, as with its own experts of a stack."""
-    stack_axes = parameter.ndim - 2 if options.stacked else 0
-    placements = parameter.placements if _sharding.is_sharded(parameter) else ()
-    cuts = [
-        (mesh_axis, placement)
-        for mesh_axis, placement in enumerate(placements)
-        if not placement.is_replicate() and getattr(placement, "dim", math.inf) >= stack_axes
-    ]
-    if len(cuts) == 1 and type(cuts[0][1]).__name__ == "Shard":
-        return Spread(parameter.device_mesh.get_group(cuts[0][0]), cuts[0][1].dim)
-    if cuts:
-        raise ValueError(
-            f"Muon takes matrices that are sharded over one axis of a mesh, as FSDP2's are, but "
-            f"{name} is placed as {placements}"
-        )
-    if options.distributed and not placements and torch.distributed.is_initialized():
-        return Spread(torch.distributed.group.WORLD, None)
-    return None
+    dtype = iteration.product_dtype(options, weights)
+    return Matrices(count, *sides, parts, repeats, options, dtype)

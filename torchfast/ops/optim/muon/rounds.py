@@ -7,17 +7,19 @@ whole of it and orthogonalises it, and the result comes back into the slots.
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchfast.ops import internals
 from torchfast.ops.optim.moments import wide_dtype
 from torchfast.ops.optim.muon import batches
+from torchfast.ops.optim.muon.exchange import all_to_all_calls, cut
 from torchfast.ops.optim.muon.iteration import Call
-from torchfast.ops.optim.muon.matrices import Matrices, Spread
+from torchfast.ops.optim.muon.matrices import Matrices, matrices_of
+from torchfast.ops.optim.muon.spread import Spread
+from torchfast.ops.optim.rules.muon import MatrixOptions
 
 # A device, a dtype, and a purpose for which one tensor of scratch memory is kept.
 ScratchKey = tuple[torch.device, torch.dtype, str]
@@ -31,14 +33,23 @@ class Item(NamedTuple):
     spread: Spread | None
 
 
+def item_of(
+    number: int, weights: Tensor, options: MatrixOptions, spread: Spread | None, name: str
+) -> Item:
+    sizes = spread.sizes if spread else ()
+    shape = torch.Size([*weights.shape[: weights.ndim - len(sizes)], *sizes])
+    return Item(number, weights, shape, matrices_of(shape, options, weights, name), spread)
+
+
 def divide(items: list[Item]) -> Iterator["Round"]:
     """The costliest parameter goes to the rank with the least work, until that has no more room."""
     alike = defaultdict(list)
     for item in sorted(items, key=lambda item: -item.matrices.cost):
-        group, axis = item.spread or (None, None)
-        alike[item.weights.device, wide_dtype(item.weights), group, axis is None].append(item)
+        spread, dtype = item.spread, wide_dtype(item.weights)
+        sent = item.matrices.product_dtype if spread and spread.boxes else None
+        alike[item.weights.device, dtype, spread and spread[:3], sent].append(item)
     for (_, dtype, group, _), members in alike.items():
-        ranks = range(1 if group is None else dist.get_world_size(group))
+        ranks = range(group[2] if group else 1)
         owned: list[list[Item]] = [[] for _ in ranks]
         work, elements = [0 for _ in ranks], [0 for _ in ranks]
         for item in members:
@@ -76,9 +87,12 @@ class Round:
         self.items = [item for each in self._owned for item in each]
         first = self.items[0]
         self._spread, self._device = first.spread, first.weights.device
-        self._rank = dist.get_rank(first.spread.group) if first.spread else 0
-        self._is_sharded = first.spread is not None and first.spread.axis is not None
+        self._rank = first.spread.rank if first.spread else 0
+        self._is_sharded = first.spread is not None and bool(first.spread.boxes)
         self._key = self._device, wide_dtype(first.weights), "directions"
+        product_dtype = first.matrices.product_dtype
+        sent = product_dtype if product_dtype.itemsize == 2 else self._key[1]
+        self._exchange_key = self._device, sent, "exchange"
         self._mine = self._owned[self._rank]
         self._whole = sum(item.matrices.elements for item in self._mine)
         self._sizes = [sum(item.weights.numel() for item in each) for each in self._owned]
@@ -87,7 +101,10 @@ class Round:
             self._sizes = [max(self._sizes)] * len(owned)
 
     def needs(self) -> Iterator[tuple[ScratchKey, int]]:
-        yield self._key, sum(self._sizes) + 2 * self._whole * self._is_sharded
+        yield self._key, sum(self._sizes) + self._whole * self._is_sharded
+        if self._is_sharded:
+            is_cast = self._exchange_key[1] != self._key[1]
+            yield self._exchange_key, self._whole + sum(self._sizes) * is_cast
         for batch in self._batches:
             yield self._workspace_key(batch), sum(piece.workspace_elements for piece in batch)
 
@@ -98,15 +115,21 @@ class Round:
             item.number: self._slot(item, block)
             for items, segment in zip(self._owned, segments, strict=True)
             for item, block in zip(
-                items, _cut(segment, [i.weights.numel() for i in items]), strict=True
+                items, cut(segment, [i.weights.numel() for i in items]), strict=True
             )
         }
         self.before: list[Call] = []
         self.after: list[Call] = []
         whole = segments[self._rank]
-        if self._is_sharded:
-            whole, transit = _cut(rest, [self._whole] * 2)
-            self._plan_all_to_all(local, transit, whole)
+        if self._spread and self._is_sharded:
+            blocks = cut(whole := rest[: self._whole], [i.matrices.elements for i in self._mine])
+            wholes: Any = [
+                (b.view(i.shape), i.spread) for b, i in zip(blocks, self._mine, strict=True)
+            ]
+            slots = [[self.slots[item.number] for item in items] for items in self._owned]
+            self.before, self.after = all_to_all_calls(
+                local, slots, wholes, self._spread, scratch[self._exchange_key]
+            )
         elif self._spread:
             self.after.append(partial(dist.all_gather, list(segments), whole, self._spread.group))
 
@@ -125,43 +148,8 @@ class Round:
         """Channels-last filters keep their layout, as the order of a matrix's columns is free."""
         weights, options = item.weights, item.matrices.options
         layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(weights.ndim)
-        may_reorder = not (self._is_sharded or options.stacked or options.split_dim)
+        is_filter = not (options.stacked or options.split_dim) and options.row_axes == 1
+        may_reorder = is_filter and not self._is_sharded
         if layout and may_reorder and weights.is_contiguous(memory_format=layout):
             return block.as_strided(weights.shape, weights.stride())
         return block.view(weights.shape)
-
-    def _plan_all_to_all(self, local: Tensor, transit: Tensor, whole: Tensor) -> None:
-        """The shards arrive in `transit`, rank by rank, and are copied from there into `whole`."""
-        assert self._spread is not None
-        ranks = len(self._owned)
-        blocks = _cut(whole, [item.matrices.elements for item in self._mine])
-        places = [
-            [
-                _shard(block.view(item.shape), item, rank, ranks)
-                for item, block in zip(self._mine, blocks, strict=True)
-            ]
-            for rank in range(ranks)
-        ]
-        sizes = [sum(place.numel() for place in each) for each in places]
-        targets = [place for each in places for place in each]
-        arrived = _cut(transit, [target.numel() for target in targets])
-        arrived = [block.view_as(target) for block, target in zip(arrived, targets, strict=True)]
-        exchange = partial(dist.all_to_all_single, group=self._spread.group)
-        self.before.append(partial(exchange, transit, local, sizes, self._sizes))
-        if targets:
-            self.before.append(partial(internals.copy_all_, targets, arrived))
-            self.after.append(partial(internals.copy_all_, arrived, targets))
-        self.after.append(partial(exchange, local, transit, self._sizes, sizes))
-
-
-def _cut(memory: Tensor, sizes: list[int]) -> list[Tensor]:
-    return list(memory[: sum(sizes)].split(sizes)) if sizes else []
-
-
-def _shard(whole: Tensor, item: Item, rank: int, ranks: int) -> Tensor:
-    """As DTensor cuts it: all shards are equal but the last ones, which may be short or empty."""
-    assert item.spread is not None and item.spread.axis is not None
-    length = whole.shape[item.spread.axis]
-    size = -(-length // ranks)
-    start = min(rank * size, length)
-    return whole.narrow(item.spread.axis, start, min(size, length - start))

@@ -13,7 +13,8 @@ from torchfast.ops.ema.update import Tables
 from torchfast.ops.optim import record as records
 from torchfast.ops.optim.moments import WIDE
 from torchfast.ops.optim.muon import rounds
-from torchfast.ops.optim.muon.matrices import matrices_of, spread_of
+from torchfast.ops.optim.muon.normuon import RowNormalizer
+from torchfast.ops.optim.muon.spread import spread_of
 from torchfast.ops.optim.record import StepOptions
 from torchfast.ops.optim.rules import Muon, Rule, Sgd
 from torchfast.ops.optim.step import Shards, StepKernels, ValidatedStep
@@ -33,6 +34,7 @@ class _Round(NamedTuple):
     work: rounds.Round
     first: _Pass  # writes the directions into scratch memory
     second: _Pass  # moves the weights
+    normalize: RowNormalizer
 
 
 class MuonStep(NamedTuple):
@@ -86,12 +88,14 @@ class MuonKernels:
         # Both halves count the step, to seed their noise, so the second gets copies of the counts.
         self._counts: list[Tensor] = []
         self._copies: list[Tensor] = []
+        row_states = {i: p.rows for i, p in enumerate(parameters) if p.rows is not None}
         for each in divided:
             each.bind(scratch)
             first = {i: parameters[i]._replace(weights=slot) for i, slot in each.slots.items()}
             second = {i: self._second_half(parameters[i]) for i in each.slots}
             moving = part(second, _second_halves(rules), self._unscaled)
-            self._rounds.append(_Round(each, part(first, rules, record), moving))
+            normalize = RowNormalizer(each, row_states)
+            self._rounds.append(_Round(each, part(first, rules, record), moving, normalize))
         self._moving = [self._others.kernels, *(each.second.kernels for each in self._rounds)]
         self.native = [each for kernels in self._moving for each in kernels.native]
 
@@ -114,7 +118,7 @@ class MuonKernels:
             return each.kernels.validate([gradients[i] for i in each.indices], rules, options)
 
         others, halves, updates = validate(self._others), [], _second_halves(rules)
-        for work, first, second in self._rounds:
+        for work, first, second, _ in self._rounds:
             directions = [None if gradients[i] is None else work.slots[i] for i in second.indices]
             halves.append((validate(first), second.kernels.validate(directions, updates, options)))
         norm = self._norm.validate(gradients, [_ANY_RULE], options)
@@ -135,7 +139,8 @@ class MuonKernels:
             if self._counts:
                 internals.copy_all_(self._copies, self._counts)
             move_weights(self._others.kernels, step.others)
-            for (work, first, second), halves in zip(self._rounds, step.halves, strict=True):
+            for each, halves in zip(self._rounds, step.halves, strict=True):
+                work, first, second, normalize = each
                 first.kernels.write(halves[0], ema, ())
                 calls = list(work.before)
                 for indices, products in () if is_skipped else work.products:
@@ -143,18 +148,17 @@ class MuonKernels:
                         calls += products
                 for call in (*calls, *work.after):
                     call()
+                normalize(step.gradients, self.skip_flag)
                 move_weights(second.kernels, halves[1])
 
 
 def _item(index: int, parameter: Parameter, whole: Tensor, rules: list[Rule]) -> rounds.Item | None:
     if not isinstance(rule := rules[parameter.group], Muon):
         return None
-    name, weights = f"parameter {parameter.position}", parameter.weights
+    name = f"parameter {parameter.position}"
     spread = spread_of(whole, rule.matrices, name)
-    axis = spread.axis if spread else None
-    shape = torch.Size(whole.shape[i] if i == axis else n for i, n in enumerate(weights.shape))
-    matrices = matrices_of(shape, rule.matrices, weights, name)
-    return rounds.Item(index, weights, shape, matrices, spread) if matrices.elements else None
+    item = rounds.item_of(index, parameter.weights, rule.matrices, spread, name)
+    return item if item.matrices.elements else None
 
 
 def _second_halves(rules: list[Rule]) -> list[Rule]:

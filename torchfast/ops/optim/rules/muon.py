@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,16 +23,28 @@ class MatrixOptions(NamedTuple):
     The fields are the options of `torchfast.optim.Muon` of the same names.
     """
 
-    ns_coefficients: tuple[float, float, float]
+    ns_coefficients: Any  # a triple, one triple for each step, or the name of such a table
     ns_steps: int
     eps: float
     adjust_lr_fn: str | None = None
     stacked: bool = False
     split: int | tuple[int, ...] = 1
     split_dim: int = 0
+    interleaved: bool = False
+    row_axes: int = 1
+    transposed: bool = False
+    normuon_beta: float | None = None
     product_dtype: torch.dtype | None = None
     scratch_bytes: int = 1 << 28
     distributed: bool = False
+
+    def stack_axes(self, ndim: int) -> int:
+        """How many of a parameter's first axes only number its matrices."""
+        return ndim - 2 if self.stacked else 0
+
+    def input_axes(self, ndim: int) -> list[int]:
+        first, middle = (stack := self.stack_axes(ndim)), stack + self.row_axes
+        return list(range(first, middle) if self.transposed else range(middle, ndim))
 
 
 @dataclass(eq=False)

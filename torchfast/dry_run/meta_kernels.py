@@ -1,9 +1,66 @@
 """Runs an operator on meta tensors, also where torch's shape function is too strict or slow."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from torchfast.common._internals import schema_of
+
+META, CPU = torch.device("meta"), torch.device("cpu")
+CACHE_SIZE = 1 << 15
+
+
+def to_meta(tensor: Tensor) -> Tensor:
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        raise NotImplementedError(f"a {tensor.layout} tensor of {tensor.dtype} has no meta form")
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
+
+
+class _Outline(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    is_meta: bool
+
+
+def outline_of(value: Any) -> Any:
+    """A hashable form of arguments or results."""
+    kind = type(value)
+    if kind is int or value is None:
+        return value
+    if isinstance(value, Tensor):
+        return _Outline(value.shape, value.stride(), value.dtype, value.is_meta)
+    if isinstance(value, list | tuple):
+        return tuple(map(outline_of, value))
+    return kind, value  # 1, 1.0 and True are equal, but promote differently
+
+
+def from_outline(outline: Any) -> Any:
+    if type(outline) is _Outline:
+        return torch.empty_strided(outline.shape, outline.strides, dtype=outline.dtype, device=META)
+    return outline and tuple(map(from_outline, outline))
+
+
+# Many meta kernels are slow Python, so their answers are kept.
+_results: dict[Any, Any] = {}
+
+
+def on_meta(op: Any, args: Any, kwargs: Any) -> Any:
+    schema = schema_of(op)
+    in_place = schema.is_mutable and schema.name.endswith("_") and not kwargs.get("out")
+    if op.is_view or torch.Tag.inplace_view in op.tags or schema.is_mutable > in_place:
+        return op(*args, **kwargs)
+    key = op, outline_of(args), outline_of(tuple(kwargs.items())), torch.get_default_dtype()
+    if key in _results:
+        return args[0] if in_place else from_outline(_results[key])
+    result = call_on_meta(op, args, kwargs)
+    parts = result if isinstance(result, tuple) else (result,)
+    if result is not None and all(x is None or (type(x) is Tensor and x.is_meta) for x in parts):
+        if len(_results) >= CACHE_SIZE:
+            _results.clear()
+        _results[key] = outline_of(result)
+    return result
 
 
 def call_on_meta(op: Any, args: Any, kwargs: Any) -> Any:

@@ -1,13 +1,14 @@
-"""Holds back Ctrl-C, and any other signal, until the writes of a step are complete.
+"""Delays Ctrl-C, and any other signal, until a block has finished.
 
-Python runs signal handlers only between its own instructions, so a step that is one native call
-needs none of this.
+Python runs signal handlers only between its own instructions, so a single native call needs none of
+this.
 """
 
 import ctypes
 import os
 import signal
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import compress
@@ -21,9 +22,13 @@ _Action = ctypes.c_uint64 * 32  # room for any system's `struct sigaction`
 
 
 class SignalsHeld:
-    """Replaces the signal handlers for a `with` block, then runs those whose signals arrived."""
+    """Replaces the signal handlers for a `with` block, then runs those whose signals arrived.
 
-    def __init__(self) -> None:
+    A signal that arrives in a frame for which `may_interrupt` is true is handled at once.
+    """
+
+    def __init__(self, may_interrupt: Callable[[Any], bool] | None = None) -> None:
+        self._may_interrupt = may_interrupt
         self._replaced: list[tuple[int, Any, Any]] = []
         self._arrived: list[tuple[Any, ...]] = []
 
@@ -41,8 +46,18 @@ class SignalsHeld:
             self.__exit__()
             raise
 
-    def _receive(self, *handler_and_arguments: Any) -> None:
-        self._arrived.append(handler_and_arguments)
+    def _receive(self, handler: Any, number: int, frame: Any) -> None:
+        if self._may_interrupt and self._may_interrupt(frame):
+            handler(number, frame)
+        else:
+            self._arrived.append((handler, number, frame))
+
+    def deliver(self) -> None:
+        """Runs the handlers of the signals that have arrived: all of them, even if one raises."""
+        if self._arrived:
+            with ExitStack() as stack:
+                while self._arrived:
+                    stack.callback(*self._arrived.pop())
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -55,7 +70,4 @@ class SignalsHeld:
         finally:
             if self._replaced:  # a handler that is back in its place has raised
                 self.__exit__()
-            if self._arrived:
-                with ExitStack() as stack:  # it runs them all, even if one raises
-                    while self._arrived:
-                        stack.callback(*self._arrived.pop())
+            self.deliver()

@@ -24,13 +24,10 @@ class Undo:
             if storage not in self._fresh and storage not in self._saved:
                 self._saved[storage] = storage.clone()
 
-    def after(self, op: Any, result: Any) -> list[torch.UntypedStorage]:
-        """Returns the memory that the operator allocated."""
-        if op.is_view or schema_of(op).is_mutable or "unsafe_" in schema_of(op).name:
-            return []
-        storages = [tensor.untyped_storage() for tensor in operands(result) if is_plain(tensor)]
-        self._fresh.update(storages)
-        return storages
+    def after(self, op: Any, result: Any) -> None:
+        """Notes the memory that the operator allocated, which needs no restoring."""
+        if not (op.is_view or schema_of(op).is_mutable or "unsafe_" in schema_of(op).name):
+            self._fresh.update(t.untyped_storage() for t in operands(result) if is_plain(t))
 
     def __enter__(self) -> "Undo":
         return self

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from torchfast.common._internals import map_operands, named_arguments, schema_of
-from torchfast.flops.shapes import META, on_meta, to_meta
-from torchfast.memory.internals import convolution_layout, suggest_memory_format
+from torchfast.dry_run.internals import suggest_memory_format
+from torchfast.dry_run.meta_kernels import META, on_meta, to_meta
 
 # The layout of the first result, from the arguments, where torch's meta kernel gives another.
 _LAYOUTS: dict[str, Callable[[Any], torch.memory_format]] = {
-    "aten::convolution": lambda args: convolution_layout(args[0], args[1]),
+    "aten::convolution": lambda args: _convolution_layout(args[0], args[1]),
     "aten::native_batch_norm_backward": lambda args: suggest_memory_format(args[1]),
     "aten::native_group_norm": lambda args: suggest_memory_format(args[0]),
     "aten::native_group_norm_backward": lambda args: suggest_memory_format(args[1]),
@@ -41,6 +41,12 @@ def results_of(op: Any, args: Any, kwargs: Any) -> Any:
         return _dense_like(results, layout)
     first, *others = results
     return None if first is None else _dense_like(first, layout), *others
+
+
+def _convolution_layout(input: Tensor, weight: Tensor) -> torch.memory_format:
+    """The channels come last in the result if they do in either operand, on the CPU and on CUDA."""
+    layout = suggest_memory_format(weight)
+    return suggest_memory_format(input) if layout == torch.contiguous_format else layout
 
 
 def _dense_like(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:

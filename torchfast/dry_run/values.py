@@ -13,8 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchfast.common._internals import named_arguments, operands, schema_of, tree_map_only
-from torchfast.flops.formula import (
+from torchfast.common._internals import (
+    is_pointwise,
+    named_arguments,
+    operands,
+    schema_of,
+    tree_map_only,
+)
+from torchfast.dry_run.formula import (
     Broadcast,
     Coordinates,
     Formula,
@@ -26,7 +32,6 @@ from torchfast.flops.formula import (
     through_view,
     without_repeats,
 )
-from torchfast.flops.rules import is_pointwise
 
 _CPU = torch.device("cpu")
 _MOST_OPERATIONS = 300  # in one formula; it bounds the time and the depth of recursion
