@@ -451,3 +451,81 @@ def test_inside_a_torchvision_detector(frozen):
         return losses
 
     torch.testing.assert_close(results(fused, run), results(plain, run), atol=1e-9, rtol=1e-9)
+
+
+class Scripted(nn.Module):
+    """Its forward is the function that it is given."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.norm = function, nn.BatchNorm2d(8)
+        self.conv, self.skip, self.last = nn.Conv2d(4, 8, 1), nn.Conv2d(4, 8, 1), nn.Conv2d(8, 8, 1)
+        nn.init.normal_(self.norm.running_mean), nn.init.normal_(self.norm.weight)
+
+    def forward(self, x):
+        return self.function(self, self.norm(self.conv(x)), x)
+
+
+def edited_then_checkpointed(model, y, x):
+    F.silu(y, inplace=True)
+    y.add_(model.skip(x))
+    return checkpoint(model.last, y, use_reentrant=True)
+
+
+def with_a_gradient_hook(model, y, x):
+    (y := F.silu(y)).register_hook(lambda gradient: 2 * gradient)
+    return model.last(y)
+
+
+def with_an_inner_gradient(model, y, x):
+    return model.last(torch.func.grad(lambda z: z.sin().sum())(F.silu(y)))
+
+
+def scripted_pair(function, training):
+    return Pair(Scripted(function).double().train(training), torch.randn(3, 4, 6, 6).double())
+
+
+@both_modes
+@pytest.mark.parametrize(
+    "function", [edited_then_checkpointed, with_a_gradient_hook, with_an_inner_gradient]
+)
+def test_forwards_that_use_autograd_themselves(function, training):
+    scripted_pair(function, training).check()
+
+
+@both_modes
+def test_a_later_hook_that_writes_through_data(training):
+    pair = scripted_pair(lambda model, y, x: model.last(y), training)
+    for model in (pair.plain, pair.fused):
+        model.norm.register_forward_hook(lambda _, __, y: (y.data.mul_(0.5), None)[1])
+    pair.check()
+
+
+def test_an_edit_through_a_view_before_a_custom_function_is_refused():
+    def edited(model, y, x):
+        y[:, :4].mul_(3)
+        return Squaring.apply(y)
+
+    pair = scripted_pair(lambda model, y, x: F.silu(y), True)
+    pair.fused.function = edited
+    with pytest.raises(RuntimeError, match="edited through a view"):
+        pair.fused(pair.x)
+
+
+def test_a_model_of_its_own_class_compiles_as_one_graph():
+    torch.compiler.reset()
+    pair = scripted_pair(lambda model, y, x: model.last(F.silu(y)), True)
+    pair.check(
+        lambda model: one_pass(torch.compile(model, backend="eager", fullgraph=True), pair.x)
+    )
+
+
+def test_a_fused_model_is_freed_without_the_garbage_collector():
+    model = net(nn.SiLU).double()
+    report, weight = torchfast.fuse_for_training_(model, images()), weakref.ref(model[0].widen)
+    gc.collect(), gc.disable()
+    try:
+        del model
+        assert weight() is None and report.layers
+    finally:
+        gc.enable()

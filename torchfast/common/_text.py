@@ -1,6 +1,9 @@
 """Tables and lists for people to read."""
 
+import importlib
 import io
+import random
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
@@ -8,8 +11,17 @@ from itertools import islice
 _RULE_UNDER_HEADER = 2 * "    \n" + " -- \n" + 5 * "    \n"
 
 
+def import_rich() -> None:
+    """Its import draws from Python's global generator, which would change a seeded run."""
+    if "rich.style" not in sys.modules:
+        state = random.getstate()
+        importlib.import_module("rich.style")
+        random.setstate(state)
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> str:
     """Lays out rows as plain text. Numbers go to the right, and no cell is read as markup."""
+    import_rich()
     from rich.box import Box
     from rich.console import Console
     from rich.table import Table

@@ -120,12 +120,17 @@ class Record(OperatorMode):
         if original is not None:
             self._claim_weights(original, all_tensors(original))
 
-    def run(self, example: Example, function: Callable[..., Any] | None = None) -> Any:
+    def run(
+        self,
+        example: Example,
+        function: Callable[..., Any] | None = None,
+        has_gradients: bool = False,
+    ) -> Any:
         """Calls the model, or a `function` that uses its modules."""
         with (
             state_restored(self._model),
             torch.inference_mode(False),
-            torch.no_grad(),
+            torch.set_grad_enabled(has_gradients),
             ExitStack() as s,
         ):
             example = example.map(Tensor.clone)

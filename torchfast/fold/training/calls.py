@@ -8,7 +8,7 @@ import math
 import threading
 import weakref
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ from torchfast.ops.batch_norm import IDENTITY, RELU, Activation, Normalisation
 
 _CONVS = torch.conv1d, torch.conv2d, torch.conv3d
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_MODULE_LISTS = "before", "after", "seeing"
 _PLAIN = Tensor, nn.Parameter
 
 
@@ -43,17 +44,25 @@ class Proposal:
         activation: The only reader of its output, if that is an activation.
         before: The modules whose hooks would see the conv's output.
         after: Those whose hooks would see the values before the activation.
+        seeing: Those whose hooks would see the activated values before they are saved.
         may_recompute: False if the activated values are written to later.
         is_frozen_class: Whether it only multiplies and adds, in any mode.
     """
 
-    norm: nn.Module
-    conv: nn.Module | None
+    norm: Any
+    conv: Any
     activation: Activation
-    before: tuple[nn.Module, ...]
-    after: tuple[nn.Module, ...]
+    before: tuple[Any, ...]
+    after: tuple[Any, ...]
+    seeing: tuple[Any, ...]
     may_recompute: bool
     is_frozen_class: bool
+
+    def for_module(self, module: nn.Module) -> "Proposal":
+        """With weak references, so that the module that keeps it is in no reference cycle."""
+        lists = {key: tuple(map(weakref.proxy, getattr(self, key))) for key in _MODULE_LISTS}
+        norm = weakref.proxy(module) if module is self.norm else self.norm
+        return replace(self, norm=norm, conv=None, **lists)  # type: ignore[arg-type]
 
     @property
     def uses_batch_statistics(self) -> bool:
@@ -68,8 +77,8 @@ class _Pass:
     around it, makes the same choices as its first.
     """
 
-    def __init__(self) -> None:
-        self.hooks = Recomputing() if internals.can_push_hooks() else None
+    def __init__(self, recomputes: bool) -> None:
+        self.hooks = Recomputing() if recomputes and internals.can_push_hooks() else None
         self.pack_hook = self.hooks or internals.pack_hook()
         self.deferred: list[weakref.ref[Deferred]] = []
 
@@ -84,25 +93,28 @@ _thread = _OfThread()
 class FusedCall:
     """Stands for a module's `__call__`. The outermost such call begins and ends a forward pass."""
 
-    def __init__(self, module: nn.Module, proposal: Proposal | None) -> None:
-        self.module, self.proposal = module, proposal
+    def __init__(self, module: nn.Module, proposal: Proposal | None, recomputes: bool) -> None:
+        self._recomputes = recomputes
+        self._module = weakref.ref(module)  # so that `del model` frees it at once
+        self.proposal = proposal and proposal.for_module(module)
+        self._is_norm = proposal is not None and module is proposal.norm
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return internals.plain_call(self.module)(*args, **kwargs)
-        call = internals.plain_call(module := internals.called_module(self.module))
+            return internals.plain_call(self._module())(*args, **kwargs)
+        call = internals.plain_call(module := internals.called_module(own_module := self._module()))
         outer = _thread.current
         is_inside = outer is not None and outer.pack_hook is internals.pack_hook()
         if is_inside and self.proposal is None:
             return call(*args, **kwargs)
         is_excluded = internals.is_transformed() or internals.has_global_hooks()
-        if module is not self.module or is_excluded or not torch.is_grad_enabled():
+        if module is not own_module or is_excluded or not torch.is_grad_enabled():
             return call(*args, **kwargs)
         if is_inside:
             return self._call(call, args, kwargs)
 
         try:
-            _thread.current = own = _Pass()
+            _thread.current = own = _Pass(self._recomputes)
             with own.hooks or nullcontext():
                 result = self._call(call, args, kwargs)
             for deferred in (each for ref in own.deferred if (each := ref()) is not None):
@@ -115,12 +127,12 @@ class FusedCall:
         proposal = self.proposal
         if proposal is None:
             return call(*args, **kwargs)
-        if self.module is not proposal.norm:
+        if not self._is_norm:
             # With batch statistics and an activation, the conv's output is saved either way.
             is_needless = proposal.activation != IDENTITY and proposal.uses_batch_statistics
             if is_needless or internals.has_hooks(proposal.before):
                 return call(*args, **kwargs)
-        with (_InNorm if self.module is proposal.norm else _InConv)(proposal):
+        with (_InNorm if self._is_norm else _InConv)(proposal):
             return call(*args, **kwargs)
 
 
@@ -216,7 +228,11 @@ class _InNorm(TorchFunctionMode):
         return IDENTITY if internals.has_hooks(self._proposal.after) else self._proposal.activation
 
     def _normalise(self, x: Tensor, norm: Normalisation) -> Tensor:
-        hooks = _thread.current.hooks if self._proposal.may_recompute else None
+        # A hook may write to the output through `.data`, which no version counter would show.
+        may_recompute = self._proposal.may_recompute and not internals.has_hooks(
+            self._proposal.seeing
+        )
+        hooks = _thread.current.hooks if may_recompute else None
         return normalise(x, norm, self._activation(), hooks)
 
 

@@ -48,14 +48,14 @@ def why_not_folded(
     """The rule of sizes, given the shapes of the conv's output and weight. Empty if a fold pays."""
     if not uses_batch_statistics:
         is_small = math.prod(output) < math.prod(weight)
-        return "the conv's output is smaller than its weight" if is_small else ""
+        return "no fold: the conv's output is smaller than its weight" if is_small else ""
     is_pointwise = {*weight[2:], *geometry.stride, geometry.groups} == {1} and not any(
         geometry.padding
     )
     if not is_pointwise or weight[0] < 2 * weight[1]:
-        return "the conv is no 1x1 conv that at least doubles the channels"
+        return "no fold: batch statistics need a 1x1 conv that at least doubles the channels"
     has_few_samples = math.prod(output) < 8 * math.prod(weight)
-    return "there are fewer than 8 positions for each input channel" if has_few_samples else ""
+    return "no fold: fewer than 8 positions for each input channel" if has_few_samples else ""
 
 
 def dtype_of_conv(x: Tensor) -> torch.dtype:

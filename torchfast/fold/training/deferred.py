@@ -42,6 +42,7 @@ class Deferred(Tensor):
     pack_hook: Any  # the one under which it was made
     computed: Tensor | None = None  # the values
     ordinary: Tensor | None = None  # the values with their autograd history
+    history: Any = None  # the `grad_fn` of `ordinary` for which this tensor's own node stands
     is_bypassed = False  # a reader has been fused, so its gradient does not come through here
 
     @staticmethod
@@ -64,9 +65,23 @@ class Deferred(Tensor):
         if self.ordinary is None:
             with torch.inference_mode(False), torch.enable_grad():
                 self.ordinary = _WithValues.apply(self)
+            self.history = self.ordinary.grad_fn
         return self.ordinary
 
+    def _follow_edits(self) -> None:
+        """After an in-place edit of the ordinary tensor, gradients must flow through that."""
+        if self.ordinary is not None and self.ordinary.grad_fn is not self.history:
+            if internals.is_in_custom_function():  # which has taken this tensor's node already
+                raise RuntimeError(
+                    "a tensor that fuse_for_training_ has deferred was edited through a view, and "
+                    "then given to an autograd.Function. Give an example that takes this path"
+                )
+            with torch.enable_grad(), internals.subclasses_ignored():
+                _Redirected.apply(self, self.ordinary)
+            self.history = self.ordinary.grad_fn
+
     @classmethod
+    @internals.never_compiled
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -91,10 +106,15 @@ class Deferred(Tensor):
                     "fuse_for_training_ has fused this tensor away, so its gradient is never "
                     "formed. Observe it in a module hook, or give an example that takes this path"
                 )
+            used.append(deferred)
             return deferred.as_ordinary()
 
+        used: list[Deferred] = []
         args, kwargs = tree_map_only(Deferred, ordinary, (args, kwargs))
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        for deferred in used:
+            deferred._follow_edits()
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -110,6 +130,17 @@ class _WithValues(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+
+class _Redirected(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, deferred: Deferred, ordinary: Tensor) -> Deferred:
+        ctx.mark_dirty(deferred)
+        return deferred
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
 
 
 def require_unmodified(tensor: Tensor, version: int) -> None:

@@ -13,7 +13,7 @@ from torch.nn.modules import module as torch_module
 # `Module.__call__` prefers this attribute, which `Module.compile` sets. Copies and pickles omit it.
 _CALL = "_compiled_call_impl"
 
-plain_call, base_of = attrgetter("_call_impl"), attrgetter("_base")
+base_of = attrgetter("_base")
 without_data = Tensor._make_wrapper_subclass
 subclasses_ignored = torch._C.DisableTorchFunctionSubclass
 is_any_autocast_on = torch._C._is_any_autocast_enabled  # it may leave out MPS
@@ -27,6 +27,10 @@ def apply_function(function: Any, *args: Any) -> Any:
     return super(torch.autograd.Function, function).apply(*args)
 
 
+def plain_call(module: Any) -> Any:
+    return module._call_impl
+
+
 def call_of(module: nn.Module) -> Any:
     return vars(module).get(_CALL)
 
@@ -35,18 +39,31 @@ def set_call(module: nn.Module, call: Any) -> None:
     vars(module).pop(_CALL, None) if call is None else vars(module).update({_CALL: call})
 
 
-def called_module(default: nn.Module) -> Any:
+def called_module(default: nn.Module | None) -> Any:
     """The module whose `__call__` called the caller. DataParallel's replicas share their calls."""
     return sys._getframe(2).f_locals.get("self", default)
 
 
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
-    for state in map(vars, modules):
+    """They may be weak proxies. A module that is gone has no hooks."""
+    for module in modules:
+        try:
+            state = module.__dict__
+        except ReferenceError:
+            continue
         if state["_forward_hooks"] or state["_forward_pre_hooks"]:
             return True
         if state["_backward_hooks"] or state["_backward_pre_hooks"]:
             return True
     return False
+
+
+def never_compiled(function: Any) -> Any:
+    """Keeps torch.compile out of the function and its callees, without importing the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def has_global_hooks() -> bool:
@@ -66,6 +83,10 @@ def is_transformed() -> bool:
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
+
+
+def is_in_custom_function() -> bool:
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def pack_hook() -> Any:

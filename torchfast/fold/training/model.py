@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 
-from torchfast.common._running import Example, collector_paused
+from torchfast.common._contents import require_initialised
+from torchfast.common._running import Example, collector_paused, protected_run
 from torchfast.common._wrappers import is_compiled, named_modules, require_module, unwrap
 from torchfast.fold.planner import is_norm
 from torchfast.fold.record import Record
@@ -16,6 +19,7 @@ from torchfast.fold.training.proposals import proposals_from
 from torchfast.fold.training.report import FusedNorm, TrainingFusionReport
 
 
+@protected_run()
 def fuse_for_training_(
     model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None = None
 ) -> TrainingFusionReport:
@@ -30,7 +34,7 @@ def fuse_for_training_(
     Args:
         model: The model, in the mode in which it will train. Call this before `fully_shard`.
         args: An example input: a tensor, or a tuple of arguments. The model runs once on it,
-            without gradients and without changing. A small batch will do.
+            and does not change. A small batch will do.
         kwargs: The example's keyword arguments.
 
     Returns:
@@ -38,16 +42,15 @@ def fuse_for_training_(
     """
     example = Example.of(args, kwargs)
     require_module(model)
+    require_initialised(model)
     names = {module: each[0] for module, each in named_modules(model).items()}
     if is_compiled(model):
         reason = "the model is compiled, and the compiler decides what is saved"
         rows = (FusedNorm(name, None, None, reason, 0) for m, name in names.items() if is_norm(m))
         return TrainingFusionReport(tuple(rows))
 
-    record = Record(unwrap(model), (), None, follow_modules=True)
-    with collector_paused():
-        record.run(example)
-    found = list(proposals_from(record, names))
+    record, recomputes = _recorded(unwrap(model), example)
+    found = list(proposals_from(record, names, recomputes))
     proposals = [proposal for proposal, _ in found if proposal]
     users = Counter(proposal.conv for proposal in proposals)
     chosen: dict[nn.Module, Proposal] = {
@@ -61,6 +64,19 @@ def fuse_for_training_(
             internals.set_call(module, None)
         if not chosen.keys().isdisjoint(module.modules()):
             internals.set_call(
-                module, calls.setdefault(module, FusedCall(module, chosen.get(module)))
+                module, calls.setdefault(module, FusedCall(module, chosen.get(module), recomputes))
             )
-    return TrainingFusionReport(tuple(row for _, row in found), calls)
+    return TrainingFusionReport(tuple(row for _, row in found), WeakKeyDictionary(calls))
+
+
+def _recorded(model: nn.Module, example: Example) -> tuple[Record, bool]:
+    """A run, and whether the model allows saved-tensor hooks, which `torch.func.grad` does not."""
+    with collector_paused():
+        try:
+            with saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
+                (record := Record(model, (), None, follow_modules=True)).run(example)
+            return record, True
+        except RuntimeError as error:  # the forward may use autograd itself
+            allows_hooks = "saved tensor hooks" not in str(error)
+        (record := Record(model, (), None, follow_modules=True)).run(example, has_gradients=True)
+        return record, allows_hooks

@@ -58,7 +58,7 @@ class _Normalised:
         activated, self.activated = self.activated, None
         if is_in_place:
             deferred.ordinary = deferred.computed = activated
-            self.was_in_place[0] = True
+            deferred.history, self.was_in_place[0] = activated.grad_fn, True
         return activated
 
 

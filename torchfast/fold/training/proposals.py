@@ -22,7 +22,7 @@ _SAVING = ("convolution", "mul", "mm", "addmm", "bmm", "max_pool", "avg_pool", "
 
 
 def proposals_from(
-    record: Record, names: Mapping[nn.Module, str]
+    record: Record, names: Mapping[nn.Module, str], recomputes: bool
 ) -> Iterator[tuple[Proposal | None, FusedNorm]]:
     steps: dict[nn.Module, list[RecordedStep]] = defaultdict(list)
     for step in record.steps:
@@ -38,7 +38,7 @@ def proposals_from(
         proposal = calls[0].proposal(norm)
         if any(call.activation != proposal.activation for call in calls):
             proposal = dataclasses.replace(proposal, activation=IDENTITY)
-        if not all(call.may_recompute for call in calls):
+        if not (recomputes and all(call.may_recompute for call in calls)):
             proposal = dataclasses.replace(proposal, may_recompute=False)
         if proposal.conv and not all(call.conv is proposal.conv for call in calls):
             proposal = dataclasses.replace(proposal, conv=None)
@@ -93,6 +93,11 @@ class _Call:
         if source and source.name == "convolution" and source.scope and _only_reader(self._input):
             is_own = isinstance(source.scope[-1].module, nn.Conv1d | nn.Conv2d | nn.Conv3d)
             self._conv_step = source if is_own else None
+            is_edited = any(
+                source.time < time <= last.time for v in source.inputs for time in v.memory.writes
+            )
+            if is_edited or isinstance(getattr(source.scope[-1].module, "padding", 0), str):
+                self._conv_step = None
         self.conv = self._conv_step.scope[-1].module if self._conv_step else None
 
         self.activation, self._reader = IDENTITY, _only_reader(self._activated)
@@ -112,8 +117,11 @@ class _Call:
             else ()
         )
         is_frozen_class = self._first is not self._last
+        source = self._activated.source or self._last
+        seeing = {m for reader in self._activated.readers for m in _between(source, reader)}
+        modules = before, after, tuple(seeing)
         return Proposal(
-            norm, self.conv, self.activation, before, after, self.may_recompute, is_frozen_class
+            norm, self.conv, self.activation, *modules, self.may_recompute, is_frozen_class
         )
 
     def outcome(self, name: str, proposal: Proposal) -> FusedNorm:
@@ -126,7 +134,7 @@ class _Call:
         elif uses_batch:
             method, reason = (
                 "covariance",
-                "its statistics follow from the narrow input of a 1x1 conv",
+                "its statistics follow from the input of a widening 1x1 conv",
             )
         else:
             method, reason = "fold", "its statistics are frozen"
@@ -139,11 +147,11 @@ class _Call:
 
     def _why_not_folded(self, proposal: Proposal) -> str:
         if proposal.uses_batch_statistics and proposal.activation != IDENTITY:
-            return "it has batch statistics and an activation"
+            return "batch statistics before an activation cannot be folded"
         if proposal.conv is None:
-            return "its input is no output of a conv that it alone reads"
+            return "no fold: it is not the only reader of a conv with numeric padding"
         if internals.has_hooks(proposal.before):
-            return "a hook sees the conv's output, or computes its weight"
+            return "no fold: a hook sees the conv's output, or computes its weight"
         _, (_, weight, _, *geometry), _ = self._conv_step.call
         arguments = self._input.shape, weight.shape, Geometry(*geometry)
         return why_not_folded(*arguments, proposal.uses_batch_statistics)

@@ -1,5 +1,6 @@
 """What `fuse_for_training_` did."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ class TrainingFusionReport:
     """
 
     layers: tuple[FusedNorm, ...]
-    _calls: dict[nn.Module, Any] = field(default_factory=dict, repr=False, compare=False)
+    _calls: Mapping[nn.Module, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def bytes_saved(self) -> int:
@@ -57,15 +58,19 @@ class TrainingFusionReport:
         """Returns the report as plain values that can be written as JSON."""
         return {"layers": [each._asdict() for each in self.layers], "bytes_saved": self.bytes_saved}
 
+    def __reduce__(self) -> Any:
+        return type(self), (self.layers,)  # a copy of the model is not fused
+
     def __str__(self) -> str:
         rows = [
-            (name, method or "none", activation or "", f"{saved / 2**20:,.1f}", reason)
+            (name, method or "none", activation or "", f"{saved / 2**10:,.0f}", reason)
             for name, method, activation, reason, saved in self.layers
         ]
         count = sum(layer.method is not None for layer in self.layers)
         return (
-            f"{_text.table(('BatchNorm', 'Method', 'Activation', 'MiB saved', 'Why'), rows)}\n"
+            f"{_text.table(('BatchNorm', 'Method', 'Activation', 'KiB saved', 'Why'), rows)}\n"
             f"{count} of {len(rows)} BatchNorms are fused, which saves "
-            f"{self.bytes_saved / 2**20:,.1f} MiB on the example.\n"
+            f"{self.bytes_saved / 2**20:,.1f} MiB on the example. Each call chooses anew, by "
+            "its own sizes.\n"
             "In copies of the model, and under torch.compile, DataParallel or torch.func, none are."
         )

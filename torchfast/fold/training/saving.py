@@ -50,17 +50,18 @@ class Recomputing(torch.autograd.graph.saved_tensors_hooks):
         saved = Saved(counter, version_of(tensor), Recipe(function, self(source), arguments))
         offered[key] = (
             weakref.ref(tensor, lambda _: offered.pop(key, None)),
-            tensor.data_ptr(),
+            _memory_of(tensor),
             saved,
         )
 
+    @internals.never_compiled
     def __call__(self, tensor: Tensor) -> Saved:
         """The pack hook."""
         base = internals.base_of(tensor)
         whole = tensor if base is None else base
         if found := self._offered.get(id(whole)):
             _, address, saved = found
-            if version_of(whole) == saved.version and whole.data_ptr() == address:
+            if version_of(whole) == saved.version and _memory_of(whole) == address:
                 if base is None:
                     return saved
                 if tensor.dtype is base.dtype and not tensor.is_neg():
@@ -71,6 +72,12 @@ class Recomputing(torch.autograd.graph.saved_tensors_hooks):
         return Saved(tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
 
 
+def _memory_of(tensor: Tensor) -> tuple[int, bool]:
+    """A storage stops being resizable when numpy gets it, whose writes no version would show."""
+    return tensor.data_ptr(), tensor.untyped_storage().resizable()
+
+
+@internals.never_compiled
 def unpack(saved: Saved) -> Tensor:
     tensor, version, recipe, view = saved
     if version_of(tensor) != version:  # autograd leaves this check to the hooks
