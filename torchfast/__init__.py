@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from torchfast.graph import export_graphs
     from torchfast.memory import MemoryReport, count_memory, largest_batch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FlopMeter",

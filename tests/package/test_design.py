@@ -17,7 +17,9 @@ PUBLIC = (
     ".data",
     ".train",
     ".compat.thop",
+    ".compat.timm",
     ".compat.yolov5",
+    ".integrations.ultralytics",
 )
 
 

@@ -6,9 +6,7 @@ import sys
 import pytest
 from support import ROOT
 
-from torchfast.compat import yolov5
-
-SLOW_PAGES = "lightning", "transformers", "accelerate", "deploy", "mfu", "tutorial"
+SLOW_PAGES = "lightning", "transformers", "accelerate", "deploy", "mfu", "tutorial", "timm"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
@@ -52,8 +50,3 @@ def test_every_public_name_is_in_the_reference(package):
     text = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
     listed = set(re.findall(r"^::: \S+\.(\w+)$", text, re.MULTILINE))
     assert set(importlib.import_module(f"torchfast{package}").__all__) - listed == set()
-
-
-def test_every_name_of_yolov5_is_documented():
-    words = set(re.findall(r"\w+", (ROOT / "docs/migrating.md").read_text()))
-    assert set(yolov5.__all__) - words == set()

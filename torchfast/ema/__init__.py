@@ -5,6 +5,7 @@ from torchfast.ema.model_ema import ModelEMA
 from torchfast.ema.posthoc import save_snapshot, synthesize
 from torchfast.ema.schedules import (
     Constant,
+    CosineRamp,
     EqualAverage,
     ExponentialRamp,
     HalfLife,
@@ -16,6 +17,7 @@ from torchfast.ema.state import LoadReport
 
 __all__ = [
     "Constant",
+    "CosineRamp",
     "EqualAverage",
     "ExponentialRamp",
     "HalfLife",

@@ -1,7 +1,7 @@
 """ModelEMA, the public interface. Its updates run in engine.py."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from itertools import islice
@@ -15,7 +15,7 @@ from torchfast.common import _checks, _deepspeed, _files, _held_ema, _sharding
 from torchfast.common._contents import public_attributes
 from torchfast.common._internals import call_uncompiled, is_called_from
 from torchfast.common._wrappers import require_module, unwrap
-from torchfast.ema import applying, export, legacy, transfer
+from torchfast.ema import applying, export, legacy, statistics, transfer
 from torchfast.ema import state as states
 from torchfast.ema.attachment import Attachment
 from torchfast.ema.counts import UpdateCounts
@@ -290,6 +290,27 @@ class ModelEMA(nn.Module):
     def _model_dtypes(self) -> dict[str, torch.dtype]:
         model = self._engine.last_model
         return self._pickled_dtypes if model is None else export.dtypes_of(model)
+
+    def update_bn(
+        self,
+        loader: Iterable[Any],
+        index: int = 0,
+        *,
+        forward: Callable[[nn.Module, Any], Any] = statistics.call_on_batch,
+    ) -> None:
+        """Recomputes the BatchNorm statistics of an average from data. The live model is not used.
+
+        Dropout stays off. Call it after training, since later updates average the statistics again.
+
+        Args:
+            loader: The batches: tensors, tuples that begin with the input, or dicts of keyword
+                arguments. They are moved to the average's device.
+            index: Which average.
+            forward: Runs the average on a batch of another form.
+        """
+        with self._engine.lock:
+            self._engine.refuse_while_applied()
+            statistics.recompute_(self.emas[index], loader, forward)
 
     def update_attr(
         self,

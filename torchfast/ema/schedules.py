@@ -118,6 +118,34 @@ class PowerWarmup:
 
 
 @dataclass(frozen=True)
+class CosineRamp:
+    """Half a cosine from `first` to `last`, as for the teachers of BYOL and DINO.
+
+        ema = ModelEMA(model, CosineRamp(steps=100_000, first=0.996))
+
+    Args:
+        steps: The number of updates in the run. After them the decay stays at `last`.
+        first: The decay of the first update.
+        last: The decay that the schedule approaches.
+    """
+
+    steps: float
+    first: float = 0.996
+    last: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_field(self, "steps", zero=False)
+        _check_field(self, "first", 1)
+        _check_field(self, "last", 1)
+
+    def __call__(self, n: Any) -> Any:
+        """Returns the decay of update `n`, counted from 1."""
+        angle = math.pi * _capped((n - 1) / self.steps, 1)
+        cosine = angle.cos() if isinstance(angle, Tensor) else math.cos(angle)
+        return self.last + (self.first - self.last) * (1 + cosine) / 2
+
+
+@dataclass(frozen=True)
 class HalfLife:
     """A constant decay, given by its half-life.
 
@@ -186,6 +214,7 @@ BUILT_IN = (
     ExponentialRamp,
     RationalRamp,
     PowerWarmup,
+    CosineRamp,
     HalfLife,
     EqualAverage,
     PowerFunction,
