@@ -1,7 +1,7 @@
 // A version number for a dict, so that a check can skip the dicts that have not changed.
 //
 // Up to Python 3.11 the interpreter keeps that number. From 3.12 a dict watcher counts the changes.
-// For ResNet-50 that saves a fifth of the host time of a step, and 30% of an EMA's update.
+// For ResNet-50 that saves a fifth of the CPU overhead of a step, and 30% of an EMA's update.
 #pragma once
 
 #include <pybind11/pybind11.h>

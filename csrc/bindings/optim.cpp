@@ -59,7 +59,7 @@ bool takes_gradients(const KnownRule& rule, DType weights, DType gradients) {
 }
 
 MomentFormat format_named(py::handle name) {
-  if (name.equal(TF_NAME("float32"))) return MomentFormat::kWide;
+  if (name.equal(TF_NAME("float32"))) return MomentFormat::kFull;
   if (name.equal(TF_NAME("bfloat16"))) return MomentFormat::kBFloat16;
   if (name.equal(TF_NAME("packed"))) return MomentFormat::kPacked;
   throw py::value_error("the kernels know no format of moments of this name");
@@ -102,14 +102,14 @@ std::optional<OptimSegment> OptimWork::segment_of(py::handle parameter) {
   if (is_packed ? rule.moments != 2 || moments.size() != 1 : moments.size() != rule.moments) {
     throw py::value_error("the rule " + rule.name + " has other moments");
   }
-  const bool is_wide = segment.format == MomentFormat::kWide;
-  if (weights->dtype == DType::kFloat64 && !is_wide) return {};
-  const DType wide = arithmetic_of(weights->dtype);
+  const bool is_full = segment.format == MomentFormat::kFull;
+  if (weights->dtype == DType::kFloat64 && !is_full) return {};
+  const DType compute = arithmetic_of(weights->dtype);
   segment.gradient_dtype = rule.scratch == Scratch::kGradients
-                               ? wide
+                               ? compute
                                : dtype_named(py::str(parameter.attr(TF_NAME("gradient_dtype"))));
   if (!takes_gradients(rule, weights->dtype, segment.gradient_dtype)) return {};
-  const DType stored = is_wide ? wide : DType::kBFloat16;
+  const DType stored = is_full ? compute : DType::kBFloat16;
   for (size_t k = 0; k < moments.size(); ++k) {
     const auto moment = validator_.validate(moments[k], place_);
     if (!moment || moment->dtype != stored || !moment->has_layout_of(*weights)) return {};

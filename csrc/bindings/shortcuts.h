@@ -1,6 +1,7 @@
 // Functions of the loaded torch that read tensor metadata in a few nanoseconds, where its Python
 // methods take a hundred. They are looked up at run time (ops/internals.py), and are optional: each
-// user of this class has a slower fallback. For ResNet-50 they save 41% of the host time of a step.
+// user of this class has a slower fallback. For ResNet-50 they save 41% of the CPU overhead of a
+// step.
 #pragma once
 
 #include <Python.h>

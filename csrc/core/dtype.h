@@ -71,10 +71,10 @@ constexpr uint32_t kFloatInfinity = 0x7f800000;
 constexpr uint32_t kFloatNaN = 0x7fc00000;
 constexpr uint32_t kFloat16Rebias = (127 - 15) << 23;
 
-TF_INLINE double widen(double x) { return x; }
-TF_INLINE float widen(float x) { return x; }
-TF_INLINE float widen(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
-TF_INLINE float widen(Float16 x) {
+TF_INLINE double upcast(double x) { return x; }
+TF_INLINE float upcast(float x) { return x; }
+TF_INLINE float upcast(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
+TF_INLINE float upcast(Float16 x) {
 #ifdef __CUDA_ARCH__
   float result;
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x.bits));
@@ -119,11 +119,11 @@ TF_INLINE float round_to_odd(double x) {
 
 // One rounding, to nearest even, from float or double.
 template <class To, class From>
-TF_INLINE To narrow(From x) {
+TF_INLINE To downcast(From x) {
   if constexpr (std::is_floating_point_v<To>) {
     return To(x);
   } else if constexpr (std::is_same_v<From, double>) {
-    return narrow<To>(round_to_odd(x));
+    return downcast<To>(round_to_odd(x));
   } else if constexpr (std::is_same_v<To, BFloat16>) {
     return to_bfloat16(x);
   } else {

@@ -54,7 +54,7 @@ template <class To, class From>
 void convert(To* to, const From* from, int64_t count) {
   vectorised([=] {
     TF_INDEPENDENT_ITERATIONS
-    for (int64_t i = 0; i < count; ++i) to[i] = narrow<To>(widen(from[i]));
+    for (int64_t i = 0; i < count; ++i) to[i] = downcast<To>(upcast(from[i]));
   });
 }
 

@@ -22,11 +22,11 @@ TF_INLINE double sum_of_squares(const P* values, int64_t count) {
     prefetch(uintptr_t(values + i) + 4 * kPrefetchBytes);
     TF_KEEP_LOOP
     for (int lane = 0; lane < kLanes; ++lane) {
-      const double value = widen(values[i + lane]);
+      const double value = upcast(values[i + lane]);
       lanes[lane] += value * value;
     }
   }
-  for (; i < count; ++i) sum += double(widen(values[i])) * widen(values[i]);
+  for (; i < count; ++i) sum += double(upcast(values[i])) * upcast(values[i]);
   for (int lane = 0; count >= kLanes && lane < kLanes; ++lane) sum += lanes[lane];
   return sum;
 }
@@ -43,8 +43,8 @@ TF_INLINE double sum_of_chunk(const P* values, int64_t count) {
         TF_KEEP_LOOP
         for (int lane = 0; lane < kLanes; ++lane) {
           const auto pair = Neighbours<P>::at(values, first + lane);
-          even[lane] += widen(pair.even) * widen(pair.even);
-          odd[lane] += widen(pair.odd) * widen(pair.odd);
+          even[lane] += upcast(pair.even) * upcast(pair.even);
+          odd[lane] += upcast(pair.odd) * upcast(pair.odd);
         }
       }
       double sum = 0;

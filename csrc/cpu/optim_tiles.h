@@ -41,7 +41,7 @@ struct StepArrays {
 };
 
 // Two neighbouring elements. Two of 16 bits move as one word, so that the loop has only lanes of 32
-// bits, and needs no shuffles to widen and narrow them.
+// bits, and needs no shuffles to convert them.
 template <class T>
 struct Neighbours {
   T even, odd;

@@ -33,7 +33,7 @@ TF_DEVICE W* sums_of(W* scratch, const NormJob& job, int64_t parts, int64_t chan
 
 template <NormPass kPass, class T, int kWidth>
 struct Walk {
-  using W = decltype(widen(T{}));
+  using W = decltype(upcast(T{}));
 
   NormJob job;
   Geometry geometry;
@@ -82,9 +82,9 @@ struct Walk {
       if constexpr (kReadsGradient<kPass>)
         gradient.load(static_cast<const T*>(job.gradient) + offset);
       TF_UNROLL for (int k = 0; k < kWidth; ++k) {
-        const W value = widen(x.values[k]), power = activation.power(lanes[k].normalised(value));
-        x.values[k] = narrow<T>(
-            normalise<kPass>(activation, lanes[k], value, widen(gradient.values[k]), power));
+        const W value = upcast(x.values[k]), power = activation.power(lanes[k].normalised(value));
+        x.values[k] = downcast<T>(
+            normalise<kPass>(activation, lanes[k], value, upcast(gradient.values[k]), power));
       }
       if constexpr (!kSums<kPass>) x.store(static_cast<T*>(job.out) + offset);
       plane += plane_step, unit += unit_step;
@@ -146,7 +146,7 @@ size_t batch_norm_scratch_bytes(NormCall call, const NormJob& job) {
 void batch_norm(void* stream, NormCall call, const NormJob& job, void* memory) {
   with_float_type(job.dtype, [&](auto type) {
     using T = decltype(type);
-    using W = decltype(widen(type));
+    using W = decltype(upcast(type));
     W* scratch = static_cast<W*>(memory);
     if (call == NormCall::kForward) {
       const int64_t parts =

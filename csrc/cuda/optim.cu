@@ -44,7 +44,7 @@ struct BatchArguments {
 // same order however they are aligned, so the sum is the same on every rank.
 template <class P>
 struct SumSquares {
-  using Wide = decltype(widen(P{}));
+  using Compute = decltype(upcast(P{}));
 
   BatchArguments batch;
   double* block_sums;
@@ -74,8 +74,8 @@ struct SumSquares {
       }
     }
     // Most GPUs are slow in float64, so it is used only if the sum leaves float32's range.
-    const Wide sum = add_squares<Wide>(packs);
-    return sum > Wide(1e-30) && is_finite(sum) ? sum : add_squares<double>(packs);
+    const Compute sum = add_squares<Compute>(packs);
+    return sum > Compute(1e-30) && is_finite(sum) ? sum : add_squares<double>(packs);
   }
 
   template <class Sum>
@@ -84,7 +84,7 @@ struct SumSquares {
     TF_UNROLL for (int n = 0; n < kUnits; ++n) {
       Sum of_unit = 0;  // short sums round less than one long sum
       TF_UNROLL for (int k = 0; k < kWidth; ++k) {
-        const Sum value = widen(packs[n].values[k]);
+        const Sum value = upcast(packs[n].values[k]);
         of_unit += value * value;
       }
       sum += of_unit;

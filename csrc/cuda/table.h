@@ -15,7 +15,7 @@ namespace torchfast::cuda {
 constexpr int kThreads = 256;
 constexpr int kUnitsPerThread = 4;  // unless a kernel is tuned to another number
 
-// What every card and driver accepts as the arguments of one launch.
+// What every GPU and driver accepts as the arguments of one launch.
 constexpr size_t kMaxArgumentBytes = 4096;
 
 // The minimum number of blocks per multiprocessor for __launch_bounds__, which limits a kernel's

@@ -39,9 +39,9 @@ struct EmaStepSource {
 // The update of one average of one segment. A is the average's type and S the source's.
 template <class A, class S>
 struct Blend {
-  using Wide = decltype(widen(A{}) + widen(S{}));
+  using Compute = decltype(upcast(A{}) + upcast(S{}));
 
-  Wide weight = 0;
+  Compute weight = 0;
   bool stochastic = false;
   uint32_t key = 0;
 
@@ -50,7 +50,7 @@ struct Blend {
   // `segment` is anything with an EmaSegment's `copy` and `salt`.
   template <class Segment>
   TF_INLINE Blend(const Segment& segment, const EmaStep& step, int average)
-      : weight(segment.copy ? 1 : Wide(step.weights[average])),
+      : weight(segment.copy ? 1 : Compute(step.weights[average])),
         stochastic(sizeof(A) == 2 && step.noise >= 0 && weight != 1),
         key(stochastic ? noise_key(uint32_t(int64_t(step.noise)), segment.salt, average) : 0) {}
 
@@ -60,9 +60,9 @@ struct Blend {
   // The formula gives NaN if the average is not finite, or if the source is NaN. Such an average,
   // like the initial value of a running minimum, would never recover, and takes the source. A NaN
   // in the source leaves the average as it is. The order of the operands keeps the sign of -0.
-  TF_INLINE Wide moved(A average, S source) const {
-    const Wide a = widen(average), s = widen(source), blended = a - weight * (a - s);
-    const Wide otherwise = s == s ? s : a;
+  TF_INLINE Compute moved(A average, S source) const {
+    const Compute a = upcast(average), s = upcast(source), blended = a - weight * (a - s);
+    const Compute otherwise = s == s ? s : a;
     return blended == blended ? blended : otherwise;
   }
 
@@ -72,9 +72,9 @@ struct Blend {
                             int64_t count) const {
     if (weight == 0) return;
     if (weight == 1) {
-      for (int64_t i = 0; i < count; ++i) average[i] = narrow<A>(widen(source[i]));
+      for (int64_t i = 0; i < count; ++i) average[i] = downcast<A>(upcast(source[i]));
     } else if (!stochastic) {
-      for (int64_t i = 0; i < count; ++i) average[i] = narrow<A>(moved(average[i], source[i]));
+      for (int64_t i = 0; i < count; ++i) average[i] = downcast<A>(moved(average[i], source[i]));
     } else if constexpr (sizeof(A) == 2) {
       uint32_t counter = key + uint32_t(index);
       for (int64_t i = 0; i < count; ++i, ++counter) {
@@ -108,7 +108,7 @@ TF_INLINE bool source_is_finite(const EmaSegment& segment, int64_t begin, int64_
     if (!bad) return true;
     bad = 0;
     for (int64_t i = begin; i < end; ++i) {
-      bad |= int(!is_finite(source[i])) & (widen(source[i]) != widen(average[i]));
+      bad |= int(!is_finite(source[i])) & (upcast(source[i]) != upcast(average[i]));
     }
   }
   return !bad;

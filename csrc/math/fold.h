@@ -19,7 +19,7 @@ enum FoldFault : int { kBadStatistic, kFoldOverflow, kNoFoldFault };
 // A subnormal float32 weight slows inference several times, so it becomes zero.
 template <class T>
 TF_INLINE T round_folded(double x) {
-  const T rounded = narrow<T>(x);
+  const T rounded = downcast<T>(x);
   if constexpr (std::is_same_v<T, float>) return fabsf(rounded) < FLT_MIN ? 0.0f : rounded;
   return rounded;
 }
@@ -83,7 +83,7 @@ struct FoldJob {
       using T = std::remove_pointer_t<decltype(values)>;
       const double scale = scratch[channel].scale;
       for_each_value(values, count,
-                     [&](int64_t i) { values[i] = round_folded<T>(scale * widen(values[i])); });
+                     [&](int64_t i) { values[i] = round_folded<T>(scale * upcast(values[i])); });
     });
   }
 
@@ -98,7 +98,7 @@ struct FoldJob {
       return kBadStatistic;
     }
     const bool fits = with_float_type(
-        bias.dtype, [&](auto type) { return is_finite(narrow<decltype(type)>(out.bias)); });
+        bias.dtype, [&](auto type) { return is_finite(downcast<decltype(type)>(out.bias)); });
     return fits || !is_finite(old_bias) ? kNoFoldFault : kFoldOverflow;
   }
 
@@ -110,11 +110,11 @@ struct FoldJob {
     using Bits = std::conditional_t<sizeof(T) == 8, int64_t,
                                     std::conditional_t<sizeof(T) == 4, int32_t, int16_t>>;
     constexpr Bits kMagnitude = Bits(~uint64_t{0} >> (65 - 8 * sizeof(T)));
-    const Bits infinity = bit_cast<Bits>(narrow<T>(HUGE_VALF));
+    const Bits infinity = bit_cast<Bits>(downcast<T>(HUGE_VALF));
     // Nearly always, every value is below half of one that would overflow. Then no difference is
     // negative, which a loop that vectorises can tell.
     const Bits near =
-        bit_cast<Bits>(narrow<T>(widen(bit_cast<T>(Bits(infinity - 1))) / fabs(2 * scale)));
+        bit_cast<Bits>(downcast<T>(upcast(bit_cast<T>(Bits(infinity - 1))) / fabs(2 * scale)));
     Bits differences = 0;
     for_each_value(values, count, [&](int64_t i) {
       differences |= near - 1 - (bit_cast<Bits>(values[i]) & kMagnitude);
@@ -125,7 +125,7 @@ struct FoldJob {
       const Bits magnitude = bit_cast<Bits>(values[i]) & kMagnitude;
       largest = greater(largest, Bits(magnitude & -Bits(magnitude < infinity)));
     }
-    return !is_finite(narrow<T>(scale * widen(bit_cast<T>(largest))));
+    return !is_finite(downcast<T>(scale * upcast(bit_cast<T>(largest))));
   }
 
   // Calls `f(channel, values, count)` on the stretches of weights that have one channel.

@@ -13,23 +13,23 @@
 
 namespace torchfast {
 
-enum class MomentFormat : int32_t { kWide, kBFloat16, kPacked };
+enum class MomentFormat : int32_t { kFull, kBFloat16, kPacked };
 
 // One array for each moment, in the type of the arithmetic, so that nothing is rounded.
-template <class Wide, int kMoments>
-struct WideMoments {
-  using Stored = Wide;
+template <class Compute, int kMoments>
+struct FullMoments {
+  using Stored = Compute;
   using Math = ExactMath;
-  using Usual = WideMoments;
+  using Usual = FullMoments;
   static constexpr int kArrays = kMoments;
 
-  static TF_INLINE void load(const Stored* stored, Wide* moments) {
+  static TF_INLINE void load(const Stored* stored, Compute* moments) {
     for (int k = 0; k < kArrays; ++k) moments[k] = stored[k];
   }
 
-  static TF_INLINE void finish(Wide*) {}
+  static TF_INLINE void finish(Compute*) {}
 
-  static TF_INLINE void store(Stored* stored, const Wide* moments, const uint32_t*) {
+  static TF_INLINE void store(Stored* stored, const Compute* moments, const uint32_t*) {
     for (int k = 0; k < kArrays; ++k) stored[k] = moments[k];
   }
 };
@@ -43,7 +43,7 @@ struct BFloat16Moments {
   static constexpr int kArrays = kMoments;
 
   static TF_INLINE void load(const Stored* stored, float* moments) {
-    for (int k = 0; k < kArrays; ++k) moments[k] = widen(stored[k]);
+    for (int k = 0; k < kArrays; ++k) moments[k] = upcast(stored[k]);
   }
 
   static TF_INLINE void finish(float*) {}

@@ -26,7 +26,7 @@ struct OptimSegment {
   int32_t rule;  // a position in `Rules`
   int32_t group;
   uint32_t salt;         // gives each parameter its own rounding noise
-  MomentFormat format;   // only kWide for float64 weights; kPacked only for a rule of two moments
+  MomentFormat format;   // only kFull for float64 weights; kPacked only for a rule of two moments
   DType gradient_dtype;  // differs from `dtype` only if one of the two is float32
 };
 
@@ -100,10 +100,10 @@ struct StepOptions {
 };
 
 // A rule with its coefficients for one step of one parameter.
-template <class Rule, class Wide>
+template <class Rule, class Compute>
 struct PreparedRule {
   Rule rule;
-  Wide gradient_factor;
+  Compute gradient_factor;
   uint32_t key;  // of the weights' rounding noise
   uint32_t phases[kMaxMoments];
 };
@@ -132,7 +132,7 @@ TF_INLINE void prepare(const OptimSegment& segment, const GroupOptions& group,
   out.is_stepped = has_gradient && !(record != nullptr && record->skip);
   if (!out.is_stepped) return;
   History history{0, segment.started};
-  const bool has_rounded_moments = segment.format != MomentFormat::kWide;
+  const bool has_rounded_moments = segment.format != MomentFormat::kFull;
   uint32_t seed = 0, phases[kMaxMoments] = {};
   if (segment.steps != nullptr) {
     seed = count_step(*segment.steps, has_rounded_moments || itemsize_of(segment.dtype) == 2);
@@ -143,13 +143,14 @@ TF_INLINE void prepare(const OptimSegment& segment, const GroupOptions& group,
     phases[k] = moment_phase(seed, noise_key(0, segment.salt, kMaxAverages + 1 + k));
   }
   const double factor = (group.maximize ? -1 : 1) * (record != nullptr ? record->factor : 1);
-  const auto prepare_in = [&](auto wide) {
-    using Wide = decltype(wide);
-    Rules::with<Wide>(segment.rule, [&](auto tag) {
+  const auto prepare_in = [&](auto compute) {
+    using Compute = decltype(compute);
+    Rules::with<Compute>(segment.rule, [&](auto tag) {
       using Rule = typename decltype(tag)::Type;
-      static_assert(sizeof(PreparedRule<Rule, Wide>) <= sizeof out.bytes);
+      static_assert(sizeof(PreparedRule<Rule, Compute>) <= sizeof out.bytes);
       const Rule rule(group.read<typename Rule::Hyper>(), history);
-      new (out.bytes) PreparedRule<Rule, Wide>{rule, Wide(factor), key, {phases[0], phases[1]}};
+      new (out.bytes)
+          PreparedRule<Rule, Compute>{rule, Compute(factor), key, {phases[0], phases[1]}};
     });
   };
   segment.dtype == DType::kFloat64 ? prepare_in(double{}) : prepare_in(float{});
@@ -160,16 +161,16 @@ struct ElementNoise {
   LinearNoise weights, moments[kMaxMoments];
 };
 
-// Loads an element, applies the rule to its wide values, and stores it.
+// Loads an element, applies the rule to its values in the compute dtype, and stores it.
 template <class W, class G, class R, class F>
-struct ElementStep : PreparedRule<R, decltype(widen(W{}))> {
+struct ElementStep : PreparedRule<R, decltype(upcast(W{}))> {
   using Weight = W;
   using Gradient = G;
   using Rule = R;
   using Format = F;
-  using Wide = decltype(widen(W{}));
+  using Compute = decltype(upcast(W{}));
   using Stored = typename Format::Stored;
-  using Prepared = PreparedRule<Rule, Wide>;
+  using Prepared = PreparedRule<Rule, Compute>;
   static constexpr int kArrays = Format::kArrays;
 
   TF_INLINE explicit ElementStep(const Coefficients& coefficients)
@@ -189,13 +190,13 @@ struct ElementStep : PreparedRule<R, decltype(widen(W{}))> {
   // Loads an element's moments with `Coding`, which is Format or its `Usual`, and updates them.
   // Returns the new weight.
   template <class Coding>
-  TF_INLINE Wide apply(Weight weight, Gradient gradient, const Stored* stored, Wide* moments,
-                       RangeCheck& range) const {
+  TF_INLINE Compute apply(Weight weight, Gradient gradient, const Stored* stored, Compute* moments,
+                          RangeCheck& range) const {
     constexpr bool kIsLimited = !std::is_same_v<Coding, Format>;
     Coding::load(stored, moments);
     if constexpr (kIsLimited) range.add(moments[1]);
-    const Wide scaled = widen(gradient) * this->gradient_factor;
-    const Wide result = this->rule(widen(weight), scaled, moments, typename Format::Math{});
+    const Compute scaled = upcast(gradient) * this->gradient_factor;
+    const Compute result = this->rule(upcast(weight), scaled, moments, typename Format::Math{});
     if constexpr (kIsLimited) range.add(moments[1]);
     Coding::finish(moments);
     return result;
@@ -203,7 +204,7 @@ struct ElementStep : PreparedRule<R, decltype(widen(W{}))> {
 
   // Rounds the results of `apply` with the noise of element `i`, and returns the weight.
   template <class Coding>
-  static TF_INLINE Weight round(Wide weight, const Wide* moments, Stored* stored,
+  static TF_INLINE Weight round(Compute weight, const Compute* moments, Stored* stored,
                                 const ElementNoise& noise, int32_t i) {
     const uint32_t of_moments[] = {noise.moments[0][i], noise.moments[1][i]};
     Coding::store(stored, moments, of_moments);
@@ -222,10 +223,10 @@ struct ElementStep : PreparedRule<R, decltype(widen(W{}))> {
     RangeCheck range;
     for (int32_t i = 0; i < count; ++i) {
       Stored stored[kMaxMoments];
-      Wide moments[kMaxMoments];
+      Compute moments[kMaxMoments];
       if constexpr (kArrays >= 1) stored[0] = first[i];
       if constexpr (kArrays >= 2) stored[1] = second[i];
-      const Wide weight = apply<Coding>(weights[i], gradients[i], stored, moments, range);
+      const Compute weight = apply<Coding>(weights[i], gradients[i], stored, moments, range);
       weights[i] = round<Coding>(weight, moments, stored, noise, i);
       if constexpr (kArrays >= 1) first[i] = stored[0];
       if constexpr (kArrays >= 2) second[i] = stored[1];
@@ -237,18 +238,18 @@ struct ElementStep : PreparedRule<R, decltype(widen(W{}))> {
 // Calls `f` with a TypeTag of the ElementStep for these types and a format of the moments.
 template <class Weight, class Gradient, class Rule, class F>
 void with_format(MomentFormat format, F&& f) {
-  using Wide = decltype(widen(Weight{}));
+  using Compute = decltype(upcast(Weight{}));
   const auto call = [&](auto each) {
     f(TypeTag<ElementStep<Weight, Gradient, Rule, decltype(each)>>{});
   };
-  constexpr int kNarrowMoments = std::is_same_v<Wide, float> ? Rule::kMoments : 0;
-  if constexpr (kNarrowMoments == 2) {
+  constexpr int kRoundedMoments = std::is_same_v<Compute, float> ? Rule::kMoments : 0;
+  if constexpr (kRoundedMoments == 2) {
     if (format == MomentFormat::kPacked) return call(PackedMoments<>{});
   }
-  if constexpr (kNarrowMoments > 0) {
-    if (format == MomentFormat::kBFloat16) return call(BFloat16Moments<kNarrowMoments>{});
+  if constexpr (kRoundedMoments > 0) {
+    if (format == MomentFormat::kBFloat16) return call(BFloat16Moments<kRoundedMoments>{});
   }
-  call(WideMoments<Wide, Rule::kMoments>{});
+  call(FullMoments<Compute, Rule::kMoments>{});
 }
 
 // Calls `f` with a TypeTag of the ElementStep for this segment.
@@ -257,14 +258,14 @@ void with_element_step(const OptimSegment& segment, F&& f) {
   // P is the narrower of the two dtypes, which DType lists later.
   with_float_type(greater(segment.dtype, segment.gradient_dtype), [&](auto p) {
     using P = decltype(p);
-    using Wide = decltype(widen(p));
-    Rules::with<Wide>(segment.rule, [&](auto tag) {
+    using Compute = decltype(upcast(p));
+    Rules::with<Compute>(segment.rule, [&](auto tag) {
       using Rule = typename decltype(tag)::Type;
       if constexpr (kScratchOf<Rule> == Scratch::kWeights) {
-        with_format<Wide, P, Rule>(segment.format, f);
+        with_format<Compute, P, Rule>(segment.format, f);
       } else if (kScratchOf<Rule> == Scratch::kGradients ||
                  segment.gradient_dtype != segment.dtype) {
-        with_format<P, Wide, Rule>(segment.format, f);
+        with_format<P, Compute, Rule>(segment.format, f);
       } else if constexpr (kScratchOf<Rule> == Scratch::kNone) {
         with_format<P, P, Rule>(segment.format, f);
       }

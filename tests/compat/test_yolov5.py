@@ -35,7 +35,7 @@ def two_gpus(monkeypatch):
     monkeypatch.setattr(
         torch.cuda,
         "get_device_properties",
-        lambda index: SimpleNamespace(name=f"Card {index}", total_memory=2**33),
+        lambda index: SimpleNamespace(name=f"Gpu {index}", total_memory=2**33),
     )
     monkeypatch.delenv("LOCAL_RANK", raising=False)
 
@@ -336,7 +336,7 @@ def test_the_device_line_names_the_revision_and_each_gpu(shown, two_gpus, monkey
     monkeypatch.setitem(sys.modules, "utils.general", SimpleNamespace(git_describe=lambda: "v7.0"))
     y.select_device("1,0")
     assert shown.getvalue().startswith("YOLOv5 v7.0 with Python")
-    assert shown.getvalue().endswith("cuda:1 (Card 1, 8,192 MiB), cuda:0 (Card 0, 8,192 MiB)\n\n")
+    assert shown.getvalue().endswith("cuda:1 (Gpu 1, 8,192 MiB), cuda:0 (Gpu 0, 8,192 MiB)\n\n")
 
 
 @pytest.mark.parametrize(

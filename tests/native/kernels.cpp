@@ -58,7 +58,7 @@ struct Tensor {
 
   void set(int64_t i, double value) {
     with_float_type(dtype, [&](auto type) {
-      reinterpret_cast<decltype(type)*>(data())[i] = narrow<decltype(type)>(value);
+      reinterpret_cast<decltype(type)*>(data())[i] = downcast<decltype(type)>(value);
     });
   }
 
@@ -233,7 +233,7 @@ void test_optim(DType dtype, DType average_type, bool is_adam, MomentFormat form
                 DType gradient_type) {
   enum { kWeights, kGradient, kFirst, kSecond, kAverage, kEach };
   const DType wide = dtype == DType::kFloat64 ? dtype : DType::kFloat32;
-  const DType stored = format == MomentFormat::kWide ? wide : DType::kBFloat16;
+  const DType stored = format == MomentFormat::kFull ? wide : DType::kBFloat16;
   const bool is_packed = format == MomentFormat::kPacked;
   std::vector<int64_t> sizes = awkward_sizes();
   sizes.resize(500);  // more than one launch takes
@@ -513,7 +513,7 @@ void test_all(const std::string& name) {
         if (average == DType::kBFloat16)
           test_optim<Backend>(average, DType::kFloat32, is_adam, format, DType::kFloat32);
       };
-      test(MomentFormat::kWide);
+      test(MomentFormat::kFull);
       if (average == DType::kFloat64) continue;
       test(MomentFormat::kBFloat16);
       if (is_adam) test(MomentFormat::kPacked);

@@ -12,7 +12,7 @@ import torch
 from torchfast.cli import model
 from torchfast.cli.planned_run import OPTIMIZERS, Run, Source
 from torchfast.common import _checks, _text
-from torchfast.flops.peaks import Card, card_named
+from torchfast.flops.peaks import Gpu, gpu_named
 from torchfast.memory.batches import MOST_SAMPLES, certain_peak, largest_fitting
 from torchfast.memory.report import in_units
 from torchfast.ops.optim.moments import FORMATS
@@ -59,7 +59,7 @@ def _bytes(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> None:
-    card, budget = _card_and_budget(options.card, options.budget)
+    gpu, budget = _gpu_and_budget(options.card, options.budget)
     mfu, source = _checks.real("--mfu", options.mfu, 0.001, 1), Source(options)
     settings = {each.name: getattr(options, each.name) for each in dataclasses.fields(Run)}
     for name in ("dtype", "autocast", "param_dtype"):
@@ -81,7 +81,7 @@ def run(options: argparse.Namespace) -> None:
         remedies = () if found["fits"] else planned.remedies(source)
         peaks = sorted((memory_of(changed).peak, name) for name, changed in remedies)
         found["remedies"] = {name: peak for peak, name in peaks if peak < report.peak}
-    if card and report.method != "guess" and (seconds := planned.seconds(source, card, mfu)):
+    if gpu and report.method != "guess" and (seconds := planned.seconds(source, gpu, mfu)):
         found |= {"mfu": mfu, "seconds_per_step": seconds}
     if options.json:
         print(json.dumps(report.to_dict() | found, indent=2))
@@ -89,16 +89,16 @@ def run(options: argparse.Namespace) -> None:
         print(f"{report}{_verdict(report.peak, found)}")
 
 
-def _card_and_budget(name: str | None, budget: int | None) -> tuple[Card | None, int | None]:
+def _gpu_and_budget(name: str | None, budget: int | None) -> tuple[Gpu | None, int | None]:
     if name is None:
         return None, budget
-    if (card := card_named(name)) is None:
+    if (gpu := gpu_named(name)) is None:
         raise ValueError(f"the GPU {name!r} is not known; give --budget instead")
     in_name = re.search(r"(\d+)GB", name, re.IGNORECASE)
-    gibibytes = card.gibibytes or (in_name and 0.99 * int(in_name[1]))
+    gibibytes = gpu.gibibytes or (in_name and 0.99 * int(in_name[1]))
     if budget is None and not gibibytes:
         raise ValueError(f"the {name} comes in several sizes; add one, as in A100-80GB")
-    return card, int((gibibytes or 0) * 2**30 * (1 - _RESERVE)) if budget is None else budget
+    return gpu, int((gibibytes or 0) * 2**30 * (1 - _RESERVE)) if budget is None else budget
 
 
 def _verdict(peak: int, found: dict[str, Any]) -> str:

@@ -20,7 +20,7 @@ from torchfast.common import _checks
 from torchfast.common._extras import needing
 from torchfast.common._running import Example
 from torchfast.flops import count_flops
-from torchfast.flops.peaks import Card, share_of_convolutions
+from torchfast.flops.peaks import Gpu, share_of_convolutions
 from torchfast.fold.planner import is_norm
 from torchfast.memory import MemoryReport, count_memory
 from torchfast.memory.sharding import Precision, blocks_in
@@ -108,11 +108,11 @@ class Run:
             model, *source.example(self), optimizer=self._optimizer(model), ema=ema, **options
         )
 
-    def seconds(self, source: Source, card: Card, mfu: float) -> float | None:
-        """Of a step. None if the card has no figure for the dtype."""
+    def seconds(self, source: Source, gpu: Gpu, mfu: float) -> float | None:
+        """Of a step. None if the GPU has no figure for the dtype."""
         model = self._model(source, is_quantized=False)  # the products are the same
         report = count_flops(model, *source.example(self), backward=self.is_training)
-        peak = card.peak(
+        peak = gpu.peak(
             self.autocast or self.param_dtype or self.dtype, share_of_convolutions(report)
         )
         return peak and self.accumulate * report.model_flops / (mfu * peak)

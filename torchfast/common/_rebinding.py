@@ -132,23 +132,23 @@ class _Rebinder:
             return weakref.ref(rebound(value()))
         if kind in (list, tuple):
             return kind(map(rebound, value))
-        twin: Any
+        copied: Any
         if kind is FunctionType:
-            twin = self._function(value)
+            copied = self._function(value)
         elif kind is partial:
-            twin = partial(rebound(value.func), *map(rebound, value.args))
-            twin.keywords.update(self._values(value.keywords))
+            copied = partial(rebound(value.func), *map(rebound, value.args))
+            copied.keywords.update(self._values(value.keywords))
         elif issubclass(kind, dict):
-            twin = copy.copy(value)
-            twin.update(self._values(value))
-            return twin
+            copied = copy.copy(value)
+            copied.update(self._values(value))
+            return copied
         else:
             is_plain_class = kind.__new__ is object.__new__  # it may refuse to be copied
-            twin = self._done[id(value)] = (
+            copied = self._done[id(value)] = (
                 object.__new__(kind) if is_plain_class else copy.copy(value)
             )
-        vars(twin).update(self._values(vars(value)))
-        return twin
+        vars(copied).update(self._values(vars(value)))
+        return copied
 
     def _values(self, table: Mapping[Any, Any]) -> dict[Any, Any]:
         return {key: self.rebound(value) for key, value in table.items()}
@@ -160,16 +160,16 @@ class _Rebinder:
         cells = tuple(CellType() if is_stale(cell) else cell for cell in old.__closure__ or ())
         names = {k: v for k, v in globals_used_by(old).items() if id(v) in self._to_rebind}
         scope = _Globals(old.__globals__) if names else old.__globals__
-        twin = self._done[id(old)] = FunctionType(old.__code__, scope, old.__name__, None, cells)
+        copied = self._done[id(old)] = FunctionType(old.__code__, scope, old.__name__, None, cells)
         scope.update(self._values(names))
         for cell, old_cell in zip(cells, old.__closure__ or (), strict=True):
             if cell is not old_cell:
                 cell.cell_contents = self.rebound(old_cell.cell_contents)
-        twin.__defaults__ = old.__defaults__ and tuple(map(self.rebound, old.__defaults__))
-        twin.__kwdefaults__ = old.__kwdefaults__ and self._values(old.__kwdefaults__)
+        copied.__defaults__ = old.__defaults__ and tuple(map(self.rebound, old.__defaults__))
+        copied.__kwdefaults__ = old.__kwdefaults__ and self._values(old.__kwdefaults__)
         for name in ("__qualname__", "__module__", "__doc__", "__annotations__"):
-            setattr(twin, name, getattr(old, name))
-        return twin
+            setattr(copied, name, getattr(old, name))
+        return copied
 
 
 def _parts(value: Any, with_globals: bool = True) -> list[Any] | None:

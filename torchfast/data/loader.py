@@ -81,9 +81,9 @@ class Loader:
 
     def _part(self, rank: int, ranks: int) -> "Loader":
         """A copy that reads share `rank` of `ranks`, whatever the process group's ranks are."""
-        twin = object.__new__(type(self))  # unlike `copy.copy`, this shares the running workers
-        vars(twin).update(vars(self), _reader=(rank, ranks), _next=(0, 0))
-        return twin
+        copied = object.__new__(type(self))  # unlike `copy.copy`, this shares the running workers
+        vars(copied).update(vars(self), _reader=(rank, ranks), _next=(0, 0))
+        return copied
 
     def __getstate__(self) -> dict[str, Any]:
         """Running workers stay with the process that started them."""

@@ -18,7 +18,7 @@ from torchfast.ema.transfer import pairs_of, write_
 from torchfast.ema.unusual import projections
 from torchfast.ema.unusual.modes import exact_merged_weights, training_form
 from torchfast.ops import memory
-from torchfast.ops.rounding import convert, narrow
+from torchfast.ops.rounding import convert, round_to_nearest
 
 # The modules that are inside `applied()`. Each has the clones that `_clone_state_views` has made,
 # by the id of the tensor.
@@ -174,7 +174,7 @@ def _was_written(loan: _Loan, lent: Tensor) -> bool:
     """
     now = getattr(loan.slot.owner, loan.slot.table).get(loan.slot.key)
     if now is not None and now.dtype != loan.memory.dtype:
-        lent = narrow(lent, loan.memory.dtype).to(now.dtype)
+        lent = round_to_nearest(lent, loan.memory.dtype).to(now.dtype)
     return now is not None and differs(now, lent)
 
 

@@ -10,7 +10,7 @@ from torchfast.common import _sharding
 from torchfast.common._copying import copy_model, flatten_rnn_weights, has_own_class, of_same_class
 from torchfast.common._wrappers import named_modules
 from torchfast.ema.rules import TensorRules
-from torchfast.ops.rounding import narrow
+from torchfast.ops.rounding import round_to_nearest
 
 DTypeChoice = torch.dtype | Literal["model"] | None
 
@@ -53,7 +53,7 @@ def independent_copy(
 
     def copy_tensor(tensor: Tensor) -> Tensor:
         values = _sharding.whole(tensor.detach())
-        converted = narrow(values, wanted.get(id(tensor)) or values.dtype)
+        converted = round_to_nearest(values, wanted.get(id(tensor)) or values.dtype)
         return of_same_class(tensor, values.clone() if converted is values else converted)
 
     copy = copy_model(average, copy_tensor)

@@ -11,12 +11,12 @@ import torch
 from torchfast.flops.report import FlopReport
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str  # a regular expression for the whole name that torch reports, without the maker
     gibibytes: float | None  # of memory; None where the name does not tell
     float32: float  # TFLOP/s, as are the next three
     tf32: float | None
-    half: float  # float16, and bfloat16 on the cards that have TF32
+    half: float  # float16, and bfloat16 on the GPUs that have TF32
     float8: float | None
     source: str
 
@@ -35,36 +35,36 @@ class Card(NamedTuple):
 
 _H100, _H100_PAPER = (66.9, 494.7, 989.4, 1978.9), "NVIDIA H100 architecture whitepaper"
 _A100 = 19.5, 156, 312, None, "NVIDIA A100 datasheet"
-_CARDS = [
-    Card(r"V100-SXM2.*", None, 15.7, None, 125, None, "NVIDIA V100 datasheet"),
-    Card(r"V100-PCIE.*", None, 14, None, 112, None, "NVIDIA V100 datasheet"),
-    Card(r"T4", 15, 8.1, None, 65, None, "NVIDIA T4 datasheet"),
-    Card(r"A100([- ](SXM4|PCIE|\d+GB))*", None, *_A100),
-    Card(r"A10", 22, 31.2, 62.5, 125, None, "NVIDIA A10 datasheet"),
-    Card(r"A10G", 22, 35, 35, 70, None, "public tables for 16 bits; half of that in float32"),
-    Card(r"A40", 44, 37.4, 74.8, 149.7, None, "NVIDIA A40 datasheet"),
-    Card(r"L4", 22, 30.3, 60, 121, 242, "NVIDIA L4 datasheet"),
-    Card(r"L40S", 44, 91.6, 183, 362, 733, "NVIDIA L40S datasheet"),
-    Card(r"H100( 80GB HBM3)?", 79, *_H100, _H100_PAPER),
-    Card(r"H100 PCIe", 79, 51.2, 378, 756, 1513, _H100_PAPER),
-    Card(r"H100 NVL", 93, 60, 417.5, 835.5, 1670.5, "NVIDIA H100 datasheet"),
-    Card(r"H200 NVL", 139, 60, 417.5, 835.5, 1670.5, "NVIDIA H200 datasheet"),
-    Card(r"H200", 139, *_H100, "NVIDIA H200 datasheet"),
-    Card(r"GH200 144G HBM3e", 139, *_H100, "it reports the H100's cores and clock"),
-    Card(r"GH200( (96|120|480)GB)?( HBM3)?", 94, *_H100, "it reports the H100's cores and clock"),
-    Card(r"B200", 178, 75, 1100, 2250, 4500, "NVIDIA Blackwell datasheet, HGX B200"),
-    Card(r"GB200", 184, 80, 1250, 2500, 5000, "NVIDIA Blackwell datasheet, GB200 NVL72"),
-    Card(r"RTX 3090", 23.5, 35.6, 35.6, 71, None, "NVIDIA Ampere GA102 whitepaper"),
-    Card(r"RTX 4090", 23.5, 82.6, 82.6, 165.2, 330.3, "NVIDIA Ada architecture whitepaper"),
-    Card(r"RTX 5090", 31, 104.8, 104.8, 209.5, 419, "public tables; the ratios of the RTX 4090"),
-    Card(r"MI300X( OAM| VF)?", 191, 163.4, 653.7, 1307.4, 2614.9, "AMD Instinct MI300X datasheet"),
+_GPUS = [
+    Gpu(r"V100-SXM2.*", None, 15.7, None, 125, None, "NVIDIA V100 datasheet"),
+    Gpu(r"V100-PCIE.*", None, 14, None, 112, None, "NVIDIA V100 datasheet"),
+    Gpu(r"T4", 15, 8.1, None, 65, None, "NVIDIA T4 datasheet"),
+    Gpu(r"A100([- ](SXM4|PCIE|\d+GB))*", None, *_A100),
+    Gpu(r"A10", 22, 31.2, 62.5, 125, None, "NVIDIA A10 datasheet"),
+    Gpu(r"A10G", 22, 35, 35, 70, None, "public tables for 16 bits; half of that in float32"),
+    Gpu(r"A40", 44, 37.4, 74.8, 149.7, None, "NVIDIA A40 datasheet"),
+    Gpu(r"L4", 22, 30.3, 60, 121, 242, "NVIDIA L4 datasheet"),
+    Gpu(r"L40S", 44, 91.6, 183, 362, 733, "NVIDIA L40S datasheet"),
+    Gpu(r"H100( 80GB HBM3)?", 79, *_H100, _H100_PAPER),
+    Gpu(r"H100 PCIe", 79, 51.2, 378, 756, 1513, _H100_PAPER),
+    Gpu(r"H100 NVL", 93, 60, 417.5, 835.5, 1670.5, "NVIDIA H100 datasheet"),
+    Gpu(r"H200 NVL", 139, 60, 417.5, 835.5, 1670.5, "NVIDIA H200 datasheet"),
+    Gpu(r"H200", 139, *_H100, "NVIDIA H200 datasheet"),
+    Gpu(r"GH200 144G HBM3e", 139, *_H100, "it reports the H100's cores and clock"),
+    Gpu(r"GH200( (96|120|480)GB)?( HBM3)?", 94, *_H100, "it reports the H100's cores and clock"),
+    Gpu(r"B200", 178, 75, 1100, 2250, 4500, "NVIDIA Blackwell datasheet, HGX B200"),
+    Gpu(r"GB200", 184, 80, 1250, 2500, 5000, "NVIDIA Blackwell datasheet, GB200 NVL72"),
+    Gpu(r"RTX 3090", 23.5, 35.6, 35.6, 71, None, "NVIDIA Ampere GA102 whitepaper"),
+    Gpu(r"RTX 4090", 23.5, 82.6, 82.6, 165.2, 330.3, "NVIDIA Ada architecture whitepaper"),
+    Gpu(r"RTX 5090", 31, 104.8, 104.8, 209.5, 419, "public tables; the ratios of the RTX 4090"),
+    Gpu(r"MI300X( OAM| VF)?", 191, 163.4, 653.7, 1307.4, 2614.9, "AMD Instinct MI300X datasheet"),
 ]
 _MAKER = r"((NVIDIA|Tesla|GeForce|AMD|Instinct) )*"
 _ASK = "give the dense FLOP/s of one device as a number, such as peak=312e12"
 
 
-def card_named(name: str) -> Card | None:
-    matches = (card for card in _CARDS if re.fullmatch(_MAKER + card.name, name, re.IGNORECASE))
+def gpu_named(name: str) -> Gpu | None:
+    matches = (gpu for gpu in _GPUS if re.fullmatch(_MAKER + gpu.name, name, re.IGNORECASE))
     return next(matches, None)
 
 
@@ -75,8 +75,8 @@ def peak_of(
     is_gpu = device is None or isinstance(device, int) or torch.device(device).type == "cuda"
     if not (is_gpu and torch.cuda.is_available()):
         raise ValueError(f'peak="auto" knows only GPUs; {_ASK}')
-    card = card_named(name := torch.cuda.get_device_name(device))
-    if peak := card and card.peak(dtype, convolutions):
+    gpu = gpu_named(name := torch.cuda.get_device_name(device))
+    if peak := gpu and gpu.peak(dtype, convolutions):
         return peak
     raise ValueError(f"the peak of {name} in {dtype} is not known; {_ASK}")
 

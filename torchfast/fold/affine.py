@@ -32,8 +32,12 @@ class Affine(NamedTuple):
         return cls(torch.zeros_like(scale), torch.ones_like(scale), scale, shift, 0.0)
 
     def scale_and_shift(self) -> tuple[Tensor, Tensor]:
-        scale = (1 if self.gamma is None else wide(self.gamma)) / (wide(self.var) + self.eps).sqrt()
-        return scale, (0 if self.beta is None else wide(self.beta)) - scale * wide(self.mean)
+        scale = (1 if self.gamma is None else to_float64(self.gamma)) / (
+            to_float64(self.var) + self.eps
+        ).sqrt()
+        return scale, (0 if self.beta is None else to_float64(self.beta)) - scale * to_float64(
+            self.mean
+        )
 
     def pick(self, channels: Tensor | None) -> "Affine":
         """Reindexes the channels: channel i gets the scale and shift of `channels[i]`.
@@ -65,7 +69,7 @@ class Affine(NamedTuple):
         return Affine(*moved)
 
 
-def wide(tensor: Tensor) -> Tensor:
+def to_float64(tensor: Tensor) -> Tensor:
     """A detached tensor in float64 on the CPU."""
     return tensor.detach().cpu().double()
 
@@ -78,7 +82,7 @@ def exact_weights(layer: nn.Module, exact: Mapping[nn.Module, Weights]) -> Weigh
     if layer in exact:
         return exact[layer]
     weight, bias = stored(plain(layer), "weight", "bias")
-    return wide(weight), wide(weight.new_zeros(len(weight)) if bias is None else bias)
+    return to_float64(weight), to_float64(weight.new_zeros(len(weight)) if bias is None else bias)
 
 
 def absorb(layer: Any, weights: Weights, before: Affine | None, after: Affine | None) -> Weights:

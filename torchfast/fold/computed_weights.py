@@ -20,9 +20,9 @@ def store_(
         if not (isinstance(layer, probe.LAYERS) and is_computed(layer)) or layer in banned:
             continue
         old = dict(layer.named_parameters(names[layer]))
-        become(layer, twin := plain(layer))
+        become(layer, copied := plain(layer))
         positions = call.inputs if transposed_groups(layer) else call.outputs
-        macs = sum(math.prod(each.shape) for each in positions[:1]) * twin.weight[0].numel()
-        before, after = (sum(p.numel() for p in ps) for ps in (old.values(), twin.parameters()))
+        macs = sum(math.prod(each.shape) for each in positions[:1]) * copied.weight[0].numel()
+        before, after = (sum(p.numel() for p in ps) for ps in (old.values(), copied.parameters()))
         rows[layer] = Merged(names[layer], (names[layer],), macs, macs, before, after)
     return rows

@@ -12,7 +12,7 @@ from torchfast.common._running import Example, collector_paused, protected_run
 from torchfast.common._wrappers import named_modules, require_module
 from torchfast.fold.folding import Folding, Request
 from torchfast.fold.loading import Loading, loaded_copy
-from torchfast.fold.plain import become, shallow_twin
+from torchfast.fold.plain import become, shallow_copy
 from torchfast.fold.report import FoldReport
 from torchfast.fold.trial import Trial, verified_trial
 
@@ -88,7 +88,7 @@ def fuse_model(
 @contextmanager
 def _restored_on_error(model: nn.Module) -> Iterator[None]:
     """Restores the modules but not their tensors, which are written only once nothing can fail."""
-    saved = {module: shallow_twin(module) for module in model.modules()}
+    saved = {module: shallow_copy(module) for module in model.modules()}
     try:
         yield
     except BaseException:

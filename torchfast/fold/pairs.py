@@ -65,7 +65,7 @@ def _fuse(pairs: list[Any], numbered: bool) -> None:
         return f"cannot fold{f' pair {index}' if numbered else ''}: {reason}"
 
     bn: Any
-    twins: dict[nn.Module, nn.Module] = {}
+    copies: dict[nn.Module, nn.Module] = {}
     folds: list[Fold] = []
     new_biases: list[Tensor] = []
     may_be_ordinary = not has_global_hooks()
@@ -76,18 +76,18 @@ def _fuse(pairs: list[Any], numbered: bool) -> None:
             layer, bn = pair
             if not isinstance(layer, probe.LAYERS):
                 raise TypeError(f"the layer is a {type(layer).__name__}, not a conv or a Linear")
-            if layer in twins:
+            if layer in copies:
                 raise ValueError("its layer is given twice")
             if (
                 may_be_ordinary
                 and is_unmodified(layer, probe.LAYERS)
                 and is_unmodified(bn, probe.NORMS)
             ):
-                twins[layer] = layer
+                copies[layer] = layer
                 folds.append(_fold_of(layer, bn, bn.eps, new_biases))
             else:
-                twins[layer] = twin = plain(layer)
-                folds.append(_fold_of_customised(twin, bn, new_biases))
+                copies[layer] = copied = plain(layer)
+                folds.append(_fold_of_customised(copied, bn, new_biases))
         except (TypeError, ValueError) as error:
             raise type(error)(located(index, error)) from None
     make_zero_parameters_(new_biases)
@@ -96,8 +96,8 @@ def _fuse(pairs: list[Any], numbered: bool) -> None:
     except FoldError as error:
         raise ValueError(located(error.index, error.reason)) from None
 
-    for (layer, twin), fold in zip(twins.items(), folds, strict=True):
-        commit(layer, twin, fold)
+    for (layer, copied), fold in zip(copies.items(), folds, strict=True):
+        commit(layer, copied, fold)
 
 
 def _fold_of(layer: Any, bn: Any, eps: float, new_biases: list[Tensor]) -> Fold:

@@ -34,24 +34,24 @@ def is_computed(module: nn.Module) -> bool:
     )
 
 
-def shallow_twin(module: nn.Module) -> Any:
+def shallow_copy(module: nn.Module) -> Any:
     """A shallow copy with its own dicts and sets. It shares tensors, children and hooks."""
-    twin = object.__new__(type(module))
+    copied = object.__new__(type(module))
     for name, value in vars(module).items():
-        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | set) else value
-    return twin
+        vars(copied)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+    return copied
 
 
 def stand_in(module: nn.Module, copy_tensor: Callable[[Tensor], Tensor] = Tensor.clone) -> Any:
     """A shallow copy of the module whose parameters and buffers are copies too."""
-    twin = shallow_twin(module)
-    tables: list[dict[str, Any]] = [twin._parameters, twin._buffers]
+    copied = shallow_copy(module)
+    tables: list[dict[str, Any]] = [copied._parameters, copied._buffers]
     for table in tables:
         for name, tensor in table.items():
             if tensor is not None:
                 values = copy_tensor(tensor.detach())
                 table[name] = like(tensor, values, tensor.requires_grad)
-    return twin
+    return copied
 
 
 def plain(module: nn.Module) -> Any:
@@ -59,35 +59,35 @@ def plain(module: nn.Module) -> Any:
     if not is_computed(module):
         return module
     trainable = any(parameter.requires_grad for parameter in module.parameters())
-    twin = stand_in(module)
+    copied = stand_in(module)
     with torch.no_grad():
-        if parametrize.is_parametrized(twin):
+        if parametrize.is_parametrized(copied):
             # torch's remove_parametrizations edits the class, which all copies of a layer share.
-            twin.__class__ = parametrize.type_before_parametrizations(module)
-            parametrizations = copy_model(twin._modules.pop("parametrizations"))
+            copied.__class__ = parametrize.type_before_parametrizations(module)
+            parametrizations = copy_model(copied._modules.pop("parametrizations"))
             parametrizations.eval()
             for name, compute in parametrizations.items():
-                twin._parameters[name] = nn.Parameter(compute(), trainable)
-        for hook in reversed(list(twin._forward_pre_hooks.values())):
+                copied._parameters[name] = nn.Parameter(compute(), trainable)
+        for hook in reversed(list(copied._forward_pre_hooks.values())):
             for kind, remove in _REMOVERS.items():
                 if isinstance(hook, kind):
-                    remove(twin, hook)
+                    remove(copied, hook)
     # torch's removers leave load hooks behind, which would look for the removed tensors.
-    for key, loader in list(twin._load_state_dict_pre_hooks.items()):
+    for key, loader in list(copied._load_state_dict_pre_hooks.items()):
         if getattr(loader, "hook", loader).__module__.startswith("torch.nn.utils."):
-            del twin._load_state_dict_pre_hooks[key]
-    return twin.requires_grad_(False) if not trainable else twin
+            del copied._load_state_dict_pre_hooks[key]
+    return copied.requires_grad_(False) if not trainable else copied
 
 
-def become(module: nn.Module, twin: nn.Module) -> None:
-    """Gives `module` the class and the attributes of `twin`. Handles of its hooks stay valid."""
-    if twin is module:
+def become(module: nn.Module, copied: nn.Module) -> None:
+    """Gives `module` the class and the attributes of `copied`. Handles of its hooks stay valid."""
+    if copied is module:
         return
-    module.__class__ = type(twin)
+    module.__class__ = type(copied)
     state = vars(module)
-    for name in state.keys() - vars(twin).keys():
+    for name in state.keys() - vars(copied).keys():
         del state[name]
-    for name, value in vars(twin).items():
+    for name, value in vars(copied).items():
         if isinstance(value, dict) and isinstance(state.get(name), dict):
             state[name].clear()
             state[name].update(value)
@@ -113,10 +113,10 @@ def make_zero_parameters_(tensors: list[Tensor]) -> None:
         torch._foreach_zero_(ordinary)
 
 
-def commit(layer: nn.Module, twin: nn.Module, fold: Fold) -> None:
-    """Finishes a fold that was made in `twin`, the result of `plain(layer)`."""
-    if twin is not layer:
-        become(layer, twin)
+def commit(layer: nn.Module, copied: nn.Module, fold: Fold) -> None:
+    """Finishes a fold that was made in `copied`, the result of `plain(layer)`."""
+    if copied is not layer:
+        become(layer, copied)
     parameters, bias = layer._parameters, fold.bias
     if parameters.get("bias") is None and layer._buffers.get("bias") is None:
         parameter = bias if type(bias) is nn.Parameter else nn.Parameter(bias, False)

@@ -138,12 +138,12 @@ class Plan:
         if is_norm(module):
             if module not in self.norms or self.norms[module].rest:
                 raise FoldRefusedError(f"it follows {name}, which is not a plain normalisation")
-        elif not probe.is_linear(twin := plain(module)) or "weight" in vars(twin):
+        elif not probe.is_linear(copied := plain(module)) or "weight" in vars(copied):
             raise FoldRefusedError(
                 f"{name} is not linear in a stored weight; it may use a standardised one"
             )
-        elif not twin.weight.is_floating_point():
-            raise FoldRefusedError(f"{name} has a weight of {twin.weight.dtype}")
+        elif not copied.weight.is_floating_point():
+            raise FoldRefusedError(f"{name} has a weight of {copied.weight.dtype}")
 
     def _axis(self, call: RecordedStep) -> int:
         """The channel axis of a call's input and output."""

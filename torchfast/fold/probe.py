@@ -39,13 +39,13 @@ class Norm(NamedTuple):
 
 
 def _float64_copy(module: nn.Module) -> Any:
-    twin = stand_in(module, _to_float64)
-    twin.training = False
-    drop_forward_hooks(twin)
-    twin._modules = {
+    copied = stand_in(module, _to_float64)
+    copied.training = False
+    drop_forward_hooks(copied)
+    copied._modules = {
         name: child and _float64_copy(child) for name, child in module._modules.items()
     }
-    return twin
+    return copied
 
 
 def _to_float64(tensor: Tensor) -> Tensor:
@@ -75,10 +75,10 @@ def as_norm(module: Any, rank: int) -> Norm | None:
 
 def _matching_norms(module: Any, rank: int) -> Iterator[Norm]:
     generator, channels = torch.Generator().manual_seed(0), len(module.running_mean)
-    twin = _float64_copy(module)
-    mean = twin.running_mean.copy_(_noise(generator, channels))
-    var = twin.running_var.copy_(_noise(generator, channels).square() * 1e-4 + 1e-6)
-    gamma, beta = (getattr(twin, name, None) for name in ("weight", "bias"))
+    copied = _float64_copy(module)
+    mean = copied.running_mean.copy_(_noise(generator, channels))
+    var = copied.running_var.copy_(_noise(generator, channels).square() * 1e-4 + 1e-6)
+    gamma, beta = (getattr(copied, name, None) for name in ("weight", "bias"))
     for tensor in (gamma, beta):
         if tensor is not None:
             tensor.copy_(_noise(generator, channels))
@@ -90,8 +90,8 @@ def _matching_norms(module: Any, rank: int) -> Iterator[Norm]:
     for axis in dict.fromkeys([1, rank - 1]):
         for rest in (None, _children, _traced_remainder):
             with suppress(Exception):  # this guess does not fit the module
-                found = twin.forward(x.movedim(1, axis).clone())
-                finish = rest(twin) if rest else nn.Identity()
+                found = copied.forward(x.movedim(1, axis).clone())
+                finish = rest(copied) if rest else nn.Identity()
                 for eps in [module.eps] if hasattr(module, "eps") else _USUAL_EPS:
                     normalised = nn.functional.batch_norm(x, mean, var, gamma, beta, eps=eps)
                     if all(map(_agree, found, finish(normalised.movedim(1, axis)))):
@@ -104,9 +104,9 @@ def _children(module: nn.Module) -> nn.Module:
 
 def _traced_remainder(module: nn.Module) -> nn.Module:
     """The module's traced forward without its call of `batch_norm`."""
-    twin = stand_in(module, Tensor.detach)
-    twin._check_input_dim = lambda input: None
-    traced = torch.fx.symbolic_trace(twin)
+    copied = stand_in(module, Tensor.detach)
+    copied._check_input_dim = lambda input: None
+    traced = torch.fx.symbolic_trace(copied)
     [node] = traced.graph.find_nodes(op="call_function", target=nn.functional.batch_norm)
     node.replace_all_uses_with(node.args[0])
     traced.graph.erase_node(node)
@@ -143,7 +143,7 @@ def is_linear(layer: Any) -> bool:
 def _probe_layer(layer: Any) -> bool:
     if "forward" in vars(layer) or not {"weight", "bias"} <= {*layer._parameters, *layer._buffers}:
         return False  # a copy would still use the original's weights
-    generator, twin = torch.Generator().manual_seed(0), _float64_copy(layer)
+    generator, copied = torch.Generator().manual_seed(0), _float64_copy(layer)
     if isinstance(layer, CONVS):
         reach = zip(layer.kernel_size, layer.dilation, strict=True)
         x = _noise(generator, 4, layer.in_channels, *(2 * k * d + 1 for k, d in reach))
@@ -152,16 +152,16 @@ def _probe_layer(layer: Any) -> bool:
         x, scale = _noise(generator, 4, layer.in_features), _noise(generator, layer.out_features)
     x *= torch.logspace(-3, 9, 4, dtype=x.dtype, device="cpu").view(-1, *[1] * (x.ndim - 1))
     shift = _noise(generator, len(scale))
-    weight = twin.weight.copy_(_noise(generator, *twin.weight.shape))
+    weight = copied.weight.copy_(_noise(generator, *copied.weight.shape))
     spread = [1] * (weight.ndim - 2)
     try:
-        twin.bias = None
-        expected = twin.forward(x) * scale.view(-1, *spread) + shift.view(-1, *spread)
+        copied.bias = None
+        expected = copied.forward(x) * scale.view(-1, *spread) + shift.view(-1, *spread)
         if getattr(layer, "transposed", False):
             weight.unflatten(0, (layer.groups, -1)).mul_(scale.view(layer.groups, 1, -1, *spread))
         else:
             weight.mul_(scale.view(-1, 1, *spread))
-        twin.bias = nn.Parameter(shift)
-        return all(map(_agree, twin.forward(x), expected))
+        copied.bias = nn.Parameter(shift)
+        return all(map(_agree, copied.forward(x), expected))
     except Exception:  # the layer cannot be called like its base class
         return False

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchfast.fold.affine import Affine, Weights, absorb, exact_weights, wide
+from torchfast.fold.affine import Affine, Weights, absorb, exact_weights, to_float64
 from torchfast.fold.plain import become, commit, plain, stored, transposed_groups
 from torchfast.fold.planner import Plan
 from torchfast.ops.fold import Fold, FoldError, fold_, round_folded
@@ -22,20 +22,22 @@ class Unfit(Exception):
 
 @torch.no_grad()
 def rewrite_(plan: Plan, exact: Mapping[nn.Module, Weights]) -> None:
-    twins = {module: plain(module) for module in {**plan.after, **plan.before}}
+    copies = {module: plain(module) for module in {**plan.after, **plan.before}}
     folds: dict[nn.Module, Fold] = {}
     values: dict[nn.Module, dict[str, Tensor]] = {}  # for folds that the kernel cannot express
-    for module, twin in twins.items():
+    for module, copied in copies.items():
         after = plan.after.get(module)
         if module in plan.before or module in exact:
             weight, bias = absorb(
-                twin, exact_weights(module, exact), plan.before.get(module), after
+                copied, exact_weights(module, exact), plan.before.get(module), after
             )
-            values[module] = _rounded(module, twin.weight.dtype, weight=weight, bias=bias)
+            values[module] = _rounded(module, copied.weight.dtype, weight=weight, bias=bias)
         elif module in plan.norms:
-            values[module] = _merged_norm(module, twin, plan.norms[module].eps, plan.after[module])
+            values[module] = _merged_norm(
+                module, copied, plan.norms[module].eps, plan.after[module]
+            )
         else:
-            folds[module] = _fold_of(twin, plan.after[module])
+            folds[module] = _fold_of(copied, plan.after[module])
     replacements = {module: replacement_of(plan, module) for module in plan.into}
     try:
         fold_(list(folds.values()))
@@ -43,9 +45,9 @@ def rewrite_(plan: Plan, exact: Mapping[nn.Module, Weights]) -> None:
         raise Unfit(list(folds)[error.index], error.reason) from None
 
     for module, fold in folds.items():
-        commit(module, twins[module], fold)
+        commit(module, copies[module], fold)
     for module, new in values.items():
-        become(module, twins[module])
+        become(module, copies[module])
         for name, tensor in new.items():
             write_(module, name, tensor)
     for module, replacement in replacements.items():
@@ -81,13 +83,13 @@ def _fold_of(layer: Any, after: Affine) -> Fold:
     return Fold(weight, bias, *after.to(weight.device), transposed_groups(layer))
 
 
-def _merged_norm(module: nn.Module, twin: Any, eps: float, after: Affine) -> dict[str, Tensor]:
+def _merged_norm(module: nn.Module, copied: Any, eps: float, after: Affine) -> dict[str, Tensor]:
     """The gamma and beta of a BatchNorm that absorbs the BatchNorm after it."""
-    own, (scale, shift) = Affine.of_norm(twin, eps), after.scale_and_shift()
-    if (own.gamma is None or own.beta is None) and not hasattr(twin, "affine"):
+    own, (scale, shift) = Affine.of_norm(copied, eps), after.scale_and_shift()
+    if (own.gamma is None or own.beta is None) and not hasattr(copied, "affine"):
         raise Unfit(module, "it has no gamma and beta")
-    gamma = scale if own.gamma is None else scale * wide(own.gamma)
-    beta = shift if own.beta is None else shift + scale * wide(own.beta)
+    gamma = scale if own.gamma is None else scale * to_float64(own.gamma)
+    beta = shift if own.beta is None else shift + scale * to_float64(own.beta)
     return _rounded(module, own.mean.dtype, weight=gamma, bias=beta)
 
 

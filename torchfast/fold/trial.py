@@ -34,27 +34,27 @@ class Trial:
 
     def is_only_rounding(self, example: Example) -> bool:
         """Whether the same folds of this float32 model are right when all is done in float64."""
-        if (wide := self._in_float64) is None:
+        if (precise := self._in_float64) is None:
             return False
-        example = example.map(_widened)
+        example = example.map(_as_float64)
         try:
-            expected = run_in_eval_mode(wide.original, example)
+            expected = run_in_eval_mode(precise.original, example)
         except Exception:
             return False
-        return wide.agrees_on(example, expected)
+        return precise.agrees_on(example, expected)
 
     @cached_property
     def _in_float64(self) -> "Trial | None":
         dtypes = {p.dtype for p in self.original.parameters() if p.is_floating_point()}
         if dtypes != {torch.float32}:  # in a narrower dtype, rounding is a fault to report
             return None
-        examples = [example.map(_widened) for example in self.request.examples]
+        examples = [example.map(_as_float64) for example in self.request.examples]
         try:
             model = runnable_copy(self.original).double()
-            wide = Trial(model, self.request._replace(examples=examples))
+            precise = Trial(model, self.request._replace(examples=examples))
         except Exception:  # the model or its device insists on float32
             return None
-        return wide if wide.changes() == self.changes() else None
+        return precise if precise.changes() == self.changes() else None
 
     def changes(self) -> list[tuple[str, ...]]:
         """For each merge and each other fold, the modules whose exclusion prevents it."""
@@ -108,5 +108,5 @@ def runnable_copy(model: nn.Module) -> nn.Module:
     return copied
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _as_float64(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.dtype == torch.float32 else tensor

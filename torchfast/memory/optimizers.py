@@ -107,8 +107,8 @@ def averages_of(
     """The names and the shapes of the tensors that an EMA keeps on the device."""
     if ema is True:
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-            wide = torch.promote_types(tensor.dtype, torch.float32)
-            dtype = wide if tensor.is_floating_point() else tensor.dtype
+            promoted = torch.promote_types(tensor.dtype, torch.float32)
+            dtype = promoted if tensor.is_floating_point() else tensor.dtype
             yield name, torch.empty(tensor.shape, dtype=dtype, device="meta")
     elif isinstance(ema, ModelEMA):
         shared = set(all_tensors(model))  # or a teacher that the model holds

@@ -141,11 +141,11 @@ def describe() -> dict[str, str]:
         facts["instruction set"] = module.isa()
     reason = why_serial() if module else ""
     facts["threads"] = f"1, because {reason}" if reason else f"{torch.get_num_threads()} (torch's)"
-    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    for index in range(cards):
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    for index in range(gpus):
         name = f"cuda:{index} backend ({torch.cuda.get_device_name(index)})"
         facts[name] = _state(torch.device("cuda", index))
-    if not cards:
+    if not gpus:
         facts["cuda backend"] = _state(torch.device("cuda"))
     if torch.backends.mps.is_available():
         facts["mps backend"] = _state(torch.device("mps"))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from torchfast.ops import backends, memory
-from torchfast.ops.rounding import narrow
+from torchfast.ops.rounding import round_to_nearest
 
 
 class Fold(NamedTuple):
@@ -106,14 +106,14 @@ class _TorchFold:
     def __init__(self, fold: Fold) -> None:
         self.fold = fold
         self._device = backends.CPU if fold.weight.is_mps else fold.weight.device  # for float64
-        old_bias, mean, var = map(self._wide, (fold.bias, fold.mean, fold.var))
-        gamma = torch.ones_like(var) if fold.gamma is None else self._wide(fold.gamma)
-        beta = torch.zeros_like(var) if fold.beta is None else self._wide(fold.beta)
+        old_bias, mean, var = map(self._in_float64, (fold.bias, fold.mean, fold.var))
+        gamma = torch.ones_like(var) if fold.gamma is None else self._in_float64(fold.gamma)
+        beta = torch.zeros_like(var) if fold.beta is None else self._in_float64(fold.beta)
         self._scale = gamma / (var + fold.eps).sqrt()
         self._bias = round_folded(self._scale * (old_bias - mean) + beta, fold.bias.dtype)
         self._bad_statistic = not torch.cat([self._scale, mean, var, beta]).isfinite().all()
 
-    def _wide(self, tensor: Tensor) -> Tensor:
+    def _in_float64(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._device).double()
 
     def _folded_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -127,7 +127,7 @@ class _TorchFold:
             else:
                 scale = self._scale[rows, None]
             scale = scale.view(*scale.shape, *[1] * (weight.ndim - 2))
-            yield chunk, round_folded(self._wide(chunk) * scale, weight.dtype)
+            yield chunk, round_folded(self._in_float64(chunk) * scale, weight.dtype)
 
     def faults(self) -> Iterator[int]:
         if self._bad_statistic:
@@ -152,7 +152,7 @@ class _TorchFold:
 
 def round_folded(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds float64 results. float32 subnormals, which slow inference, become zero."""
-    rounded = narrow(values, dtype)
+    rounded = round_to_nearest(values, dtype)
     if dtype == torch.float32:
         rounded.masked_fill_(rounded.abs() < torch.finfo(dtype).tiny, 0)
     return rounded

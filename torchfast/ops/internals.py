@@ -25,7 +25,7 @@ version_of = attrgetter("_version")
 
 # The functions of csrc/bindings/shortcuts.h, in its order. The getters belong to torch's stable C
 # interface, and the other three are mangled C++ names. For ResNet-50 those three save 17% of the
-# host time of a step, 16% of that of an EMA's update, and 34% of that of `ema_update_`.
+# CPU overhead of a step, 16% of that of an EMA's update, and 34% of that of `ema_update_`.
 _GETTERS = "data_ptr", "dim", "storage_size", "storage_offset", "sizes", "strides", "dtype"
 _MANGLED_BY_GCC = (
     "_ZN2at6native6is_negERKNS_6TensorE",

@@ -9,7 +9,7 @@ _NOISE_GROUP = 64
 _PER_ELEMENT = 0x6A09E667
 
 
-def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
+def round_to_nearest(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds once. torch takes float64 to 16 bits through float32, and so rounds twice."""
     if values.dtype != torch.float64 or dtype.itemsize >= 4:
         return values.to(dtype)
@@ -25,7 +25,7 @@ def convert(values: Tensor, device: torch.device | str, dtype: torch.dtype) -> T
     MPS has no float64, and in torch 2.14 one call from there to the CPU's float64 writes nothing.
     """
     if dtype.itemsize < values.itemsize:
-        return narrow(values, dtype).to(device)
+        return round_to_nearest(values, dtype).to(device)
     return values.to(device).to(dtype)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchfast.ops.optim.moments import BFLOAT16, FORMATS, PACKED, WIDE, MomentFormat
+from torchfast.ops.optim.moments import BFLOAT16, FLOAT32, FORMATS, PACKED, MomentFormat
 from torchfast.ops.optim.rules import Adam, AmsGrad, Rule
 from torchfast.ops.optim.rules.rule import Scalar
 
@@ -27,7 +27,7 @@ _INSTEAD = 'Use moments="bfloat16" for this group'
 
 def chosen_names(optimizer: Optimizer) -> list[Any]:
     """The value of the option in each group."""
-    default = optimizer.defaults.get(OPTION, WIDE.name)
+    default = optimizer.defaults.get(OPTION, FLOAT32.name)
     return list(map(methodcaller("get", OPTION, default), optimizer.param_groups))
 
 
@@ -45,13 +45,13 @@ def format_of(name: object, rule: Rule) -> MomentFormat:
             f'moments="packed" has no room for the third moment of amsgrad. {_INSTEAD}'
         )
     if not rule.moments:
-        return WIDE
+        return FLOAT32
     return format if format.can_hold(rule.moments) else BFLOAT16
 
 
 def format_for(parameter: Tensor, of_group: MomentFormat) -> MomentFormat:
     """torch has no complex bfloat16."""
-    return WIDE if parameter.is_complex() else of_group
+    return FLOAT32 if parameter.is_complex() else of_group
 
 
 def check_group(name: object, group: Mapping[str, Any], rule: Rule, stacklevel: int) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchfast.common import _sharding, _text
 from torchfast.ops import memory
-from torchfast.ops.optim.moments import PACKED_KEY, PACKED_PREFIX, MomentFormat, wide_dtype
+from torchfast.ops.optim.moments import PACKED_KEY, PACKED_PREFIX, MomentFormat, compute_dtype
 from torchfast.ops.optim.muon import normuon
 from torchfast.ops.optim.record import counting_device
 from torchfast.ops.optim.rules import Adam, Muon, Rule
@@ -146,7 +146,10 @@ def _are_rows_for(rows: Tensor | None, parameter: Tensor) -> bool:
     if rows is None or _sharding.is_sharded(rows) != _sharding.is_sharded(parameter):
         return False
     weights, own = _sharding.local(parameter), _sharding.local(rows)
-    return (own.device, own.dtype) == (weights.device, wide_dtype(weights)) and own.is_contiguous()
+    return (own.device, own.dtype) == (
+        weights.device,
+        compute_dtype(weights),
+    ) and own.is_contiguous()
 
 
 def _is_moment_for(

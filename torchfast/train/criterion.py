@@ -78,8 +78,8 @@ class Criterion:
         if own_weight is not None and is_whole:
             return loss.where(own_weight > 0, 0)
         if own_weight is not None and self._label_weight is not None:
-            wide = torch.promote_types(loss.dtype, torch.float32)
-            share = (own_weight.to(wide) / self._label_weight.to(wide)).nan_to_num(0)
+            promoted = torch.promote_types(loss.dtype, torch.float32)
+            share = (own_weight.to(promoted) / self._label_weight.to(promoted)).nan_to_num(0)
             return loss.where(own_weight > 0, 0) * (share * (self._samples / len(target)))
         return loss.mean() if loss.ndim else loss
 

@@ -168,9 +168,9 @@ class Loop:
                 strategy.prepare(share.batch, criterion)
                 loss = strategy.run(share, criterion, Stopwatch(False), None)["loss"]
                 if share.size and loss is not None:
-                    wide = torch.promote_types(loss.dtype, torch.float32)
-                    weight: Any = share.size * criterion.labels_per_sample(wide)
-                    total, weights = total + loss.to(wide) * weight, weights + weight
+                    promoted = torch.promote_types(loss.dtype, torch.float32)
+                    weight: Any = share.size * criterion.labels_per_sample(promoted)
+                    total, weights = total + loss.to(promoted) * weight, weights + weight
         if not (mean := _mean(total, weights)):
             raise ValueError("the validation data has no batches, or only ignored labels")
         return mean

@@ -86,9 +86,10 @@ class WeightUpdate:
             values = gradient.coalesce().values() if gradient.is_sparse else gradient
             (split if self._strategy.is_split(parameter) else replicated).append(values)
         device = self._strategy.device
-        wide = torch.float32 if device.type == "mps" else torch.float64
+        promoted = torch.float32 if device.type == "mps" else torch.float64
         own, common = (
-            nn.utils.get_total_norm(each).to(device, wide).square() for each in (split, replicated)
+            nn.utils.get_total_norm(each).to(device, promoted).square()
+            for each in (split, replicated)
         )
         return (common + (_ranks.summed(own) if self._strategy.splits_weights else own)).sqrt()
 

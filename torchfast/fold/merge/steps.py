@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchfast.common._internals import named_arguments, tree_map_only
 from torchfast.fold import probe
-from torchfast.fold.affine import Affine, Weights, exact_weights, wide
+from torchfast.fold.affine import Affine, Weights, exact_weights, to_float64
 from torchfast.fold.merge.convolution import Axis, Convolution, Geometry
 from torchfast.fold.plain import plain, stored
 from torchfast.fold.record import RecordedStep, Value
@@ -248,7 +248,7 @@ def in_float64(constant: Any) -> Any:
         return constant
     if constant.source is None:
         tensor: Any = constant.tensor
-        return wide(tensor) if tensor.is_floating_point() else tensor.cpu()
+        return to_float64(tensor) if tensor.is_floating_point() else tensor.cpu()
     op, args, kwargs = tree_map_only(Value, in_float64, constant.source.call)
     kwargs.pop("device", None)
     if kwargs.get("dtype") is not None and kwargs["dtype"].is_floating_point:

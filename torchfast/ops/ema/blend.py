@@ -10,7 +10,13 @@ from torchfast.common import _sharding
 from torchfast.ops import backends
 from torchfast.ops.ema.progress import ACTIVE, NOISE, WEIGHTS
 from torchfast.ops.memory import overlapping
-from torchfast.ops.rounding import average_noise, narrow, noise_key, places_in, round_stochastically
+from torchfast.ops.rounding import (
+    average_noise,
+    noise_key,
+    places_in,
+    round_stochastically,
+    round_to_nearest,
+)
 
 LOW_PRECISION = torch.bfloat16, torch.float16
 
@@ -51,26 +57,28 @@ def blend_(
     if known and weight == 0:
         return
     if known and weight == 1:
-        converted = narrow(source, average.dtype) if average.is_floating_point() else source
+        converted = (
+            round_to_nearest(source, average.dtype) if average.is_floating_point() else source
+        )
         average.copy_(converted.clone() if any(overlapping([average, converted])) else converted)
         return
     if not (average.is_floating_point() or average.is_complex()):  # integers are only copied
         if isinstance(weight, Tensor):
             average.copy_(torch.where(weight == 1, source.to(average.dtype), average))
         return
-    a, s = (t.to(_wide(average.dtype, source.dtype)) for t in (average, source))
+    a, s = (t.to(_compute_dtype(average.dtype, source.dtype)) for t in (average, source))
     # As in Blend::moved, an average that is not finite takes the source, unless that is NaN.
     blended = a - (a - s).mul_(weight)
     moved = torch.where(blended.isnan(), torch.where(s.isnan(), a, s), blended)
     if isinstance(weight, Tensor):  # its value stays on the device
         moved = torch.where(weight == 1, s, torch.where(weight == 0, a, moved))
     rounded = (
-        narrow(moved, average.dtype)
+        round_to_nearest(moved, average.dtype)
         if key is None
         else round_stochastically(moved, average.dtype, average_noise(places_in(average), key))
     )
     if key is not None and isinstance(weight, Tensor):
-        rounded = torch.where(weight == 1, narrow(s, average.dtype), rounded)
+        rounded = torch.where(weight == 1, round_to_nearest(s, average.dtype), rounded)
     average.copy_(rounded)
 
 
@@ -99,8 +107,8 @@ def has_nonfinite(track: Track) -> Tensor:
     return ~(source.isfinite() | (source == track.averages[0].to(source.device))).all()
 
 
-def _wide(*dtypes: torch.dtype) -> torch.dtype:
-    wide = torch.float32
+def _compute_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    promoted = torch.float32
     for dtype in dtypes:
-        wide = torch.promote_types(wide, dtype) if dtype.itemsize > 2 else wide
-    return wide
+        promoted = torch.promote_types(promoted, dtype) if dtype.itemsize > 2 else promoted
+    return promoted

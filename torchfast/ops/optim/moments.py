@@ -18,7 +18,7 @@ PACKED_PREFIX = "packed_moments_v"
 PACKED_KEY = f"{PACKED_PREFIX}1"  # the format's version is part of the key, which every tool keeps
 
 
-def wide_dtype(parameter: Tensor) -> torch.dtype:
+def compute_dtype(parameter: Tensor) -> torch.dtype:
     """At least float32, because 16 bits would round small updates away."""
     return torch.promote_types(parameter.dtype, torch.float32)
 
@@ -38,10 +38,10 @@ class MomentFormat:
         return moments
 
     def dtype(self, parameter: Tensor) -> torch.dtype:
-        return torch.bfloat16 if self.is_rounded else wide_dtype(parameter)
+        return torch.bfloat16 if self.is_rounded else compute_dtype(parameter)
 
-    def load(self, stored: Sequence[Tensor], wide: torch.dtype) -> Sequence[Tensor]:
-        return [each.to(wide) for each in stored]
+    def load(self, stored: Sequence[Tensor], promoted: torch.dtype) -> Sequence[Tensor]:
+        return [each.to(promoted) for each in stored]
 
     def store(self, moments: Sequence[Tensor], noise: Sequence[Tensor]) -> Sequence[Tensor]:
         """Rounds each moment with its int32 noise. Only a format that `is_rounded` needs this."""
@@ -83,12 +83,12 @@ class _Packed(MomentFormat):
     def keys(self, moments: Sequence[str]) -> Sequence[str]:
         return (PACKED_KEY,)
 
-    def load(self, stored: Sequence[Tensor], wide: torch.dtype) -> Sequence[Tensor]:
-        return [each.to(wide) for each in packing.unpack(stored[0])]
+    def load(self, stored: Sequence[Tensor], promoted: torch.dtype) -> Sequence[Tensor]:
+        return [each.to(promoted) for each in packing.unpack(stored[0])]
 
     def store(self, moments: Sequence[Tensor], noise: Sequence[Tensor]) -> Sequence[Tensor]:
         return [packing.pack(moments[0].float(), moments[1].float(), *noise)]
 
 
-WIDE, BFLOAT16, PACKED = MomentFormat(), _BFloat16(), _Packed()
-FORMATS = {each.name: each for each in (WIDE, BFLOAT16, PACKED)}
+FLOAT32, BFLOAT16, PACKED = MomentFormat(), _BFloat16(), _Packed()
+FORMATS = {each.name: each for each in (FLOAT32, BFLOAT16, PACKED)}

@@ -129,8 +129,8 @@ def _sums_of_squares(
             alike[values.device, values.dtype][number] = values
     sums = [torch.stack(products).to(device).double()] if products else []
     for (place, dtype), tensors in alike.items():
-        wide = torch.promote_types(dtype, torch.float32 if place.type == "mps" else least)
-        norms = internals.norm_all(list(tensors.values()), 2, dtype=wide)
+        promoted = torch.promote_types(dtype, torch.float32 if place.type == "mps" else least)
+        norms = internals.norm_all(list(tensors.values()), 2, dtype=promoted)
         numbers += tensors
         sums.append(torch.stack(norms).to(device).double().square())
     return Squares(numbers, torch.cat(sums or [torch.zeros(0, dtype=torch.float64, device=device)]))

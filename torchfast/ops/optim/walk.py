@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchfast.ops import memory, rounding
 from torchfast.ops.ema.progress import MAX_AVERAGES
-from torchfast.ops.optim.moments import WIDE, MomentFormat, wide_dtype
+from torchfast.ops.optim.moments import FLOAT32, MomentFormat, compute_dtype
 from torchfast.ops.optim.record import FACTOR, host_can_read, skip_flag
 from torchfast.ops.optim.rules import History, Rule
 from torchfast.ops.optim.rules.rule import times
@@ -31,7 +31,7 @@ class Parameter(NamedTuple):
     started: Tensor | None
     group: int
     position: int  # among the optimizer's parameters; it gives each its own rounding noise
-    format: MomentFormat = WIDE
+    format: MomentFormat = FLOAT32
     gradient_dtype: torch.dtype | None = None  # what the kernels expect; None leaves it to torch
     rows: Tensor | None = None  # NorMuon's state
 
@@ -68,9 +68,11 @@ def step_(parameter: Parameter, gradient: Tensor, rule: Rule, record: Tensor) ->
         weights: Tensor, gradient: Tensor, stored: Sequence[Tensor], rows: _Rows | None = None
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """The new values of all weights or of some rows, and of their stored moments."""
-        wide = wide_dtype(weights)
-        loaded = parameter.format.load(stored, wide)
-        new = rule.apply(weights.to(wide), times(factor, gradient.to(wide)), loaded, history)
+        promoted = compute_dtype(weights)
+        loaded = parameter.format.load(stored, promoted)
+        new = rule.apply(
+            weights.to(promoted), times(factor, gradient.to(promoted)), loaded, history
+        )
         if not needs_noise:
             return new[0].to(weights.dtype), new[1]
         places = rounding.places_in(weights) if rows is None else rows.places

@@ -106,7 +106,9 @@ def orthogonalising(
 
     xs, spares, steps = copies[: len(stacks)], copies[len(stacks) :], coefficients_of(options)
     for run in _runs(steps) if uses_gram_form else ([step] for step in steps):
-        calls += _run(list(map(_wide, xs)), list(map(_wide, spares)), squares, run)
+        calls += _run(
+            list(map(_short_side_first, xs)), list(map(_short_side_first, spares)), squares, run
+        )
         xs, spares = spares, xs
     results = zip(xs, scales, stacks, strict=True)
     calls += [partial(torch.mul, x.view(s.shape), scale, out=s) for x, scale, s in results]
@@ -120,7 +122,7 @@ def _with_a_copy(call: Call) -> None:
     options.pop("out").copy_(call.func(*call.args, **options))
 
 
-def _wide(stack: Tensor) -> Tensor:
+def _short_side_first(stack: Tensor) -> Tensor:
     return stack.mT if stack.shape[1] > stack.shape[2] else stack
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchfast.common import _sharding
-from torchfast.ops.optim.moments import wide_dtype
+from torchfast.ops.optim.moments import compute_dtype
 from torchfast.ops.optim.muon.rounds import Item, Round
 from torchfast.ops.optim.muon.spread import part_in
 from torchfast.ops.optim.rules.muon import MatrixOptions
@@ -28,7 +28,9 @@ def state_shape(shape: torch.Size, options: MatrixOptions) -> torch.Size:
 def new_state(parameter: Any, options: MatrixOptions) -> Tensor:
     weights, first = _sharding.local(parameter), options.stack_axes(parameter.ndim)
     shape = state_shape(parameter.shape, options)
-    state = weights.new_zeros((*weights.shape[:first], *shape[first:]), dtype=wide_dtype(weights))
+    state = weights.new_zeros(
+        (*weights.shape[:first], *shape[first:]), dtype=compute_dtype(weights)
+    )
     if not _sharding.is_sharded(parameter):
         return state
     from torch.distributed.tensor import DTensor, Replicate

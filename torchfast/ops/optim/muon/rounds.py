@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchfast.ops.optim.moments import wide_dtype
+from torchfast.ops.optim.moments import compute_dtype
 from torchfast.ops.optim.muon import batches
 from torchfast.ops.optim.muon.exchange import all_to_all_calls, cut
 from torchfast.ops.optim.muon.iteration import Call
@@ -45,7 +45,7 @@ def divide(items: list[Item]) -> Iterator["Round"]:
     """The costliest parameter goes to the rank with the least work, until that has no more room."""
     alike = defaultdict(list)
     for item in sorted(items, key=lambda item: -item.matrices.cost):
-        spread, dtype = item.spread, wide_dtype(item.weights)
+        spread, dtype = item.spread, compute_dtype(item.weights)
         sent = item.matrices.product_dtype if spread and spread.boxes else None
         alike[item.weights.device, dtype, spread and spread[:3], sent].append(item)
     for (_, dtype, group, _), members in alike.items():
@@ -89,7 +89,7 @@ class Round:
         self._spread, self._device = first.spread, first.weights.device
         self._rank = first.spread.rank if first.spread else 0
         self._is_sharded = first.spread is not None and bool(first.spread.boxes)
-        self._key = self._device, wide_dtype(first.weights), "directions"
+        self._key = self._device, compute_dtype(first.weights), "directions"
         product_dtype = first.matrices.product_dtype
         sent = product_dtype if product_dtype.itemsize == 2 else self._key[1]
         self._exchange_key = self._device, sent, "exchange"

@@ -11,7 +11,7 @@ from torchfast.ops import internals, memory
 from torchfast.ops.ema.blend import EmaStep
 from torchfast.ops.ema.update import Tables
 from torchfast.ops.optim import record as records
-from torchfast.ops.optim.moments import WIDE
+from torchfast.ops.optim.moments import FLOAT32
 from torchfast.ops.optim.muon import rounds
 from torchfast.ops.optim.muon.normuon import RowNormalizer
 from torchfast.ops.optim.muon.spread import spread_of
@@ -67,7 +67,7 @@ class MuonKernels:
         self._unscaled = torch.zeros_like(record)  # the record with a factor of 1
         self._is_factor = torch.arange(len(record), device=record.device) == records.FACTOR
         bare = [
-            p._replace(moments=(), steps=None, started=None, group=0, format=WIDE)
+            p._replace(moments=(), steps=None, started=None, group=0, format=FLOAT32)
             for p in parameters
         ]
         self._norm = StepKernels(bare, [_ANY_RULE], shards, all_shards, record, exact=True)
@@ -104,7 +104,7 @@ class MuonKernels:
         if parameter.steps is not None:
             self._counts.append(parameter.steps)
             self._copies.append(steps := parameter.steps.clone())
-        return parameter._replace(moments=(), steps=steps, format=WIDE)
+        return parameter._replace(moments=(), steps=steps, format=FLOAT32)
 
     def move_weights(self, addresses: Mapping[int, int]) -> None:
         for kernels in self._moving:
