@@ -203,7 +203,7 @@ def test_the_head_is_found_by_name_with_its_aliases_and_twins():
 
 def test_a_model_without_a_classifier_is_refused():
     for model in (nn.Sequential(nn.ReLU()), conv_net()[:3]):
-        with pytest.raises(ValueError, match=r"no Linear or conv|no classifier"):
+        with pytest.raises(ValueError, match=r"no Linear or conv|not a classifier"):
             y.reshape_classifier_output(model, 7)
 
 

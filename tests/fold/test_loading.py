@@ -59,7 +59,7 @@ def test_keys_that_fit_two_structures_are_refused_without_the_level(level):
         return Net(lambda m, x: m.a(y := x / 255) + m.b(y), a=conv(), b=conv(1))
 
     fused, _ = fuse_model(make(), INPUT, reparameterize=level)
-    with pytest.raises(ValueError, match="pass the one that it was made with"):
+    with pytest.raises(ValueError, match="pass the reparameterize value"):
         fuse_model(make(), INPUT, state=fused.state_dict())
     loaded, _ = fuse_model(make(), INPUT, state=fused.state_dict(), reparameterize=level)
     assert torch.equal(loaded(INPUT), fused(INPUT))

@@ -52,7 +52,7 @@ def _convert(options: argparse.Namespace) -> None:
     sources = {
         split: folder.Folder(options.datadir, split, options.mask_orientation) for split in splits
     }
-    # Each split is accepted or refused before the first is written.
+    # Every split is validated before the first is written.
     conversions = [convert.Conversion(sources[split], out / split, size) for split in splits]
     for conversion in conversions:
         count = len(conversion.source)

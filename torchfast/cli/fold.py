@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--take",
         metavar="NAME",
-        help="which of its weights: average (the default, if it has one), live, or a listed name",
+        help="which weights to load: average (the default, if present), live, or a listed name",
     )
     add("--random-weights", action="store_true", help="go on although weights may be untrained")
     add("-o", "--out", type=Path, required=True, help="a .onnx or .pt2 file")
@@ -78,10 +78,10 @@ def run(options: argparse.Namespace) -> None:
     if source and out.exists() and out.samefile(source):
         raise ValueError(f"{out} is the file of the weights; choose another output")
     if options.take and not source:
-        raise ValueError("--take chooses among the weights of --weights")
+        raise ValueError("--take chooses among the weights of --weights, so give --weights too")
     module = _with_weights(options, source) if source else _as_built(options)
 
-    # An export takes an axis of length 1 for a constant.
+    # torch.export treats an axis of length 1 as static, so the example has a batch of 2.
     batches = (2, 3, 1) if options.dynamic_batch else (None, None)
     generator = torch.Generator().manual_seed(0)
     example, *others = (
@@ -129,12 +129,16 @@ def _with_weights(options: argparse.Namespace, path: Path) -> nn.Module:
 
 
 def _as_built(options: argparse.Namespace) -> nn.Module:
-    """Builds the model under two seeds. A tensor that comes from a file is the same under both."""
+    """Builds the model without a checkpoint. Raises if its weights may be untrained.
+
+    It is built under two seeds: weights that the factory loads from a file are equal under both.
+    `--random-weights` skips the check.
+    """
     digests, random_states = [], []
     for seed in (0,) if options.random_weights else (1, 0):
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
-            module = None  # frees the first one
+            module = None  # frees the first model
             module = model.build(options.model, dict(options.arg), True, options.random_weights)
             random_states.append(torch.get_rng_state())
         digests.append({name: _digest(p) for name, p in module.named_parameters()})
@@ -154,7 +158,7 @@ def _digest(tensor: Tensor) -> bytes:
 
 
 def _random_like(tensor: Tensor, batch: int | None, generator: torch.Generator) -> Tensor:
-    """Integers are ones, which are valid both as token ids and as a mask."""
+    """Returns a random input like `tensor`. Integers are 1, valid as token ids and as a mask."""
     shape = (batch, *tensor.shape[1:]) if batch and tensor.ndim else tensor.shape
     if not tensor.is_floating_point():
         return tensor.new_ones(shape)

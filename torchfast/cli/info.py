@@ -11,7 +11,7 @@ from torchfast.ops import backends
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It has no options."""
+    """The command has no options."""
 
 
 def run(options: argparse.Namespace) -> None:

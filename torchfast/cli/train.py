@@ -13,7 +13,7 @@ from torchfast.common import _files
 from torchfast.common._factory import load_factory
 
 _FILES = "model.pt", "ema.pt", "counters.pt"
-_RUN = ".run"  # a file beside those and beside the checkpoints, with the run's random name
+_RUN = ".run"  # holds the run's random id, in both the output and the checkpoint folder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,13 +34,15 @@ def run(options: argparse.Namespace) -> None:
     desc = torchfast.train.TrainerDesc.from_file(options.desc)
     desc = dataclasses.replace(desc, resume=desc.resume or options.resume)
     if desc.infer and not desc.dump:
-        raise ValueError("with infer, the description needs a dump to take the outputs")
+        raise ValueError(
+            "with infer, the description needs a dump, which says where the outputs are written"
+        )
     job = load_factory(options.job)()
     if not isinstance(job, Mapping):
         raise TypeError(f"{options.job} must return a dict of model, optimizer, loss and data")
     folder = Path(options.out).expanduser()
     earlier = _weights_in(folder)
-    if not desc.infer:  # it is better to fail now than after the run
+    if not desc.infer:  # fail before training, not after it
         if earlier and not (options.overwrite or _continues_run(desc, folder)):
             raise FileExistsError(
                 f"{folder} holds the weights of another run; choose another --out, or --overwrite"
@@ -69,7 +71,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _weights_in(folder: Path) -> dict[Path, int]:
-    """The files that a run would write, as far as they exist, with their times."""
+    """Returns the modification time of each output file that already exists in `folder`."""
     paths = (folder / name for name in _FILES)
     return {path: path.stat().st_mtime_ns for path in paths if path.exists()}
 

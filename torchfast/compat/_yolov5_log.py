@@ -9,16 +9,16 @@ log = logging.getLogger("torchfast.compat.yolov5")
 
 
 def find_logger() -> logging.Logger:
-    """The logger that YOLOv5 has set up, or else ours. YOLOv5 gives the root logger no handler.
+    """Returns the logger that YOLOv5 set up, or else ours. YOLOv5's root logger has no handler.
 
-    7.0 calls it "yolov5", and master uses the logger of the package ultralytics.
+    YOLOv5 7.0 names its logger "yolov5", and master uses the logger of the package ultralytics.
     """
     theirs = map(logging.getLogger, ("yolov5", "ultralytics"))
     return next((logger for logger in theirs if logger.handlers), log)
 
 
 def is_rank_zero() -> bool:
-    # YOLOv5 selects its device before the processes join, when only the variable tells the rank.
+    # YOLOv5 selects its device before the process group exists, when only RANK gives the rank.
     return _ranks.rank() == 0 and os.environ.get("RANK", "0") in ("-1", "0")
 
 

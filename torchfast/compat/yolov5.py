@@ -291,7 +291,7 @@ def smart_resume(
         The best fitness so far (0 without optimizer state), the next epoch, and the total epochs.
     """
     if "epoch" not in ckpt:
-        raise ValueError(f"{weights} has no 'epoch', and so is no YOLOv5 checkpoint")
+        raise ValueError(f"{weights} has no 'epoch', so it is not a YOLOv5 checkpoint")
     last = _checks.integer("the checkpoint's epoch", ckpt["epoch"], -1)
     if resume and last == -1:
         raise ValueError(f"the run of {weights} is finished; start a new one from its weights")
@@ -353,7 +353,7 @@ def profile(input: Any, ops: Any, n: int = 10, device: Any = None) -> list[list[
 def _measure(
     example: Any, name: str, op: Any, n: int, device: torch.device
 ) -> tuple[ProfileRow, int]:
-    """One row, and the bytes for its memory column."""
+    """Profiles one op. Returns its row, and the bytes to show in the memory column."""
     _release_cached_memory(device)
     (row,) = torchfast.profile([example], {name: op}, n, device)
     size = torch.cuda.memory_reserved(device) if device.type == "cuda" else row.peak_bytes or 0

@@ -65,7 +65,9 @@ class ADE20kConfig(Sizes):
         if bool(self.datadir) + self.use_synthetic + bool(self.remote or self.local) != 1:
             raise ValueError("give one source: datadir, use_synthetic=True, or remote and local")
         if self.keep_aspect and self.split == "train":
-            raise ValueError("keep_aspect is for validation and testing; training takes crops")
+            raise ValueError(
+                "keep_aspect is for validation and testing; turn it off for split='train'"
+            )
         if self.remote and not self.local:
             raise ValueError("remote needs local, the folder in which its shards are cached")
 

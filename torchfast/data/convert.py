@@ -39,7 +39,7 @@ class Conversion:
         if self._is_finished():
             return 0
         with drafts.draft_of(self.target) as draft:
-            kept = self._whole_shards(shards := draft / "shards", draft / _INDEX)
+            kept = self._complete_shards(shards := draft / "shards", draft / _INDEX)
             if not kept:
                 self._begin(draft, shards)
             self._write(draft, shards, kept)
@@ -51,29 +51,34 @@ class Conversion:
         """Whether the target is complete. Raises if it exists with other contents."""
         if not self.target.exists():
             return False
-        if _samples_in(self._whole_shards(self.target, self.target / _INDEX)) != len(self.source):
+        if _samples_in(self._complete_shards(self.target, self.target / _INDEX)) != len(
+            self.source
+        ):
             raise FileExistsError(
                 f"{self.target} exists, and is not known to come from these files and options; "
                 "remove it, or choose another folder or --split"
             )
         return True
 
-    def _whole_shards(self, folder: Path, index: Path) -> list[Shard]:
-        """The leading shards of `index` that are in `folder`, if they come from this source."""
+    def _complete_shards(self, folder: Path, index: Path) -> list[Shard]:
+        """Returns the leading shards of `index` that are complete in `folder`.
 
-        def is_whole(shard: Shard) -> bool:
+        The result is empty if `folder` was written from other files or options.
+        """
+
+        def is_complete(shard: Shard) -> bool:
             path = folder / shard["raw_data"]["basename"]
             return path.exists() and path.stat().st_size == shard["raw_data"]["bytes"]
 
         try:
             if (folder / _FINGERPRINT).read_text() != self._fingerprint:
                 return []
-            return list(takewhile(is_whole, json.loads(index.read_bytes())["shards"]))
+            return list(takewhile(is_complete, json.loads(index.read_bytes())["shards"]))
         except (OSError, ValueError, KeyError):
             return []
 
     def _begin(self, draft: Path, shards: Path) -> None:
-        """Resets the draft. Its index is deleted first, so it never meets the new fingerprint."""
+        """Resets the draft. Deletes the old index first, so no new fingerprint can validate it."""
         (draft / _INDEX).unlink(missing_ok=True)
         shutil.rmtree(shards, ignore_errors=True)
         shards.mkdir()
@@ -90,7 +95,7 @@ class Conversion:
             {} if self.source[0][1] is None else {"y": "png"}
         )
         writer = MDSWriter(out=str(fresh), columns=columns, size_limit=self._shard_bytes)
-        writer.shards.extend(kept)  # it numbers the next shard, and writes its index, from these
+        writer.shards.extend(kept)  # the next shard's number and the index depend on this list
         count, saved = len(self.source), len(kept)
         with writer, progress_bar() as bar:
             task = bar.add_task(self.target.name, total=count, completed=_samples_in(kept))
@@ -126,7 +131,7 @@ def _fingerprint(source: Folder, shard_bytes: int) -> str:
 
 
 def _encoded(source: Folder, index: int) -> dict[str, Any]:
-    """A JPEG keeps its bytes, and so its EXIF orientation. Other images become upright JPEGs."""
+    """Encodes a sample. A JPEG keeps its bytes and EXIF tag; other images become upright JPEGs."""
     (image, labels), path = source[index], source.images[index]
     with Image.open(path) as original:
         is_jpeg = original.format in ("JPEG", "MPO")

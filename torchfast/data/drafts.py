@@ -1,4 +1,4 @@
-"""Hidden folders in which a conversion works, and which outlive it only if it is killed."""
+"""Drafts: hidden working folders of a conversion, which remain only if the process is killed."""
 
 import shutil
 from collections.abc import Iterator
@@ -12,13 +12,16 @@ _PREFIX = ".partial-"
 
 @contextmanager
 def draft_of(target: Path) -> Iterator[Path]:
-    """The draft of `target`, with whatever a killed process left in it. It is removed on exit."""
+    """Locks and yields the working folder for `target`, and removes that folder on exit.
+
+    The folder still holds whatever a killed conversion left in it.
+    """
     draft = target.with_name(_PREFIX + target.name)
     draft.mkdir(parents=True, exist_ok=True)
     if not _is_draft(draft):
         raise FileExistsError(f"{draft} holds files that no conversion wrote; move it away")
     try:
-        with _owning(draft):
+        with _locked_then_removed(draft):
             yield draft
     except Timeout:
         raise BlockingIOError(f"another process is writing {target}") from None
@@ -27,12 +30,12 @@ def draft_of(target: Path) -> Iterator[Path]:
 def remove_abandoned(folder: Path) -> None:
     """Removes each draft in `folder` that no running process owns."""
     for draft in filter(_is_draft, folder.glob(f"{_PREFIX}*")):
-        with suppress(OSError), _owning(draft):  # a Timeout is an OSError too
+        with suppress(OSError), _locked_then_removed(draft):  # a Timeout is an OSError too
             pass
 
 
 def _is_draft(path: Path) -> bool:
-    """Whether it is a folder without files, or with a lock and nothing but a conversion's files."""
+    """True for a folder without files, or with a lock and only the files of a conversion."""
     if not path.is_dir() or path.is_symlink():
         return False
     names = {each.name for each in path.iterdir() if not each.match(".index.json.*.partial")}
@@ -41,7 +44,7 @@ def _is_draft(path: Path) -> bool:
 
 
 @contextmanager
-def _owning(draft: Path) -> Iterator[None]:
+def _locked_then_removed(draft: Path) -> Iterator[None]:
     """Locks a draft, and removes it on exit. The system frees the lock of a killed process."""
     lock = FileLock(draft / "lock", timeout=0)
     lock.acquire()

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from torchfast.common import _files
 from torchfast.data import ade20k
-from torchfast.data.images import Image, Sample, as_labels, as_photo, naming
+from torchfast.data.images import Image, Sample, as_labels, as_photo, errors_prefixed
 
 
 class Folder:
-    mask_orientation: str | None = None  # the default also serves pickles that lack it
+    mask_orientation: str | None = None  # the default for pickles without this attribute
 
     def __init__(
         self, datadir: _files.PathLike, split: str, mask_orientation: str | None = None
@@ -40,11 +40,11 @@ class Folder:
         return len(self.images)
 
     def __getitem__(self, index: int) -> Sample:
-        with naming(path := self.images[index]), path.open("rb") as file:
+        with errors_prefixed(path := self.images[index]), path.open("rb") as file:
             photo = as_photo(Image.open(file))
         if not self._masks:
             return photo.upright, None
-        with naming(path := self._masks[index]), path.open("rb") as file:
+        with errors_prefixed(path := self._masks[index]), path.open("rb") as file:
             labels = as_labels(Image.open(file), photo, ade20k.CLASSES, self.mask_orientation)
         return photo.upright, labels
 

@@ -1,4 +1,4 @@
-"""Crops a window from an image or mask as if resized to a square, and resamples only that."""
+"""Resizes an image or mask to a square and crops it, resampling only the cropped window."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,10 @@ class Window(NamedTuple):
 def choose_window(
     labels: Pixels | None, size: int, side: int, random: np.random.Generator
 ) -> tuple[Window, Pixels | None]:
-    """Returns the first random window that no class dominates, or else the last, and its labels."""
+    """Draws random crop windows until no class dominates one. Returns the window and its labels.
+
+    After 10 tries, the last window is used.
+    """
     for left, top in random.integers(size - side + 1, size=(_TRIES, 2)).tolist():
         window = Window(size, left, top, side)
         inside = None if labels is None else labels_in(labels, window)
@@ -69,7 +72,7 @@ def pixels_in(image: Picture, window: Window) -> Pixels:
 
 
 def with_shorter_side(image: Picture, side: int) -> torch.Tensor:
-    """As mmsegmentation resizes for validation: bilinearly, without antialiasing."""
+    """Resizes the shorter side to `side` as mmsegmentation does: bilinear, without antialiasing."""
     scale = min(side / min(image.size), 4 * side / max(image.size))
     width, height = (max(1, int(length * scale + 0.5)) for length in image.size)
     return torch.from_numpy(cv2.resize(np.asarray(image), (width, height))).permute(2, 0, 1)

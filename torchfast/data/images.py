@@ -25,7 +25,7 @@ Sample = tuple[Picture, Pixels | None]
 
 
 @contextmanager
-def naming(name: object) -> Iterator[None]:
+def errors_prefixed(name: object) -> Iterator[None]:
     """Turns a decoding error into a ValueError that begins with `name`."""
     try:
         yield

@@ -60,7 +60,7 @@ class Loader:
             persistent_workers=num_workers > 0,
             pin_memory=num_workers > 0 and device.type == "cuda",
             worker_init_fn=getattr(samples, "prepare_worker", None),
-            generator=torch.Generator(),  # so that it draws nothing from the global one
+            generator=torch.Generator(),  # leaves the global random state untouched
         )
         if even_ranks and not len(self):
             raise ValueError(
@@ -80,13 +80,13 @@ class Loader:
         return [own[start : start + size] for start in range(0, stop, size)]
 
     def _part(self, rank: int, ranks: int) -> "Loader":
-        """A copy that reads share `rank` of `ranks`, whatever the process group's ranks are."""
+        """Returns a copy that loads as rank `rank` of `ranks`, regardless of the process group."""
         copied = object.__new__(type(self))  # unlike `copy.copy`, this shares the running workers
         vars(copied).update(vars(self), _reader=(rank, ranks), _next=(0, 0))
         return copied
 
     def __getstate__(self) -> dict[str, Any]:
-        """Running workers stay with the process that started them."""
+        """Leaves out the running workers, which belong to the process that started them."""
         batches = copy.copy(self._batches)
         batches._iterator = None
         return vars(self) | {"_batches": batches}
@@ -153,13 +153,14 @@ class Loader:
         _files.require_format(state.get("format"), _FORMAT, "the loader's state")
         if state["batch"] and state["layout"] != self._layout():
             raise ValueError(
-                f"the state is within an epoch of {state['layout']}, not {self._layout()}"
+                f"the state was saved within an epoch of {state['layout']}, but this loader has "
+                f"{self._layout()}; resume with the same settings"
             )
         self._next = self._position = state["epoch"], state["batch"]
 
 
 def _with_index(device: torch.device) -> torch.device:
-    """A bare "cuda" becomes the current GPU, so that a whole pass stays on one."""
+    """Resolves a bare "cuda" to the current GPU, so that a whole epoch stays on one GPU."""
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return device

@@ -22,7 +22,7 @@ _INVERSES = {6: 8, 8: 6}  # each of the others undoes itself
 
 
 def orientation_of(picture: object) -> int:
-    """1 to 8. Arrays, and pictures whose tag is missing, invalid or damaged, are upright."""
+    """Returns the EXIF orientation, 1 to 8. An array, or a missing or bad tag, gives UPRIGHT."""
     if not isinstance(picture, Image.Image):
         return UPRIGHT
     try:
@@ -33,7 +33,7 @@ def orientation_of(picture: object) -> int:
 
 
 def to_upright(picture: Image.Image, orientation: int) -> Image.Image:
-    """A turned picture has no metadata, so that nothing turns it a second time."""
+    """Turns a picture upright. A turned copy has no metadata, so nothing turns it again."""
     if orientation == UPRIGHT:
         return picture
     turned = picture.transpose(_TRANSPOSES[orientation])
@@ -51,7 +51,7 @@ def untagged_mask_orientation(
 ) -> int:
     """The orientation of a mask without a tag, given its photo's stored size and orientation.
 
-    Without a `setting` the sizes decide, and it raises where they cannot.
+    Without a `setting` it is inferred from the sizes. Raises if the sizes are ambiguous.
     """
     if setting is not None:
         return photo if setting == "stored" else UPRIGHT

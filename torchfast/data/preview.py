@@ -14,7 +14,7 @@ _GOLDEN, _GAP = 0.618034, 4
 
 
 def write_preview(images: Tensor, masks: Tensor | None, path: _files.PathLike) -> None:
-    """A grid of a normalised batch. Labels above 0 are tinted, and outlined in white."""
+    """Writes a normalised batch as a PNG grid. Labels above 0 are tinted and outlined in white."""
     pixels = images.permute(0, 2, 3, 1) * torch.tensor(ade20k.DEVIATION) + torch.tensor(ade20k.MEAN)
     if masks is not None:
         hues = [label * _GOLDEN % 1 for label in range(ade20k.CLASSES + 1)]

@@ -1,4 +1,4 @@
-"""What a worker does: decodes and transforms the samples of one batch."""
+"""The dataset that a DataLoader worker runs: it decodes and transforms one batch at a time."""
 
 from typing import Protocol
 

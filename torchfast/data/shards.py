@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from torchfast.common import _files
 from torchfast.common._extras import needing
 from torchfast.data import ade20k
-from torchfast.data.images import Sample, as_labels, as_photo, naming
+from torchfast.data.images import Sample, as_labels, as_photo, errors_prefixed
 
 with needing("streaming"):
     from streaming import StreamingDataset
@@ -19,9 +19,9 @@ _open: WeakValueDictionary[tuple[str | None, str, str], Any] = WeakValueDictiona
 
 
 class Shards:
-    """Reads shards by index, as StreamingDataset's iterator repeats samples to even out ranks."""
+    """Reads MDS shards by index. StreamingDataset's iterator repeats samples to even out ranks."""
 
-    _mask_orientation: str | None = None  # the default also serves pickles that lack it
+    _mask_orientation: str | None = None  # the default for pickles without this attribute
 
     def __init__(
         self, remote: str | None, local: str, split: str, mask_orientation: str | None = None
@@ -36,7 +36,7 @@ class Shards:
                 f"{self._name} has no index.json; `torchfast data convert` writes it"
             )
         if remote:
-            _claim(Path(local, split), remote, split)
+            _bind_cache_to_remote(Path(local, split), remote, split)
         self._dataset: Any = _open.get(key := (remote, local, split))
         if self._dataset is None:
             options = {"remote": remote, "local": local, "split": split, "batch_size": 1}
@@ -46,11 +46,11 @@ class Shards:
         return self._dataset.num_samples
 
     def __getitem__(self, index: int) -> Sample:
-        with naming(f"{self._name}, sample {index}"):
+        with errors_prefixed(f"{self._name}, sample {index}"):
             sample = self._dataset[index]
             if missing := {"uid", "x", "y" if self._has_masks else "x"} - sample.keys():
                 raise ValueError(f"it has no column {min(missing)}")
-        with naming(f"{self._name}, sample {sample['uid']!r}"):
+        with errors_prefixed(f"{self._name}, sample {sample['uid']!r}"):
             photo = as_photo(sample["x"])
             if not self._has_masks:
                 return photo.upright, None
@@ -58,7 +58,7 @@ class Shards:
             return photo.upright, labels
 
 
-def _claim(cache: Path, remote: str, split: str) -> None:
+def _bind_cache_to_remote(cache: Path, remote: str, split: str) -> None:
     """Records which remote a cache belongs to, and raises if it belongs to another.
 
     StreamingDataset would otherwise serve the cached shards of the wrong remote.
@@ -69,4 +69,6 @@ def _claim(cache: Path, remote: str, split: str) -> None:
         with _files.replacing(note) as file:
             file.write(origin.encode())
     elif note.read_text() != origin and (index.exists() or "://" in remote):
-        raise ValueError(f"{cache} caches other shards than {remote}; empty it, or choose another")
+        raise ValueError(
+            f"{cache} caches other shards than {remote}; empty it, or set another local folder"
+        )

@@ -24,4 +24,7 @@ class Sizes(Config):
         if self.base_size * self.min_resize_scale < 1:
             raise ValueError("base_size times min_resize_scale is less than a pixel")
         if max(self.base_size * self.max_resize_scale, self.final_size) > MAX_SIDE:
-            raise ValueError(f"the sizes lead to a side of more than {MAX_SIDE} pixels, the limit")
+            raise ValueError(
+                "final_size and base_size times max_resize_scale must be within the limit of "
+                f"{MAX_SIDE} pixels"
+            )

@@ -13,7 +13,7 @@ _SQUARES, _NOISE = 4, 16
 
 
 class Synthetic:
-    """The pool is made on the host, and `keep_on` copies it to the device that reads it."""
+    """A pool of generated samples. It is made on the CPU, and `keep_on` caches it on a device."""
 
     _on_device: tuple[Tensor, Tensor] | None = None
 
@@ -35,7 +35,7 @@ class Synthetic:
             self._on_device = self._images.to(device), self._masks.to(device)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process may have another GPU, so it makes its own copy."""
+        """Leaves out the copy on the device, since another process may use another GPU."""
         return vars(self) | {"_on_device": None}
 
     def __len__(self) -> int:

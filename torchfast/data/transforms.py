@@ -88,7 +88,7 @@ class TrainTransform(Sizes):
 
 @dataclass(frozen=True)
 class EvalTransform:
-    """Resizes an image and its mask without augmentation: to a square, or as ADE20K's results do.
+    """Resizes an image and its mask without augmentation: to a square, or keeping the aspect.
 
         image, mask = EvalTransform(64)(np.zeros((50, 70, 3), np.uint8))
 

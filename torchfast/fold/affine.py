@@ -1,4 +1,4 @@
-"""The float64 arithmetic of folds that are more than one layer followed by one BatchNorm."""
+"""Float64 arithmetic for composed BatchNorms, and for folds into a layer's input side."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -75,9 +75,9 @@ def to_float64(tensor: Tensor) -> Tensor:
 
 
 def exact_weights(layer: nn.Module, exact: Mapping[nn.Module, Weights]) -> Weights:
-    """A layer's weight and bias in float64.
+    """Returns a layer's weight and bias in float64.
 
-    A merged layer's come from `exact`, which holds them unrounded, so that they are rounded once.
+    `exact` holds the unrounded weights of merged layers, so that a fold rounds them only once.
     """
     if layer in exact:
         return exact[layer]

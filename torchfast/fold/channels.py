@@ -1,8 +1,8 @@
-"""Follows channels through the operators across which a BatchNorm can be moved.
+"""Tracks channels through the operators across which a BatchNorm can be moved.
 
-A move is an operator that only rearranges elements, such as `view` or `cat`. It needs no rule of
-its own: it is run again on integer labels that give each element's channel. A BatchNorm crosses
-averages and sums only with `reparameterize=True`.
+A "move" is an operator that only rearranges elements, such as `view` or `cat`. To learn where each
+channel goes, the move is run again on integer labels that give each element's channel. A BatchNorm
+crosses averages and sums only with `reparameterize=True`.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,11 +16,11 @@ from torchfast.fold.record import RecordedStep, Value
 
 Passes = Callable[[RecordedStep], bool]  # whether a BatchNorm can be moved across a step
 
-FOREIGN = -1  # the label of an element that comes from none of the labelled tensors
+UNLABELLED = -1  # the label of an element that comes from none of the labelled tensors
 
 
 class FoldRefusedError(Exception):
-    """The reason why a BatchNorm cannot be folded in the way that was tried."""
+    """Raised when one way of folding a BatchNorm is not possible. The message is the reason."""
 
 
 def is_move(step: RecordedStep) -> bool:
@@ -29,7 +29,10 @@ def is_move(step: RecordedStep) -> bool:
 
 
 def averaged_axes(step: RecordedStep) -> list[int] | None:
-    """The axes along which a step takes weighted means, which keep a constant as it is."""
+    """Returns the axes that a step averages over, or None if the step is not an average.
+
+    An average leaves a constant input unchanged, so pooling that counts zero padding is not one.
+    """
     is_pooling = step.name.lstrip("_").startswith(("avg_pool", "adaptive_avg_pool", "upsample_"))
     if step.call is None or not (is_pooling or step.name == "mean") or "backward" in step.name:
         return None
@@ -105,12 +108,12 @@ class Region:
         self,
         seeds: dict[Value, tuple[int, Tensor]],
         add: Callable[[RecordedStep, Tensor, Tensor], Tensor] | None = None,
-        foreign: int = FOREIGN,
+        unlabelled: int = UNLABELLED,
     ) -> Callable[[Value], Tensor]:
         """Returns a function that gives the integer label of each element of a value.
 
         `seeds` gives each seed's channel axis and a label per channel. `add` labels the result of a
-        sum, and `foreign` is the label of elements that come from no seed.
+        sum, and `unlabelled` is the label of elements that come from no seed.
         """
         known = {
             value: numbers.int().view(-1, *[1] * (len(value.shape) - axis - 1))
@@ -118,10 +121,10 @@ class Region:
         }
 
         def labels_of(value: Value) -> Tensor:
-            # Labels get the recorded strides, on which `view` depends. Foreign values do not,
+            # Labels get the recorded strides, on which `view` depends. Unlabelled values do not,
             # since they may be expanded tensors, which cannot be written.
             if value not in known:
-                return torch.full(value.shape, foreign, dtype=torch.int32, device="cpu")
+                return torch.full(value.shape, unlabelled, dtype=torch.int32, device="cpu")
             shaped = torch.empty_strided(
                 value.shape, value.strides, dtype=torch.int32, device="cpu"
             )
@@ -151,5 +154,5 @@ def _labels_of_average(step: RecordedStep, labels: Tensor, axes: list[int]) -> T
 
 
 def by_channel(labels: Tensor, axis: int) -> Tensor:
-    """One row of labels for each channel."""
+    """Reshapes `labels` into a matrix with one row for each channel along `axis`."""
     return labels.movedim(axis, 0).reshape(labels.shape[axis], -1).long()

@@ -6,21 +6,21 @@ from collections.abc import Collection, Mapping
 from torch import nn
 
 from torchfast.fold import probe
-from torchfast.fold.plain import become, is_computed, plain, transposed_groups
+from torchfast.fold.plain import is_computed, overwrite_module_, plain, transposed_groups
 from torchfast.fold.record import Record
 from torchfast.fold.report import Merged
 
 
 def store_(
-    record: Record, names: Mapping[nn.Module, str], banned: Collection[nn.Module]
+    record: Record, names: Mapping[nn.Module, str], excluded: Collection[nn.Module]
 ) -> dict[nn.Module, Merged]:
-    """Changes each such layer that `record` has seen called, and returns the report's rows."""
+    """Replaces the computed weight of each called layer by a stored one. Returns report rows."""
     rows: dict[nn.Module, Merged] = {}
     for layer, (call, *_) in record.calls.items():
-        if not (isinstance(layer, probe.LAYERS) and is_computed(layer)) or layer in banned:
+        if not (isinstance(layer, probe.LAYERS) and is_computed(layer)) or layer in excluded:
             continue
         old = dict(layer.named_parameters(names[layer]))
-        become(layer, copied := plain(layer))
+        overwrite_module_(layer, copied := plain(layer))
         positions = call.inputs if transposed_groups(layer) else call.outputs
         macs = sum(math.prod(each.shape) for each in positions[:1]) * copied.weight[0].numel()
         before, after = (sum(p.numel() for p in ps) for ps in (old.values(), copied.parameters()))

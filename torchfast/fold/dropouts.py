@@ -10,7 +10,7 @@ from torch import nn
 from torchfast.common._running import state_restored
 
 
-def switched_on(modules: Iterable[nn.Module]) -> list[nn.Module]:
+def active_dropouts(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return [module for module in modules if module.training and is_dropout(module)]
 
 
@@ -29,7 +29,7 @@ def is_dropout(module: nn.Module) -> bool:
 
 @contextmanager
 def marked(dropouts: Iterable[nn.Module]) -> Iterator[None]:
-    """Gives each a hook for the block, since no fold or merge changes a value that a hook sees."""
+    """Temporarily adds a no-op hook to each dropout, since no fold or merge crosses a hook."""
     with ExitStack() as stack:
         for dropout in dropouts:
             stack.enter_context(dropout.register_forward_hook(_mark))

@@ -13,7 +13,7 @@ from torch import fx, nn
 
 from torchfast.common._internals import named_arguments, schema_of
 from torchfast.fold import probe
-from torchfast.fold.plain import become
+from torchfast.fold.plain import overwrite_module_
 
 _TENSORS = ("weight", "bias", "running_mean", "running_var")
 
@@ -44,7 +44,7 @@ def restore_modules_(program: fx.GraphModule) -> list[nn.Module]:
             if any(tensor.is_meta for tensor in module.state_dict().values()):
                 continue
             module.eval()
-            become(holder, module)
+            overwrite_module_(holder, module)
             restored[path] = repr(module)
         if restored.get(path) != repr(module):  # the same tensors, used with other settings
             continue
@@ -73,7 +73,7 @@ def remove_identities_(program: fx.GraphModule) -> None:
 
 
 def _owner_of(nodes: dict[str, Any]) -> str | None:
-    """The path of the module that has all these tensors, under their usual names."""
+    """Returns the path of the module that holds all `nodes` under their usual names, or None."""
     owners = {
         str(node.target).removesuffix(f".{name}")
         if node.op == "get_attr" and str(node.target).endswith(f".{name}")
@@ -84,7 +84,7 @@ def _owner_of(nodes: dict[str, Any]) -> str | None:
 
 
 def _first_result(node: fx.Node) -> fx.Node | None:
-    """The node that has the operator's main result, unless its other results are used too."""
+    """Returns the node of the operator's first result, or None unless only that one is used."""
     if len(schema_of(node.target).returns) == 1:
         return node
     used = [user for user in node.users if user.users or user.target is not operator.getitem]

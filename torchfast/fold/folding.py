@@ -1,4 +1,4 @@
-"""One fold of one model in place: records its run, plans the folds, and applies them."""
+"""Folds one model in place: records a run, plans the folds, and applies them."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,12 +12,12 @@ from torchfast.common._wrappers import named_modules, unwrap
 from torchfast.fold import computed_weights, dropouts, exported, libraries, probe
 from torchfast.fold.merge import layer_scales
 from torchfast.fold.merge.blocks import Merger
-from torchfast.fold.merge.rewrite import Options, watched_by_search
+from torchfast.fold.merge.rewrite import Options, leaf_modules_for_search
 from torchfast.fold.merge.search import Merge, Search
 from torchfast.fold.planner import Plan, is_norm, norms_to_read
 from torchfast.fold.record import Record
 from torchfast.fold.report import Folded, FoldReport, Merged, Skipped
-from torchfast.fold.rewrite import Unfit, rewrite_
+from torchfast.fold.rewrite import UnstorableWeightsError, rewrite_
 from torchfast.fold.verify import to_eval_mode, verify_example
 
 
@@ -30,7 +30,7 @@ class Request(NamedTuple):
 
 
 class Folding:
-    """Folds `model` in place. If it is a copy, `original` is its source."""
+    """Folds `model` in place. If `model` is a copy, `original` is the model it was copied from."""
 
     def __init__(self, model: Any, request: Request, original: Any = None) -> None:
         self._examples, excluded, self._reparameterize = request
@@ -39,63 +39,71 @@ class Folding:
         self._name_modules()
         self._norms = list(filter(is_norm, self._names))
         is_in_inference = not all(each.training for each in (unwrap(model), *self._norms))
-        self._dropouts = dropouts.switched_on(self._names) if is_in_inference else []
+        self._dropouts = dropouts.active_dropouts(self._names) if is_in_inference else []
         to_eval_mode(model)
         self._dropped = libraries.children_dropped_by_own_fold(unwrap(model), self._examples[0])
         self._stored: dict[nn.Module, Merged] = {}
-        self.unfit: dict[str, str] = {}  # by name, why a module cannot store its folded weights
-        self._banned = {m: excluded[name] for m, name in self._names.items() if name in excluded}
+        # By name, why a module cannot store its folded weights.
+        self.unstorable: dict[str, str] = {}
+        self._excluded = {m: excluded[name] for m, name in self._names.items() if name in excluded}
         self._merger: Merger | None = None
         self._merged_into: dict[nn.Module, str] = {}
         self._programs = [
             module
             for module in self._names
             if self._reparameterize and isinstance(module, fx.GraphModule)
-            if module not in self._banned and exported.restore_modules_(module)
+            if module not in self._excluded and exported.restore_modules_(module)
         ]
 
     def _name_modules(self) -> None:
         self._names = {module: names[0] for module, names in named_modules(self.model).items()}
 
     def _run(self) -> list[Any]:
-        self._watched = {m for m in self._names if isinstance(m, probe.LAYERS) or is_norm(m)}
-        if self._merger:  # a layer with a new forward is now a block around its merged layer
-            self._watched -= self._merger.blocks
+        self._leaf_modules = {m for m in self._names if isinstance(m, probe.LAYERS) or is_norm(m)}
+        if self._merger:  # a layer with a rewritten forward calls a merged layer, so is not a leaf
+            self._leaf_modules -= self._merger.blocks
         if self._finds_all:
-            self._watched.update(filter(probe.is_deformable, self._names))
+            self._leaf_modules.update(filter(probe.is_deformable, self._names))
         self._record = Record(
-            unwrap(self.model), self._watched, self._original, bool(self._reparameterize)
+            unwrap(self.model), self._leaf_modules, self._original, bool(self._reparameterize)
         )
         return [self._record.run(example) for example in self._examples]
 
     def _new_plan(self, reparameterize: bool | Literal["all"]) -> Plan:
         with torch.no_grad():
-            return Plan(self._record, self._names, self._banned, reparameterize)
+            return Plan(self._record, self._names, self._excluded, reparameterize)
 
-    def fold(self, expected: FoldReport | None = None, unfit: Mapping[str, str] = {}) -> FoldReport:
+    def fold(
+        self, expected: FoldReport | None = None, unstorable: Mapping[str, str] = {}
+    ) -> FoldReport:
         """Plans and applies the folds, planning again if a module cannot store its new weights.
 
-        For an in-place fold, `expected` and `unfit` are the results of the trial on a copy.
+        For an in-place fold, `expected` and `unstorable` are the results of the trial on a copy.
         """
         with dropouts.marked(self._dropouts):
             self._expected = self._run()
             if self._finds_all:
-                self._note_stored(layer_scales.fold_(self._record, self._names, self._banned))
+                self._add_stored_rows(layer_scales.fold_(self._record, self._names, self._excluded))
             if self._reparameterize:
                 self._merge(follows_state=False)
                 self._after_merging()
-        self._banned |= {m: unfit[name] for m, name in self._names.items() if name in unfit}
+        self._excluded |= {
+            m: unstorable[name] for m, name in self._names.items() if name in unstorable
+        }
         while True:
             self._plan = self._new_plan(self._reparameterize)
             report = self._report()
             if expected and (expected.folded, expected.merged) != (report.folded, report.merged):
-                raise ValueError("the model runs differently from its copy; use inplace=False")
+                raise ValueError(
+                    "the model runs differently from the copy on which the folds were tried; "
+                    "use inplace=False"
+                )
             try:
                 rewrite_(self._plan, self._merger.exact if self._merger else {})
                 break
-            except Unfit as error:
-                reason = self._banned[error.module] = f"cannot take it: {error}"
-                self.unfit[self._names[error.module]] = reason
+            except UnstorableWeightsError as error:
+                reason = self._excluded[error.module] = f"cannot store the folded weights: {error}"
+                self.unstorable[self._names[error.module]] = reason
         self._finish({*self._plan.into, *self._plan.after, *self._plan.before})
         return report
 
@@ -103,7 +111,7 @@ class Folding:
         for program in self._programs:
             exported.remove_identities_(program)
         changed = {*folded, *self._merged_into}
-        libraries.disarm_folding_methods_(self.model, changed, self._dropped)
+        libraries.disable_folding_methods_(self.model, changed, self._dropped)
         if self._merger:
             self._merger.guard_forwards_()
             changed.update(self._merger.merged, self._stored)
@@ -116,7 +124,7 @@ class Folding:
             record = self._record_for_all(norms)
         options = Options(self._finds_all, follows_state)
         merger = self._merger = Merger(
-            unwrap(self.model), self._examples, record, norms, self._names, self._banned, options
+            unwrap(self.model), self._examples, record, norms, self._names, self._excluded, options
         )
         merger.merge_()
         if merger.merged:
@@ -127,13 +135,15 @@ class Folding:
     def _after_merging(self) -> None:
         assert self._merger is not None
         if self._finds_all:
-            self._note_stored(computed_weights.store_(self._record, self._names, self._banned))
+            self._add_stored_rows(
+                computed_weights.store_(self._record, self._names, self._excluded)
+            )
         else:
             left = norms_to_read(self._record) | dict(self._merger.norms)
             self._merger.add_what_only_all_merges(self._record_for_all(left), left)
 
-    def _note_stored(self, rows: dict[nn.Module, Merged]) -> None:
-        """Records the model again if layers have been given new weights."""
+    def _add_stored_rows(self, rows: dict[nn.Module, Merged]) -> None:
+        """Keeps the report rows of layers that got new weights, and records the model again."""
         if rows:
             self._stored |= rows
             self._name_modules()
@@ -141,13 +151,15 @@ class Folding:
 
     def _record_for_all(self, norms: Mapping[nn.Module, probe.Norm]) -> Record:
         model = unwrap(self.model)
-        record = Record(model, watched_by_search(model, norms, True), None, follow_modules=True)
+        record = Record(
+            model, leaf_modules_for_search(model, norms, True), None, follow_modules=True
+        )
         for example in self._examples:
             record.run(example)
         return record
 
     def verify(self, original: nn.Module, is_only_rounding: Callable[[Example], bool]) -> float:
-        unaltered = self._watched & self._record.calls.keys() - self._plan.altered
+        unaltered = self._leaf_modules & self._record.calls.keys() - self._plan.altered
         if self._programs:  # the original does not call its layers as modules
             unaltered = set()
         names = {self._names[module] for module in unaltered} - {
@@ -172,15 +184,19 @@ class Folding:
         report = FoldReport(folded, tuple(Skipped(names[m], plan.reasons[m]) for m in left), None)
         if self._merger:
             return replace(report, merged=self._merges(), unmerged=tuple(self._merger.unmerged))
-        return self._with_further_gains(report, left)
+        return self._with_reparameterize_estimate(report, left)
 
-    def _with_further_gains(self, report: FoldReport, left: list[nn.Module]) -> FoldReport:
+    def _with_reparameterize_estimate(
+        self, report: FoldReport, left: list[nn.Module]
+    ) -> FoldReport:
         """Adds to the report an estimate of what `reparameterize=True` would merge and fold."""
 
-        def veto(merge: Merge) -> str | None:
-            return "excluded" if any(step.module in self._banned for step in merge.steps) else None
+        def reason_to_skip(merge: Merge) -> str | None:
+            return (
+                "excluded" if any(step.module in self._excluded for step in merge.steps) else None
+            )
 
-        merges = Search(self._record, self._plan.norms, {}, veto).merges
+        merges = Search(self._record, self._plan.norms, {}, reason_to_skip).merges
         taken_out = {step.module for merge in merges for step in merge.steps}
         sole_readers = (merge.output.readers for merge in merges if len(merge.output.readers) == 1)
         taken_out.update(step.module for [step] in sole_readers if step.module in self._plan.norms)

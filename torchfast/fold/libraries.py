@@ -9,35 +9,37 @@ from torchfast.common._copying import copy_model
 from torchfast.common._reach import tensors_in
 from torchfast.common._running import Example, state_restored
 from torchfast.common._wrappers import unwrap
-from torchfast.fold.merge.tracing import bind, raiser
+from torchfast.fold.merge.tracing import bind, raising_function
 from torchfast.fold.verify import run_in_eval_mode, same_results
 
-# The names under which timm, ultralytics and RepVGG's descendants offer folds of their own.
+# The folding methods of timm, ultralytics and models derived from RepVGG.
 _FOLDING_METHODS = ("fuse", "reparameterize", "switch_to_deploy")
 _CANNOT_SAVE = (
     "save_pretrained cannot store a folded model: from_pretrained would build the BatchNorms and "
     "the branches again, without their weights. Save the original model, and fold it after "
-    "loading; or ship this one with torch.save, torch.export or ONNX"
+    "loading; or save the folded model with torch.save, torch.export or ONNX"
 )
 
 
-def disarm_folding_methods_(
+def disable_folding_methods_(
     model: nn.Module, changed: Collection[nn.Module], dropped: Collection[str]
 ) -> None:
     """Turns a library's own folding methods into no-ops on modules that contain a `changed` one.
 
-    Most of these methods assume that a conv before a BatchNorm has no bias, which no longer holds.
-    The model's own method still removes the `dropped` submodules.
+    Most of these methods assume that a conv before a BatchNorm has no bias, but folding adds one.
+    The top-level model's `fuse` still removes the `dropped` submodules.
     """
     kinds = {type(module) for module in model.modules()}
     methods = {kind: [name for name in _FOLDING_METHODS if hasattr(kind, name)] for kind in kinds}
     for module in model.modules() if any(methods.values()) else ():
         if methods[type(module)] and any(part in changed for part in module.modules()):
             for name in methods[type(module)]:
-                _disarm(module, name, dropped if module is unwrap(model) and name == "fuse" else ())
+                _disable_method(
+                    module, name, dropped if module is unwrap(model) and name == "fuse" else ()
+                )
 
 
-def _disarm(module: nn.Module, name: str, dropped: Collection[str]) -> None:
+def _disable_method(module: nn.Module, name: str, dropped: Collection[str]) -> None:
     if not inspect.ismethod(method := getattr(module, name)):
         return
     parameters = inspect.signature(method).parameters.values()
@@ -54,10 +56,11 @@ def _disarm(module: nn.Module, name: str, dropped: Collection[str]) -> None:
 
 
 def children_dropped_by_own_fold(model: nn.Module, example: Example) -> list[str]:
-    """The submodules that the model's `fuse` sets to None, such as a head for training only.
+    """Returns the submodules that `model.fuse()` sets to None, such as a training-only head.
 
-    The method is run on a copy. A child that it has folded into another is still needed here, so
-    the result is empty unless the unfolded model keeps its first output without these submodules.
+    `fuse` runs on a copy. It may also drop a submodule whose weights it has folded into another,
+    which must stay here. So the result is empty unless the unfolded model gives the same first
+    output without the dropped submodules.
     """
     if not inspect.isfunction(method := getattr(type(model), "fuse", None)):
         return []
@@ -66,7 +69,7 @@ def children_dropped_by_own_fold(model: nn.Module, example: Example) -> list[str
     before = [path for path, _ in copied.named_modules()]
     try:
         method(copied, **quiet)
-    except Exception:  # it needs arguments, or is no fold
+    except Exception:  # the method needs arguments, or does something other than folding
         return []
     parents = dict(copied.named_modules())
     places = ((path, *path.rpartition(".")[::2]) for path in before[1:])
@@ -91,7 +94,7 @@ def _runs_without(model: nn.Module, dropped: list[str], example: Example) -> boo
 
 
 def refuse_save_pretrained_(model: nn.Module, changed: Collection[nn.Module]) -> None:
-    """Makes the method raise on each module that contains a `changed` one."""
+    """Makes `save_pretrained` raise on each module that contains a `changed` one."""
     kinds = {kind for kind in set(map(type, model.modules())) if hasattr(kind, "save_pretrained")}
     for module in model.modules() if kinds else ():
         if type(module) in kinds and any(part in changed for part in module.modules()):
@@ -99,4 +102,4 @@ def refuse_save_pretrained_(model: nn.Module, changed: Collection[nn.Module]) ->
             refuse = code.placeholder("refuse_")
             code.placeholder("*args"), code.placeholder("**kwargs")
             code.output(code.call_method("__call__", (refuse,)))
-            vars(module)["save_pretrained"] = bind(code, raiser(_CANNOT_SAVE))
+            vars(module)["save_pretrained"] = bind(code, raising_function(_CANNOT_SAVE))

@@ -1,7 +1,8 @@
-"""Gives a model the structure that the keys of a folded state show, and loads the state.
+"""Loads the `state_dict` of a folded model into an unfolded model, restructuring it to fit.
 
-The state brings the values, so no weight is computed. A BatchNorm whose keys are gone was
-folded, wherever to, and whichever version did it.
+The keys determine the structure and the state supplies the values, so no weight is computed. A
+BatchNorm without keys in the state counts as folded, whichever layer absorbed it and whichever
+version of torchfast folded it.
 """
 
 import re
@@ -16,7 +17,7 @@ from torchfast.common._wrappers import named_modules, uncompiled_key, unwrap
 from torchfast.fold import probe
 from torchfast.fold.folding import Folding, Request
 from torchfast.fold.merge import layer_scales
-from torchfast.fold.plain import become, is_computed, plain
+from torchfast.fold.plain import is_computed, overwrite_module_, plain
 from torchfast.fold.planner import Plan, is_norm
 from torchfast.fold.report import Folded, FoldReport, Skipped
 from torchfast.fold.rewrite import replacement_of, write_
@@ -29,11 +30,11 @@ _MERGED_KEY = re.compile(r"(.*\.)?merged(_\d+)?\.weight")
 
 class _PlanOfAnyVersion(Plan):
     def _require_any_length(self, *args: Any) -> None:
-        """Version 0.1 made folds that are right only while an axis has length 0 or 1."""
+        """Skips the check: 0.1 states may hold folds that need an axis of length 0 or 1."""
 
 
 class Loading(Folding):
-    """Changes the structure of `model` in place. `mismatch` says why the state does not fit yet."""
+    """Restructures `model` in place for `state`. `mismatch` describes what still does not fit."""
 
     def __init__(self, model: nn.Module, request: Request, state: Mapping[str, Any]) -> None:
         super().__init__(model, request)
@@ -42,12 +43,12 @@ class Loading(Folding):
         kept = self._kept_modules()
         if self._finds_all:
             scales = {module for module in kept if not isinstance(module, probe.LAYERS)}
-            self._note_stored(layer_scales.fold_(self._record, self._names, scales))
+            self._add_stored_rows(layer_scales.fold_(self._record, self._names, scales))
         if self._reparameterize:
             # A merged layer stays in the state only if the model also uses it elsewhere.
             calls, uses = self._record.calls, self._record.read_directly
             once = (m for m in calls if len(calls[m]) <= len(self._examples) and m not in uses)
-            self._banned |= {
+            self._excluded |= {
                 m: _KEPT for m in once if m in kept and not m._modules.keys() - {"parametrizations"}
             }
             self._merge(follows_state=True)
@@ -73,17 +74,20 @@ class Loading(Folding):
         }
 
     def _remove_norms(self, kept: set[nn.Module]) -> set[nn.Module]:
-        """Removes those that the state lacks, if a layer with a bias there can have taken them."""
+        """Removes and returns each BatchNorm that the state lacks and a layer could have absorbed.
+
+        Only layers that have a bias in the state count, since folding always adds one.
+        """
         layers = (m for m in self._names if isinstance(m, probe.LAYERS))
         unfolded = [m for m in layers if f"{self._names[m]}.bias".lstrip(".") not in self.state]
         plan = _PlanOfAnyVersion(self._record, self._names, dict.fromkeys(unfolded, _KEPT), "all")
         removed = plan.into.keys() - kept
         for norm in removed:
-            become(norm, replacement_of(plan, norm))
+            overwrite_module_(norm, replacement_of(plan, norm))
         return removed
 
     def _add_absorbed_tensors(self) -> set[nn.Module]:
-        """A layer that took a BatchNorm has gained a bias, and stores a weight that it computed."""
+        """Adds the biases and stored weights that folding created. Returns the changed modules."""
         changed = set()
         for module, name in self._names.items():
             if not (
@@ -95,7 +99,7 @@ class Loading(Folding):
                 if not isinstance(saved, Tensor) or key in (own := module.state_dict()):
                     continue
                 if is_computed(module):
-                    become(module, plain(module))
+                    overwrite_module_(module, plain(module))
                 if own and getattr(module, key, False) is None:
                     write_(module, key, next(iter(own.values())).new_zeros(_channels_of(module)))
                 changed.add(module)
@@ -105,7 +109,7 @@ class Loading(Folding):
         load_state(self.model, with_tied_keys(self.model, self.state))
 
     def parts_of_unsaved_merges(self) -> set[str]:
-        """The modules to exclude, so that only merges of the state are made."""
+        """Returns the modules of each merge that the state lacks, for the caller to exclude."""
         known = set(self._names.values())
         merges = (m for m in self.report.merged if f"{m.name}.weight" not in self.state)
         return {p if p in known else p.rpartition(".")[0] for merge in merges for p in merge.parts}
@@ -118,7 +122,7 @@ def _channels_of(module: Any) -> int:
 
 
 def loaded_copy(model: nn.Module, request: Request, state: Mapping[str, Any]) -> Loading:
-    """Tries each level of `reparameterize`, beginning with that of the request."""
+    """Loads `state` into a copy of `model`, trying each `reparameterize` level in turn."""
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise TypeError(f"state must be a state_dict, not a {type(state).__name__}")
     state = {uncompiled_key(key): value for key, value in state.items()}
@@ -136,15 +140,15 @@ def loaded_copy(model: nn.Module, request: Request, state: Mapping[str, Any]) ->
     if not fitting:
         has_merges = any(map(_MERGED_KEY.fullmatch, state))
         raise ValueError(
-            f"the state is no folded form of this model: {problems[-1 if has_merges else 0]}. "
+            f"the state is not a folded form of this model: {problems[-1 if has_merges else 0]}. "
             "The examples must reach every folded BatchNorm and merged block"
         )
-    # True and "all" can give the same keys to a layer that has taken in more or fewer steps.
+    # True and "all" can give the same keys although a merged layer absorbed different operations.
     results = [run_in_eval_mode(unwrap(each.model), request.examples[0]) for each in fitting]
     if not same_results(fitting[0].model, results[0], results[-1]):
         raise ValueError(
-            'the keys of the state fit both reparameterize=True and "all", which compute different '
-            "things with it; pass the one that it was made with"
+            'the keys of the state fit both reparameterize=True and "all", which give different '
+            "outputs; pass the reparameterize value that the state was made with"
         )
     return fitting[0]
 

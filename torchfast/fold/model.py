@@ -12,7 +12,7 @@ from torchfast.common._running import Example, collector_paused, protected_run
 from torchfast.common._wrappers import named_modules, require_module
 from torchfast.fold.folding import Folding, Request
 from torchfast.fold.loading import Loading, loaded_copy
-from torchfast.fold.plain import become, shallow_copy
+from torchfast.fold.plain import overwrite_module_, shallow_copy
 from torchfast.fold.report import FoldReport
 from torchfast.fold.trial import Trial, verified_trial
 
@@ -78,22 +78,22 @@ def fuse_model(
         report = trial.report
         if not inplace:
             return trial.folding.model, report
-        request, unfit = trial.request, trial.folding.unfit
+        request, unstorable = trial.request, trial.folding.unstorable
         del trial
         with _restored_on_error(model):
-            Folding(model, request).fold(report, unfit)
+            Folding(model, request).fold(report, unstorable)
         return model, report
 
 
 @contextmanager
 def _restored_on_error(model: nn.Module) -> Iterator[None]:
-    """Restores the modules but not their tensors, which are written only once nothing can fail."""
+    """Restores the modules on an error. Tensors need no backup, since they are written last."""
     saved = {module: shallow_copy(module) for module in model.modules()}
     try:
         yield
     except BaseException:
         for module, before in saved.items():
-            become(module, before)
+            overwrite_module_(module, before)
             if isinstance(module, fx.GraphModule):
                 module.recompile()
         raise
@@ -115,6 +115,6 @@ def _excluded(model: nn.Module, exclude: Iterable[str | nn.Module]) -> set[str]:
     for item in [exclude] if isinstance(exclude, str | nn.Module) else exclude:
         if item not in modules:
             what = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
-            raise ValueError(f"exclude has {what}, which is no module of the model")
+            raise ValueError(f"exclude has {what}, which is not a submodule of the model")
         found |= {names[module][0] for module in named_modules(modules[item])}
     return found

@@ -77,7 +77,7 @@ def _fuse(pairs: list[Any], numbered: bool) -> None:
             if not isinstance(layer, probe.LAYERS):
                 raise TypeError(f"the layer is a {type(layer).__name__}, not a conv or a Linear")
             if layer in copies:
-                raise ValueError("its layer is given twice")
+                raise ValueError("the layer is given twice; list each layer in one pair only")
             if (
                 may_be_ordinary
                 and is_unmodified(layer, probe.LAYERS)
@@ -101,7 +101,10 @@ def _fuse(pairs: list[Any], numbered: bool) -> None:
 
 
 def _fold_of(layer: Any, bn: Any, eps: float, new_biases: list[Tensor]) -> Fold:
-    """Checks a pair's tensors. A missing bias is allocated, and left in `new_biases` to fill."""
+    """Validates a pair and returns its `Fold`.
+
+    A missing bias is allocated uninitialised and appended to `new_biases`, for the caller to zero.
+    """
     weight, bias = stored_by_layer(layer)
     mean, var, gamma, beta = stored_by_norm(bn)
     if mean is None or var is None:
@@ -127,13 +130,20 @@ def _fold_of_customised(layer: Any, bn: Any, new_biases: list[Tensor]) -> Fold:
     require_module(bn, "the BatchNorm")
     bn = plain(bn)
     if "weight" in vars(layer):
-        raise ValueError("the layer's weight is no parameter; a hook seems to compute it")
+        raise ValueError(
+            "the layer's weight is not a parameter; remove the hook that seems to compute it"
+        )
     if has_user_hooks(layer, on_input=False) or has_user_hooks(bn):
-        raise ValueError("a hook on the layer or the BatchNorm would see changed values")
+        raise ValueError(
+            "a hook on the layer or the BatchNorm would see changed values; remove the hook"
+        )
     fold = _fold_of(layer, bn, math.nan, new_biases)
     norm = probe.as_norm(bn, fold.weight.ndim)
     if norm is None or norm.axis != 1 or norm.rest is not None:
-        raise TypeError(f"{type(bn).__name__} does more than normalise; fuse_model keeps the rest")
+        raise TypeError(
+            f"{type(bn).__name__} does more than normalise; use fuse_model, which keeps its "
+            "other operations"
+        )
     if not probe.is_linear(layer):
         raise TypeError(f"the output of {type(layer).__name__} is not linear in its weight")
     return fold._replace(eps=norm.eps)

@@ -42,7 +42,9 @@ def shallow_copy(module: nn.Module) -> Any:
     return copied
 
 
-def stand_in(module: nn.Module, copy_tensor: Callable[[Tensor], Tensor] = Tensor.clone) -> Any:
+def copy_with_tensors(
+    module: nn.Module, copy_tensor: Callable[[Tensor], Tensor] = Tensor.clone
+) -> Any:
     """A shallow copy of the module whose parameters and buffers are copies too."""
     copied = shallow_copy(module)
     tables: list[dict[str, Any]] = [copied._parameters, copied._buffers]
@@ -59,7 +61,7 @@ def plain(module: nn.Module) -> Any:
     if not is_computed(module):
         return module
     trainable = any(parameter.requires_grad for parameter in module.parameters())
-    copied = stand_in(module)
+    copied = copy_with_tensors(module)
     with torch.no_grad():
         if parametrize.is_parametrized(copied):
             # torch's remove_parametrizations edits the class, which all copies of a layer share.
@@ -79,7 +81,7 @@ def plain(module: nn.Module) -> Any:
     return copied.requires_grad_(False) if not trainable else copied
 
 
-def become(module: nn.Module, copied: nn.Module) -> None:
+def overwrite_module_(module: nn.Module, copied: nn.Module) -> None:
     """Gives `module` the class and the attributes of `copied`. Handles of its hooks stay valid."""
     if copied is module:
         return
@@ -116,7 +118,7 @@ def make_zero_parameters_(tensors: list[Tensor]) -> None:
 def commit(layer: nn.Module, copied: nn.Module, fold: Fold) -> None:
     """Finishes a fold that was made in `copied`, the result of `plain(layer)`."""
     if copied is not layer:
-        become(layer, copied)
+        overwrite_module_(layer, copied)
     parameters, bias = layer._parameters, fold.bias
     if parameters.get("bias") is None and layer._buffers.get("bias") is None:
         parameter = bias if type(bias) is nn.Parameter else nn.Parameter(bias, False)
@@ -167,7 +169,7 @@ def user_hooks(module: nn.Module) -> tuple[bool, bool]:
 
 
 def intercept_calls(module: nn.Module, replacement: Callable[..., Any]) -> None:
-    """`module(...)` then calls `replacement`, and no hook. `module.forward(...)` stays as it is."""
+    """Makes `module(...)` call `replacement` and skip all hooks. `forward` is unchanged."""
     vars(module).update(_call_impl=replacement, _compiled_call_impl=None)
 
 
@@ -180,7 +182,7 @@ def has_global_hooks() -> bool:
 
 
 def is_unmodified(module: object, classes: tuple[type, ...]) -> bool:
-    """Whether this is exactly one of `classes`, with no hook and no replaced forward or weight."""
+    """True if the type is one of `classes`, with no hooks and no replaced forward or weight."""
     if type(module) not in classes:
         return False
     state = vars(module)  # a module's attributes are slow to read, since it has a __getattr__

@@ -1,4 +1,4 @@
-"""Decides from the record of a run where each BatchNorm goes, or why it stays."""
+"""Decides from a recorded run which layers absorb each BatchNorm, or why it cannot be folded."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from torchfast.common._contents import all_tensors
 from torchfast.fold import probe, short_axes
 from torchfast.fold.affine import Affine
 from torchfast.fold.channels import (
-    FOREIGN,
+    UNLABELLED,
     FoldRefusedError,
     Region,
     averaged_axes,
@@ -38,7 +38,10 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def norms_to_read(record: Record) -> dict[nn.Module, probe.Norm]:
-    """The BatchNorms whose effect is known. A merge only reads them, so others may do so too."""
+    """Returns torch's own BatchNorms that ran in eval mode, as candidates for a merge.
+
+    A merge does not change a BatchNorm's tensors, so they may be shared or read elsewhere.
+    """
     found = {}
     for module, calls in record.calls.items():
         is_simple = all(len(call.inputs) == len(call.outputs) == 1 for call in calls)
@@ -49,18 +52,18 @@ def norms_to_read(record: Record) -> dict[nn.Module, probe.Norm]:
 
 
 class Plan:
-    """Says which layers absorb each BatchNorm, and what scale and shift each layer takes on.
+    """Says which layers absorb each BatchNorm, and the scale and shift that each layer gets.
 
-    `banned` gives the reason for each module that must not change. With `reparameterize`, a
+    `excluded` gives the reason for each module that must not change. With `reparameterize`, a
     BatchNorm also crosses averages and sums, and may cover only some of a layer's channels. Only
-    "all" changes a value that comes after a BatchNorm, which other code than `forward` may read.
+    "all" may change a BatchNorm's output, since code outside `forward` may read that value.
     """
 
     def __init__(
         self,
         record: Record,
         names: dict[nn.Module, str],
-        banned: dict[nn.Module, str],
+        excluded: dict[nn.Module, str],
         reparameterize: bool | Literal["all"] = False,
     ) -> None:
         self.norms: dict[nn.Module, probe.Norm] = {}
@@ -70,7 +73,7 @@ class Plan:
         self.after: dict[nn.Module, Affine] = {}  # the scale and shift of a module's output
         self.before: dict[nn.Module, Affine] = {}  # the scale and shift of its input
         self.altered: set[nn.Module] = set()  # modules whose own output is meant to change
-        self._record, self._names, self._banned = record, names, banned
+        self._record, self._names, self._excluded = record, names, excluded
         self._is_extended, self._folds_all = bool(reparameterize), reparameterize == "all"
         self._removed: set[nn.Module] = set()  # BatchNorms that have become identities
         self._tied = _tied_modules(list(names))
@@ -94,11 +97,11 @@ class Plan:
                     filter(None, [self.reasons.get(module), str(reason)])
                 )
 
-    def _objections(self, module: nn.Module) -> Iterator[str]:
-        """Why a module's weights must not change, as sentences that lack only its name."""
+    def _refusal_reasons(self, module: nn.Module) -> Iterator[str]:
+        """Yields the reasons why a module's weights must not change, each to follow its name."""
         calls = self._record.calls.get(module, [])
-        if module in self._banned:
-            yield self._banned[module]
+        if module in self._excluded:
+            yield self._excluded[module]
         if module in self._tied:
             yield "has a weight that is tied to another"
         if module in self._record.read_directly and not calls:
@@ -109,7 +112,7 @@ class Plan:
             yield "was not called"
         is_single = all(len(call.inputs) == len(call.outputs) == 1 for call in calls)
         if not (is_single or probe.is_deformable(module)):
-            yield "is not called with one tensor, for one tensor"
+            yield "does not take exactly one tensor and return one tensor"
         if not all(memory.is_plain(tensor) for tensor in all_tensors(module)):
             yield "has a weight that is not a plain tensor"
 
@@ -118,8 +121,8 @@ class Plan:
             raise FoldRefusedError("it is compiled by TorchScript")
         if any(x is None for x in stored(module, "running_mean", "running_var")):
             raise FoldRefusedError("it has no running statistics")
-        for objection in self._objections(module):
-            raise FoldRefusedError(f"it {objection}")
+        for reason in self._refusal_reasons(module):
+            raise FoldRefusedError(f"it {reason}")
         if has_user_hooks(module):
             raise FoldRefusedError("it has a hook, which would see changed values")
         if module.training:
@@ -131,10 +134,10 @@ class Plan:
         self.orders[module] = self._order_to_restore(module)
         self.norms[module] = norm
 
-    def _require_absorber(self, module: nn.Module) -> None:
+    def _require_can_absorb(self, module: nn.Module) -> None:
         name = self._names[module]
-        for objection in self._objections(module):
-            raise FoldRefusedError(f"{name} {objection}")
+        for reason in self._refusal_reasons(module):
+            raise FoldRefusedError(f"{name} {reason}")
         if is_norm(module):
             if module not in self.norms or self.norms[module].rest:
                 raise FoldRefusedError(f"it follows {name}, which is not a plain normalisation")
@@ -171,12 +174,12 @@ class Plan:
             between |= steps
             for source in sources:
                 if source is None or source.module is None:
-                    raise FoldRefusedError(self._not_after_a_layer(call, source))
+                    raise FoldRefusedError(self._reason_for_missing_layer(call, source))
                 absorbers[source.module] = self._record.calls[source.module]
         if norm in absorbers:
             raise FoldRefusedError("it is applied to its own output")
         for module in absorbers:
-            self._require_absorber(module)
+            self._require_can_absorb(module)
 
         def passes(step: RecordedStep) -> bool:
             return step in between or self._passes(step)
@@ -204,7 +207,7 @@ class Plan:
         self._record_fold(norm, list(absorbers), region)
         self.altered.update(absorbers)
 
-    def _not_after_a_layer(self, call: RecordedStep, source: RecordedStep | None) -> str:
+    def _reason_for_missing_layer(self, call: RecordedStep, source: RecordedStep | None) -> str:
         if source is None:
             return "its input is not computed by a layer"
         siblings = [s for s in call.inputs[0].readers if isinstance(s.module, probe.LAYERS)]
@@ -258,12 +261,13 @@ class Plan:
             )
             labels = region.labels(seeds({layer: own}), _either_label)
             channel_of = _matching_channels(rows_of(labels), len(own))
-            if channel_of is None or not (is_split or (channel_of != FOREIGN).all()):
+            if channel_of is None or not (is_split or (channel_of != UNLABELLED).all()):
                 raise FoldRefusedError(_OTHER_AXIS.format(self._names[layer]))
             for step in (step for step in region.readers if step.module is not norm):
                 seen = torch.cat([labels(value).flatten() for value in step.inputs]).long()
-                is_empty = any(0 in value.shape for value in step.inputs)  # only on this example
-                if is_empty or (channel_of[seen[seen != FOREIGN]] != FOREIGN).any():
+                # An input that is empty on this example may hold any channel on another.
+                is_empty = any(0 in value.shape for value in step.inputs)
+                if is_empty or (channel_of[seen[seen != UNLABELLED]] != UNLABELLED).any():
                     name, reader = self._names[layer], self._describe(step)
                     raise FoldRefusedError(f"the output of {name} has another reader: {reader}")
             self._require_any_length(region, labels)
@@ -276,7 +280,7 @@ class Plan:
         for layer, own in own_channels.items():
             arriving = rows_of(region.labels(seeds({layer: own}), _label_of_first_term))
             shifted[layer] = torch.isin(own, arriving)
-        if (rows_of(region.labels(seeds(shifted), _count_shifts, foreign=0)) != 1).any():
+        if (rows_of(region.labels(seeds(shifted), _count_shifts, unlabelled=0)) != 1).any():
             raise FoldRefusedError("a layer before it is added more than once")
         return {layer: share.shifting(shifted[layer]) for layer, share in shares.items()}
 
@@ -295,9 +299,9 @@ class Plan:
         if any(value.memory.escaped for value in region.values):
             raise FoldRefusedError("its output is returned or kept")
         for layer in layers:
-            self._require_absorber(layer)
-            if objection := _objection_to_input_shift(layer):
-                raise FoldRefusedError(f"{self._names[layer]} {objection}")
+            self._require_can_absorb(layer)
+            if reason := _input_shift_refusal(layer):
+                raise FoldRefusedError(f"{self._names[layer]} {reason}")
             if len(readers[layer]) != len(self._record.calls[layer]):
                 raise FoldRefusedError(f"{self._names[layer]} is also called without it")
         for call in calls:
@@ -327,8 +331,8 @@ class Plan:
         self.altered.add(norm)
 
     def _require_any_length(self, region: Region, labels: Callable[[Value], Tensor]) -> None:
-        if doubt := short_axes.doubt_about(region, labels):
-            raise FoldRefusedError(doubt)
+        if reason := short_axes.singleton_dim_ambiguity(region, labels):
+            raise FoldRefusedError(reason)
 
     def _record_fold(self, norm: nn.Module, absorbers: list[nn.Module], region: Region) -> None:
         self.into[norm] = absorbers
@@ -349,7 +353,7 @@ class Plan:
             return None
         orders = {_axes_in_memory(call.outputs[0]) for call in calls}
         if len(orders) > 1:
-            raise FoldRefusedError("its calls lay out their outputs in different ways")
+            raise FoldRefusedError("its calls return outputs with different memory layouts")
         return orders.pop()
 
 
@@ -362,15 +366,15 @@ def _axes_in_memory(value: Value) -> tuple[int, ...]:
 
 
 def _matching_channels(rows: Tensor, channels: int) -> Tensor | None:
-    """For each of a layer's channels, the row that its label is in. None if it is in several."""
-    numbers = torch.arange(len(rows), device="cpu")[:, None].expand_as(rows)[rows != FOREIGN]
-    labels = rows[rows != FOREIGN]
-    row_of = torch.full((channels,), FOREIGN, device="cpu").index_put_((labels,), numbers)
+    """Returns the row of `rows` that holds each channel's label, or None if one is in several."""
+    numbers = torch.arange(len(rows), device="cpu")[:, None].expand_as(rows)[rows != UNLABELLED]
+    labels = rows[rows != UNLABELLED]
+    row_of = torch.full((channels,), UNLABELLED, device="cpu").index_put_((labels,), numbers)
     return row_of if torch.equal(row_of[labels], numbers) else None
 
 
 def _either_label(step: RecordedStep, first: Tensor, second: Tensor) -> Tensor:
-    if ((first != second) & (first != FOREIGN) & (second != FOREIGN)).any():
+    if ((first != second) & (first != UNLABELLED) & (second != UNLABELLED)).any():
         raise FoldRefusedError("different channels of a layer before it are added")
     return first.maximum(second)
 
@@ -383,8 +387,8 @@ def _count_shifts(step: RecordedStep, first: Tensor, second: Tensor) -> Tensor:
     return first + 2 * second  # a shifted second term may be scaled, so it must not count as 1
 
 
-def _objection_to_input_shift(layer: Any) -> str:
-    """Why a shift of the input would not move every output alike."""
+def _input_shift_refusal(layer: Any) -> str:
+    """Returns why the layer's bias cannot absorb a shift of its input, or "" if it can."""
     if not probe.has_torchs_forward(layer):
         return "has a forward of its own, which may pad with zeros"
     if transposed_groups(layer):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchfast.fold.plain import drop_forward_hooks, stand_in
+from torchfast.fold.plain import copy_with_tensors, drop_forward_hooks
 
 CONVS = (
     nn.Conv1d,
@@ -39,7 +39,7 @@ class Norm(NamedTuple):
 
 
 def _float64_copy(module: nn.Module) -> Any:
-    copied = stand_in(module, _to_float64)
+    copied = copy_with_tensors(module, _to_float64)
     copied.training = False
     drop_forward_hooks(copied)
     copied._modules = {
@@ -63,7 +63,7 @@ def _noise(generator: torch.Generator, *shape: int) -> Tensor:
 
 
 def as_norm(module: Any, rank: int) -> Norm | None:
-    """Describes the module if it begins by normalising an input of `rank` axes, or gives None."""
+    """Describes a module that starts by normalising an input of `rank` axes, or returns None."""
     if is_exactly(module, NORMS):
         return Norm(module.eps)
     if "forward" in vars(module):  # a copy would still call the original's bound method
@@ -104,7 +104,7 @@ def _children(module: nn.Module) -> nn.Module:
 
 def _traced_remainder(module: nn.Module) -> nn.Module:
     """The module's traced forward without its call of `batch_norm`."""
-    copied = stand_in(module, Tensor.detach)
+    copied = copy_with_tensors(module, Tensor.detach)
     copied._check_input_dim = lambda input: None
     traced = torch.fx.symbolic_trace(copied)
     [node] = traced.graph.find_nodes(op="call_function", target=nn.functional.batch_norm)
@@ -129,13 +129,13 @@ def has_torchs_forward(layer: nn.Module) -> bool:
 
 
 def is_deformable(module: nn.Module) -> bool:
-    """Whether it is torchvision's DeformConv2d, which is linear in its weight for any offsets."""
+    """True for torchvision's DeformConv2d, which is linear in its weight for any offsets."""
     kind = getattr(sys.modules.get("torchvision.ops"), "DeformConv2d", None)
     return kind is not None and is_exactly(module, (kind,))
 
 
 def is_linear(layer: Any) -> bool:
-    """Whether scaling a channel's weights scales its output, and the bias adds to it."""
+    """True if scaling a channel's weights scales that output channel, and the bias is additive."""
     return is_exactly(layer, LAYERS) or is_deformable(layer) or _probe_layer(layer)
 
 

@@ -21,7 +21,7 @@ from torchfast.fold.plain import has_user_hooks, intercept_calls, is_computed, u
 from torchfast.fold.probe import LAYERS, NORMS, is_deformable, is_exactly
 from torchfast.ops.memory import is_plain
 
-# Operators that only rearrange elements. flatten, reshape and eval dropout arrive as these.
+# "Moves": operators that only rearrange elements. flatten, reshape and eval dropout run as these.
 _MOVES = {
     *("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach", "clone"),
     *("permute", "transpose", "t", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
@@ -42,7 +42,7 @@ class Memory:
     """A storage, which the views of a tensor share."""
 
     writes: list[int] = field(default_factory=list)  # the times of in-place changes
-    escaped: bool = False  # it outlived the run: it was returned, or kept
+    escaped: bool = False  # the storage outlived the run: the model returned or kept it
     owner: nn.Module | None = None  # the module whose weight is stored here
     first: "Value | None" = None
     values: "list[Value]" = field(default_factory=list)
@@ -58,7 +58,7 @@ class Value:
     memory: Memory
     source: "RecordedStep | None" = None
     readers: "list[RecordedStep]" = field(default_factory=list)
-    is_constant: bool = False  # it is a weight, or computed from weights alone
+    is_constant: bool = False  # true for a weight, or a value computed from weights alone
     tensor: Tensor | None = None  # kept only for a weight
 
 
@@ -71,7 +71,7 @@ class ModuleCall:
 
 @dataclass(eq=False)
 class RecordedStep:
-    """An operator, a hook, or the call of a layer or BatchNorm."""
+    """One event of a recorded run: an operator, a hook, or a call of a layer or BatchNorm."""
 
     name: str
     time: int
@@ -85,7 +85,7 @@ class RecordedStep:
 
 
 class Record(OperatorMode):
-    """Records each call of a `watched` module of `model`, and the operators between the calls.
+    """Records each call of a module in `leaf_modules` as one step, and all other operators.
 
     If `model` is a copy, a run that uses the weights of its `original` raises. With
     `follow_modules`, each step gets its `scope`, and `tensors_read` is filled.
@@ -94,7 +94,7 @@ class Record(OperatorMode):
     def __init__(
         self,
         model: nn.Module,
-        watched: Collection[nn.Module],
+        leaf_modules: Collection[nn.Module],
         original: nn.Module | None,
         follow_modules: bool = False,
     ) -> None:
@@ -103,22 +103,21 @@ class Record(OperatorMode):
         self.tensors_read: set[tuple[nn.Module, str]] = set()
         self._follows_modules = follow_modules
         self._scope: tuple[ModuleCall, ...] = ()
-        self.calls: dict[nn.Module, list[RecordedStep]] = defaultdict(
-            list
-        )  # in the order of first use
+        # The calls of each leaf module. The keys are in the order of first use.
+        self.calls: dict[nn.Module, list[RecordedStep]] = defaultdict(list)
         self.read_directly: set[nn.Module] = set()
-        self._model, self._watched = model, watched
+        self._model, self._leaf_modules = model, leaf_modules
         # The operators inside torch's own layers and BatchNorms need not be recorded.
-        self._known = {
-            m for m in watched if is_exactly(m, (*LAYERS, *NORMS)) and not is_computed(m)
+        self._torch_layers = {
+            m for m in leaf_modules if is_exactly(m, (*LAYERS, *NORMS)) and not is_computed(m)
         }
         self._time = 0
-        self._open: list[RecordedStep] = []
+        self._open_calls: list[RecordedStep] = []
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._memories = weakref.WeakKeyDictionary[torch.UntypedStorage, Memory]()
         self._original = original
         if original is not None:
-            self._claim_weights(original, all_tensors(original))
+            self._set_weight_owner(original, all_tensors(original))
 
     def run(
         self,
@@ -126,7 +125,7 @@ class Record(OperatorMode):
         function: Callable[..., Any] | None = None,
         has_gradients: bool = False,
     ) -> Any:
-        """Calls the model, or a `function` that uses its modules."""
+        """Records one run of the model, or of a `function` that uses its modules."""
         with (
             state_restored(self._model),
             torch.inference_mode(False),
@@ -136,7 +135,7 @@ class Record(OperatorMode):
             example = example.map(Tensor.clone)
             for tensor in tensors_in(example):
                 self._define(tensor, None)
-            for handle in self._hook():
+            for handle in self._register_hooks():
                 s.callback(handle.remove)
             with self:
                 output = example.run(function or self._model)
@@ -145,9 +144,9 @@ class Record(OperatorMode):
                 self._find_tensors_read()
         return output
 
-    def _hook(self) -> Iterator[Any]:
+    def _register_hooks(self) -> Iterator[Any]:
         for module in self._model.modules():
-            if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+            if isinstance(module, torch.jit.ScriptModule):  # it does not support hooks
                 continue
             before, after = user_hooks(module)
             if before or after:
@@ -158,24 +157,24 @@ class Record(OperatorMode):
                 yield module.register_forward_pre_hook(
                     partial(self._record_hook_reads, False), prepend=True, with_kwargs=True
                 )
-            if module in self._watched:
-                self._claim_weights(module, all_tensors(module))
-            if module in self._known and not has_user_hooks(module):
+            if module in self._leaf_modules:
+                self._set_weight_owner(module, all_tensors(module))
+            if module in self._torch_layers and not has_user_hooks(module):
                 # `state_restored` undoes this.
-                intercept_calls(module, partial(self._call_known, module))
-            elif module in self._watched:
+                intercept_calls(module, partial(self._call_torch_layer, module))
+            elif module in self._leaf_modules:
                 # The call includes the hooks that compute its weight, but not the user's.
                 yield module.register_forward_pre_hook(
                     self._enter, prepend=not before, with_kwargs=True
                 )
                 yield module.register_forward_hook(self._leave, prepend=True)
-            if self._follows_modules and module not in self._known:
+            if self._follows_modules and module not in self._torch_layers:
                 yield module.register_forward_pre_hook(self._enter_scope)
                 yield module.register_forward_hook(
                     self._leave_scope, prepend=True, always_call=True
                 )
 
-    def _call_known(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _call_torch_layer(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Records a torch layer's call as one step, in half the time that hooks would take."""
         self._enter(module, args, kwargs)
         with self.paused():
@@ -195,7 +194,7 @@ class Record(OperatorMode):
             tensors = (*module._parameters.items(), *module._buffers.items())
             self.tensors_read |= {(module, name) for name, tensor in tensors if id(tensor) in seen}
 
-    def _claim_weights(self, module: nn.Module, tensors: Iterable[object]) -> None:
+    def _set_weight_owner(self, module: nn.Module, tensors: Iterable[object]) -> None:
         for tensor in tensors:
             if isinstance(tensor, Tensor):
                 self._memory(tensor).owner = module
@@ -248,30 +247,32 @@ class Record(OperatorMode):
             owner = value.memory.owner
             if owner is self._original is not None:
                 raise ValueError(
-                    "a copy of the model still uses the weights of the original, as through a "
-                    "global variable or a function that holds it; make that a method or a module"
+                    "a copy of the model still uses the weights of the original, for example "
+                    "through a global variable or a closure; access them through self instead"
                 )
-            if owner is not None and all(call.module is not owner for call in self._open):
+            if owner is not None and all(call.module is not owner for call in self._open_calls):
                 self.read_directly.add(owner)
-            # An operator inside a watched call is no extra reader of that call's input.
-            if step.module is not None or not (self._open and value in self._open[-1].inputs):
+            # An operator inside a leaf module's call is not an extra reader of that call's input.
+            if step.module is not None or not (
+                self._open_calls and value in self._open_calls[-1].inputs
+            ):
                 value.readers.append(step)
         return step
 
     def _record_hook_reads(self, with_output: bool, module: Any, *seen: Any) -> None:
-        outside, self._open = self._open, []
+        outside, self._open_calls = self._open_calls, []
         name = "a dropout that is switched on" if is_marked(module) else "a hook"
         self._step(name, list(tensors_in(seen if with_output else seen[:2])))
-        self._open = outside
+        self._open_calls = outside
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         inputs = (
             operands(*args, *kwargs.values())
-            if module in self._known
+            if module in self._torch_layers
             else list(tensors_in((args, kwargs)))
         )
         call = self._step(type(module).__name__, inputs, module=module)
-        self._open.append(call)
+        self._open_calls.append(call)
         is_torchs = type(module).__module__.startswith("torch.nn") or is_deformable(module)
         if len(args) + len(kwargs) == 1 or is_torchs:
             self.calls[module].append(call)
@@ -279,8 +280,8 @@ class Record(OperatorMode):
             self.calls[module].append(RecordedStep(call.name, call.time, []))
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        call = self._open.pop()
-        self._claim_weights(module, map(vars(module).get, ("weight", "bias")))
+        call = self._open_calls.pop()
+        self._set_weight_owner(module, map(vars(module).get, ("weight", "bias")))
         if isinstance(output, Tensor):
             inner = self._known_value(output)
             readers = [step for step in inner.readers if step.time > call.time] if inner else []
@@ -291,7 +292,7 @@ class Record(OperatorMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = op.overloadpacket.__name__
-        if self._open and self._open[-1].module in self._known:
+        if self._open_calls and self._open_calls[-1].module in self._torch_layers:
             return op(*args, **kwargs)
         if name in _SHAPE_ONLY:
             self._define(result := op(*args, **kwargs), None)
@@ -313,7 +314,7 @@ class Record(OperatorMode):
                 value.is_constant = not (written or is_random)
         return result
 
-    def operators_behind(self, result: Any) -> list[RecordedStep]:
+    def steps_leading_to(self, result: Any) -> list[RecordedStep]:
         """The steps that wrote to a tensor or led to `result`, in the order in which they ran."""
         needed = set(map(self.value_of, tensors_in(result)))
         steps = []

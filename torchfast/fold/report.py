@@ -36,14 +36,14 @@ class FoldReport:
     """The result of `fuse_model`. Each BatchNorm of the model is in `folded` or in `skipped`.
 
     Attributes:
-        folded: The name of each folded BatchNorm, and the layers that absorbed it, which a
-            loaded `state` does not tell.
+        folded: The name of each folded BatchNorm, and the layers that absorbed it. With
+            `state`, only merged layers are known, so the list may be empty.
         skipped: The name of each other BatchNorm, and the reason.
         max_error: The largest absolute change of an output; None if it was not verified.
         merged: With `reparameterize`, the new layers.
         unmerged: With `reparameterize`, the blocks whose linear branches stay apart.
-        further_merges: Without it, how many merges that option would try.
-        further_folds: Without it, how many of the skipped BatchNorms it would remove.
+        further_merges: Without `reparameterize`, how many merges that option would try.
+        further_folds: Without `reparameterize`, how many skipped BatchNorms it would remove.
         verified_on: The inputs on which the outputs were compared.
     """
 

@@ -1,4 +1,4 @@
-"""Carries out a plan: writes the weights, then takes the BatchNorms out."""
+"""Applies a `Plan`: writes the folded weights, then replaces the BatchNorms."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from torchfast.fold.affine import Affine, Weights, absorb, exact_weights, to_float64
-from torchfast.fold.plain import become, commit, plain, stored, transposed_groups
+from torchfast.fold.plain import commit, overwrite_module_, plain, stored, transposed_groups
 from torchfast.fold.planner import Plan
 from torchfast.ops.fold import Fold, FoldError, fold_, round_folded
 
 
-class Unfit(Exception):
+class UnstorableWeightsError(Exception):
     """`module` cannot store its folded weights, for example on overflow. Nothing was written."""
 
     def __init__(self, module: nn.Module, reason: str) -> None:
@@ -42,17 +42,17 @@ def rewrite_(plan: Plan, exact: Mapping[nn.Module, Weights]) -> None:
     try:
         fold_(list(folds.values()))
     except FoldError as error:
-        raise Unfit(list(folds)[error.index], error.reason) from None
+        raise UnstorableWeightsError(list(folds)[error.index], error.reason) from None
 
     for module, fold in folds.items():
         commit(module, copies[module], fold)
     for module, new in values.items():
-        become(module, copies[module])
+        overwrite_module_(module, copies[module])
         for name, tensor in new.items():
             write_(module, name, tensor)
     for module, replacement in replacements.items():
-        # The object stays, so that the change reaches every reference to it, registered or not.
-        become(module, replacement)
+        # Changed in place, so that unregistered references to the module see the change too.
+        overwrite_module_(module, replacement)
 
 
 def replacement_of(plan: Plan, norm: nn.Module) -> nn.Module:
@@ -87,7 +87,7 @@ def _merged_norm(module: nn.Module, copied: Any, eps: float, after: Affine) -> d
     """The gamma and beta of a BatchNorm that absorbs the BatchNorm after it."""
     own, (scale, shift) = Affine.of_norm(copied, eps), after.scale_and_shift()
     if (own.gamma is None or own.beta is None) and not hasattr(copied, "affine"):
-        raise Unfit(module, "it has no gamma and beta")
+        raise UnstorableWeightsError(module, "it has no gamma and beta")
     gamma = scale if own.gamma is None else scale * to_float64(own.gamma)
     beta = shift if own.beta is None else shift + scale * to_float64(own.beta)
     return _rounded(module, own.mean.dtype, weight=gamma, bias=beta)
@@ -96,7 +96,9 @@ def _merged_norm(module: nn.Module, copied: Any, eps: float, after: Affine) -> d
 def _rounded(module: nn.Module, dtype: torch.dtype, **values: Tensor) -> dict[str, Tensor]:
     rounded = {name: round_folded(tensor, dtype) for name, tensor in values.items()}
     if not all(tensor.isfinite().all() for tensor in rounded.values()):
-        raise Unfit(module, f"the folded weights are not finite, or overflow {dtype}")
+        raise UnstorableWeightsError(
+            module, f"the folded weights are not finite, or overflow {dtype}"
+        )
     return rounded
 
 

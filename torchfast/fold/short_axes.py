@@ -1,4 +1,4 @@
-"""Finds moves whose effect on the channels is hidden by an axis of length 0 or 1."""
+"""Finds reshapes, squeezes and concats that keep channels apart only at a length of 0 or 1."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +13,15 @@ _RESHAPES = {"view", "_unsafe_view", "_reshape_alias"}
 _REDUCTIONS = {"mean", "sum", "amax", "amin", "max", "min"}
 
 
-def doubt_about(region: Region, labels: Callable[[Value], Tensor]) -> str | None:
-    """Why the channels might take another way through `region` if a short axis were longer."""
+def singleton_dim_ambiguity(region: Region, labels: Callable[[Value], Tensor]) -> str | None:
+    """Returns why a fold across `region` may be wrong if an axis of length 0 or 1 grows.
+
+    Returns None if no such axis affects where the channels go.
+    """
     for step in region.passed:
-        if step.name == "cat" and _overlooks_an_input(step, region, labels):
+        if step.name == "cat" and _has_empty_outside_input(step, region, labels):
             return "a concat has an input that is empty in the example"
-        if step.name in _RESHAPES and _passes_for_a_transposition(step, labels):
+        if step.name in _RESHAPES and _moves_singleton_across_channels(step, labels):
             return "a reshape keeps the channels apart only while an axis has length 1"
         if step.name == "squeeze" and _drops_an_axis_before_the_channels(step, labels):
             return "squeeze moves the channels only while an axis has length 1"
@@ -42,10 +45,13 @@ def _channel_axes(labels: Tensor) -> list[int]:
     return [axis for axis in long if (labels != labels.narrow(axis, 0, 1)).any()]
 
 
-def _overlooks_an_input(
+def _has_empty_outside_input(
     step: RecordedStep, region: Region, labels: Callable[[Value], Tensor]
 ) -> bool:
-    """Along the channels an empty input stays empty, since the next layer fixes their number."""
+    """True if `cat` has an empty input from outside `region`, and joins a non-channel axis.
+
+    Along the channel axis an empty input stays empty, since the next layer fixes the channel count.
+    """
     if not any(0 in value.shape and value not in region.values for value in step.inputs):
         return False
     result = step.outputs[0]
@@ -53,8 +59,8 @@ def _overlooks_an_input(
     return axis not in _channel_axes(labels(result))
 
 
-def _passes_for_a_transposition(step: RecordedStep, labels: Callable[[Value], Tensor]) -> bool:
-    """Whether an axis of length 1 leaves one side of the channels and arrives on the other."""
+def _moves_singleton_across_channels(step: RecordedStep, labels: Callable[[Value], Tensor]) -> bool:
+    """True if a reshape moves an axis of length 1 from one side of the channels to the other."""
     source, result = step.inputs[0], step.outputs[0]
     if 1 not in source.shape:
         return False
@@ -76,7 +82,7 @@ def _passes_for_a_transposition(step: RecordedStep, labels: Callable[[Value], Te
 
 
 def _can_grow(value: Value, axis: int) -> bool:
-    """False if a reduction, a slice or `unsqueeze` has fixed the length of the axis."""
+    """True unless a reduction, a slice or `unsqueeze` has fixed the length of the axis."""
     pending, seen = [(value, axis)], set()
     while pending:
         value, axis = place = pending.pop()

@@ -16,7 +16,7 @@ from torchfast.fold.verify import compare_models, run_in_eval_mode
 
 
 class Trial:
-    """A folded copy of `model`, which itself stays as it is."""
+    """Folds a copy of `model`, and leaves `model` unchanged."""
 
     def __init__(self, model: nn.Module, request: Request) -> None:
         self.original, self.request = unwrap(model), request
@@ -28,12 +28,12 @@ class Trial:
         try:
             found = run_in_eval_mode(folded, example)
             fits = compare_models(self.original, folded, example, expected, found)[1]
-        except Exception:  # the original has accepted this input
+        except Exception:  # the original runs on this input, so the folds are at fault
             return False
         return fits or self.is_only_rounding(example)
 
     def is_only_rounding(self, example: Example) -> bool:
-        """Whether the same folds of this float32 model are right when all is done in float64."""
+        """True if the same folds of this float32 model give matching outputs in float64."""
         if (precise := self._in_float64) is None:
             return False
         example = example.map(_as_float64)
@@ -46,18 +46,18 @@ class Trial:
     @cached_property
     def _in_float64(self) -> "Trial | None":
         dtypes = {p.dtype for p in self.original.parameters() if p.is_floating_point()}
-        if dtypes != {torch.float32}:  # in a narrower dtype, rounding is a fault to report
+        if dtypes != {torch.float32}:  # in low precision, a large rounding error is reported
             return None
         examples = [example.map(_as_float64) for example in self.request.examples]
         try:
             model = runnable_copy(self.original).double()
             precise = Trial(model, self.request._replace(examples=examples))
-        except Exception:  # the model or its device insists on float32
+        except Exception:  # the model or its device does not support float64
             return None
         return precise if precise.changes() == self.changes() else None
 
     def changes(self) -> list[tuple[str, ...]]:
-        """For each merge and each other fold, the modules whose exclusion prevents it."""
+        """Returns, for each merge and each other fold, the modules to exclude to prevent it."""
         merges = [each.parts for each in self.report.merged]
         merged = {part for parts in merges for part in parts}
         return merges + [(each.name,) for each in self.report.folded if each.name not in merged]
@@ -69,7 +69,10 @@ class Trial:
 
 
 def verified_trial(model: nn.Module, request: Request) -> Trial:
-    """Raises if the fold is wrong on the user's examples. Its report says what else was tried."""
+    """Folds a copy and verifies it, raising if an output differs on the user's examples.
+
+    A fold that is wrong only on a generated variation of the first example is left out.
+    """
     trial = Trial(model, request)
     error = trial.folding.verify(trial.original, trial.is_only_rounding)
     count = len(request.examples)
@@ -92,12 +95,12 @@ def _without_first_wrong_change(trial: Trial, variation: Variation) -> Trial:
         return not partial.agrees_on(variation.example, variation.expected)
 
     count = bisect_left(range(len(changes)), True, key=is_wrong_with_first)
-    # If the results differ without any of the changes, none of them can be vouched for.
+    # If the results differ without any of the changes, none can be verified, so all are left out.
     smaller = trial.without([changes[count - 1]] if count else changes, reason)
     if smaller.changes() == changes:
         raise ValueError(
-            f"folding changes an output for {variation.description}. Name the cause in exclude=. "
-            "Your model is unchanged."
+            f"folding changes an output for {variation.description}. "
+            "Pass the module that causes this in exclude=. Your model is unchanged."
         )
     return smaller
 

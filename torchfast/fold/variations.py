@@ -1,4 +1,4 @@
-"""Makes further inputs from the user's example, since a fold was derived from that example."""
+"""Generates a second input from the user's example, to verify folds on other values and sizes."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -25,7 +25,7 @@ class Variation(NamedTuple):
 
 
 def variation_of(example: Example, original: nn.Module) -> Variation | None:
-    """The example with other values, and at another size if `original` accepts one."""
+    """Returns the example with other values, and at another size if `original` accepts one."""
     tensors = [tensor for tensor in tensors_in(example) if is_plain(tensor)]
     tried = set()
     for resize in _resizings(tensors) if tensors else ():
@@ -48,12 +48,15 @@ def variation_of(example: Example, original: nn.Module) -> Variation | None:
 
 
 def _resizings(tensors: list[Tensor]) -> Iterator[_Resize]:
-    """The boldest changes come first. Each lengthens some axes of length 0 or 1."""
+    """Yields ways to resize the example, largest change first.
+
+    All but the last, which changes nothing, lengthen some axes of length 0 or 1.
+    """
 
     def shorter(length: int) -> int:
         return max(2, length * 5 // 8)
 
-    # Off the CPU an index that is out of range ends the process, so long axes keep their length.
+    # On a GPU an out-of-range index is a fatal error, so axes are shortened only on the CPU.
     if all(tensor.is_cpu for tensor in tensors):
         yield lambda axis, n: shorter(n) if axis > 1 else max(2, n)  # images and signals
         yield lambda axis, n: n if axis == 1 else shorter(n) if axis else max(2, n)  # one channel
@@ -68,9 +71,10 @@ def _shape(tensor: Tensor, resize: _Resize) -> tuple[int, ...]:
 
 
 def _varied(tensor: Tensor, resize: _Resize, generator: torch.Generator) -> Tensor:
-    """Floating-point values shrink by random factors, and so keep their sign and range.
+    """Returns the tensor resized, with floats scaled by random factors between 0.5 and 1.
 
-    Integers and booleans are only repeated, since they may be indices or lengths.
+    That keeps their sign and range. An all-zero float tensor gets random values. Integers and
+    booleans are only repeated, since they may be indices or lengths.
     """
     if not is_plain(tensor):
         return tensor

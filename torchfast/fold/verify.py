@@ -18,7 +18,7 @@ from torchfast.common._wrappers import named_modules
 
 _TF32_EPS = 2.0**-10
 # Operators that rank or threshold, so that a tiny change of their input can change their result.
-_DECISIONS = {
+_DISCRETE_OPS = {
     *("sort", "topk", "kthvalue", "argmax", "argmin", "max", "min", "nms"),
     *("gt", "ge", "lt", "le"),
 }
@@ -77,7 +77,7 @@ def _compare(expected: Any, found: Any, tolerance: float) -> tuple[float, bool]:
 
 
 def compare_results(model: nn.Module, expected: Any, found: Any) -> tuple[float, bool]:
-    """The largest absolute difference, and whether the model's dtypes allow that much."""
+    """Returns the largest absolute difference, and whether it is within the dtypes' tolerance."""
     return _compare(expected, found, _tolerance_for(model))
 
 
@@ -85,38 +85,38 @@ def same_results(model: nn.Module, expected: Any, found: Any) -> bool:
     return compare_results(model, expected, found)[1]
 
 
-class _Decisions(OperatorMode):
+class _DiscreteOpReplay(OperatorMode):
     """Records the result of each ranking or threshold operator, and replays it in a second run."""
 
     def __init__(self, tolerance: float) -> None:
         super().__init__()
         self._tolerance = tolerance
-        self._noted: deque[tuple[Any, Any, Any]] = deque()
-        self.is_repeating = False
+        self._recorded: deque[tuple[Any, Any, Any]] = deque()
+        self.is_replaying = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         is_discrete = not all(tensor.is_floating_point() for tensor in operands(result))
-        if op.overloadpacket.__name__ in _DECISIONS and is_discrete:
-            if not self.is_repeating:
-                self._noted.append((op, *tree_map_only(Tensor, Tensor.clone, (args, result))))
-            elif self._noted:
-                noted_op, noted_args, noted_result = self._noted.popleft()
-                if noted_op is op and _compare(noted_args, args, self._tolerance)[1]:
-                    return noted_result
+        if op.overloadpacket.__name__ in _DISCRETE_OPS and is_discrete:
+            if not self.is_replaying:
+                self._recorded.append((op, *tree_map_only(Tensor, Tensor.clone, (args, result))))
+            elif self._recorded:
+                recorded_op, recorded_args, recorded_result = self._recorded.popleft()
+                if recorded_op is op and _compare(recorded_args, args, self._tolerance)[1]:
+                    return recorded_result
         return result
 
 
-def _compare_with_same_decisions(
+def _compare_with_replay(
     original: nn.Module, folded: nn.Module, example: Example, tolerance: float
 ) -> tuple[float, bool]:
     """Compares the outputs while the folded model reuses the original's rankings and thresholds.
 
     Rounding can swap nearly equal scores. A ranking is reused only if its inputs agree.
     """
-    with _Decisions(tolerance) as decisions:
+    with _DiscreteOpReplay(tolerance) as replay:
         expected = run_in_eval_mode(original, example)
-        decisions.is_repeating = True
+        replay.is_replaying = True
         return _compare(expected, run_in_eval_mode(folded, example), tolerance)
 
 
@@ -127,8 +127,8 @@ def compare_models(
     tolerance = _tolerance_for(folded)
     if (plain := _compare(expected, found, tolerance))[1]:
         return plain
-    tied = _compare_with_same_decisions(original, folded, example, tolerance)
-    return tied if tied[1] else plain
+    replayed = _compare_with_replay(original, folded, example, tolerance)
+    return replayed if replayed[1] else plain
 
 
 def verify_example(
@@ -151,26 +151,31 @@ def verify_example(
         found = run_in_eval_mode(folded, example)
     except Exception as error:
         raise ValueError(
-            f"the folded model fails with {error!r}. If it reads an attribute of a module that is "
-            "gone, name that module in exclude=. Your model is unchanged."
+            f"the folded model fails with {error!r}. If it reads an attribute of a module that was "
+            "folded away, pass that module in exclude=. Your model is unchanged."
         ) from error
     if not has_values(expected):  # such as a detector that has found nothing
         before, after = layers()
         expected, found = (expected, before), (found, after)
         if not has_values(before):
-            raise ValueError("the run has no finite number to compare; give another example")
+            raise ValueError(
+                "the model's output has no finite number to compare; give another example"
+            )
 
     difference, fits = compare_models(original, folded, example, expected, found)
     if fits or is_only_rounding(example):
         return difference
     tolerance = _tolerance_for(folded)
     where = (
-        "every layer agrees, so code after them causes it. If that ranks values that are nearly "
-        "equal, outside of torch, fold the part of the model before it"
+        "every layer agrees, so code after the layers causes the difference. If that code ranks "
+        "nearly equal values outside of torch, fold only the part of the model before it"
     )
     for (name, before), (other, after) in zip(*layers(), strict=False):
         if name != other or not _compare(before, after, tolerance)[1]:
-            where = f"the first layer that differs is {name}. Name the cause in exclude="
+            where = (
+                f"the first layer that differs is {name}. "
+                "Pass the module that causes this in exclude="
+            )
             break
     raise ValueError(
         f"folding changes an output by more than the limit, {tolerance:.1e} of its largest value; "

@@ -1,7 +1,7 @@
-"""Makes graphs of a trace, which is cut in two where the backward pass begins.
+"""Builds graphs from a trace, split into forward and backward where the backward pass begins.
 
 Nothing is decomposed, reordered or recomputed, so the graphs hold the operators that eager mode
-runs, and forward keeps what autograd keeps.
+runs, and the forward graph saves the tensors that autograd saves.
 """
 
 from collections.abc import Sequence

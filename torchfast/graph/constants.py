@@ -1,4 +1,4 @@
-"""Tensors that a model uses but does not name: those in caches, globals and closures.
+"""Tensors that a model reads from caches, globals and closures, and that have no name.
 
 A graph takes them as inputs, since they may be large or secret. Each is named by a hash of its
 content, which stays the same whether a cache is filled or still empty.
@@ -33,14 +33,14 @@ def constant_name(tensor: Tensor) -> str:
 def find_constants(
     model: nn.Module, example: Example, wanted: dict[str, Kind], training: bool
 ) -> dict[str, Tensor]:
-    """Runs the model once, and returns those of the wanted constants that the run used."""
+    """Runs the model once, and returns each constant in `wanted` that the run used."""
     with state_restored(model), torch.set_grad_enabled(training):
         for module in () if training else model.modules():
             module.training = False
         copied = example.map(Tensor.clone)  # The model may write to its arguments.
         with _Finder(wanted) as finder:
             output = copied.run(model)
-        finder.look_at(tensors_in(output))
+        finder.collect(tensors_in(output))
     return finder.found
 
 
@@ -51,10 +51,10 @@ class _Finder(OperatorMode):
         self._missing = dict(wanted)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.look_at(operands(*args, *(kwargs or {}).values()))
+        self.collect(operands(*args, *(kwargs or {}).values()))
         return op(*args, **(kwargs or {}))
 
-    def look_at(self, tensors: Iterable[Tensor]) -> None:
+    def collect(self, tensors: Iterable[Tensor]) -> None:
         for tensor in filter(_is_dense, tensors):
             is_candidate = (tensor.dtype, tuple(tensor.shape)) in self._missing.values()
             if is_candidate and (name := constant_name(tensor)) in self._missing:

@@ -1,4 +1,4 @@
-"""The private parts of torch that capturing needs. It has no public tracer of the backward pass."""
+"""The private torch APIs that capturing needs. torch has no public tracer of the backward pass."""
 
 import re
 import traceback
@@ -35,7 +35,7 @@ def fake_mode() -> Any:
 
 
 def _batch_norm_format(input: Tensor) -> torch.memory_format:
-    """The CPU's result is contiguous or channels last; the fake one has the input's strides."""
+    """Returns the memory format of the CPU kernel's output. The fake kernel copies the input's."""
     from torch._prims_common import suggest_memory_format
 
     return torch.contiguous_format if input.is_contiguous() else suggest_memory_format(input)
@@ -51,7 +51,7 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def compiled_name() -> str:
-    """The class of the module that is running, or else the function that is being compiled."""
+    """Returns the class name of the running module, or else the name of the compiled function."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     for frame, _ in traceback.walk_stack(None):

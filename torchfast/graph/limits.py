@@ -43,7 +43,7 @@ def _excess(line: bytes) -> str | None:
 
 
 def read_lines(path: Path) -> list[bytes]:
-    """Reads no more than the limit, also of a pipe, whose size is not known beforehand."""
+    """Reads a file's lines, but never more bytes than the limit. Works for a pipe too."""
     with path.open("rb") as file:
         lines = checked_lines(file.read(MAX_BYTES + 1), str(path))
     if lines:

@@ -61,8 +61,8 @@ class Graph:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     _steps: tuple[Instruction, ...] = field(repr=False)
-    _results: tuple[str, ...] = field(repr=False)  # the value that each output is
-    _has_strides: bool = field(default=True, repr=False)  # Format 1 has none for the steps.
+    _results: tuple[str, ...] = field(repr=False)  # the name of the value behind each output
+    _has_strides: bool = field(default=True, repr=False)  # False for format 1: no step strides
 
     @torch.no_grad()
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -196,7 +196,7 @@ def _checked_input(tensor: Any, value: Value) -> Tensor:
 
 
 def _allocated(steps: tuple[Instruction, ...]) -> set[str]:
-    """The steps whose results have memory of their own. A view's layout follows from its base's."""
+    """Returns the names of the steps whose results are not views. Views inherit their layout."""
     names: set[str] = set()
     for step in steps:
         if step.op is operator.getitem:

@@ -1,4 +1,4 @@
-"""The file of a graph: one assignment to a line, in Python's syntax. It is parsed, and never run.
+"""The text format of a graph: one assignment per line, in Python syntax. It is never executed.
 
 graph(format=2, role='infer')
 pt_input_0: float32[2, 3] = input('argument 0', device('cpu'))
@@ -22,11 +22,11 @@ from torchfast.graph.internals import is_operator
 from torchfast.graph.program import Graph, Instruction, Name, Role, Value
 
 _FORMAT = 2
-_LONGEST_REASON = 200  # It may quote the file.
+_LONGEST_REASON = 200  # in characters, since an error message may quote the file
 _ENUMS = torch.dtype, torch.layout, torch.memory_format
 _NUMBERS = {"inf": math.inf, "nan": math.nan}
-_USE_FILES = {"from_file", "save"}
-_FAULTS = SyntaxError, ValueError, TypeError, OverflowError, RuntimeError, MemoryError
+_FILE_OPERATORS = {"from_file", "save"}
+_PARSE_ERRORS = SyntaxError, ValueError, TypeError, OverflowError, RuntimeError, MemoryError
 
 
 def to_text(graph: Graph) -> str:
@@ -106,7 +106,7 @@ def load(
     path = Path(path).expanduser()
     lines = limits.read_lines(path)
     code = [i for i, line in enumerate(lines) if line.lstrip()[:1] not in (b"", b"#")]
-    truncated = ValueError(f"{path} is truncated, or is no torchfast graph")
+    truncated = ValueError(f"{path} is truncated, or is not a torchfast graph")
     # A short file is parsed even without its end, since a faulty line makes the better message.
     is_long = sum(map(len, lines)) > limits.MAX_LINE_BYTES
     if not code or (is_long and not lines[code[-1]].lstrip().startswith(b"end(")):
@@ -118,7 +118,7 @@ def load(
         try:
             for statement in ast.parse(lines[index].decode(errors="replace").strip()).body:
                 reader.read(statement)
-        except _FAULTS as error:
+        except _PARSE_ERRORS as error:
             reason = str(getattr(error, "msg", error)) or "it is nested too deeply"
             raise ValueError(f"{path}, line {index + 1}: {reason[:_LONGEST_REASON]}") from None
     if reader.graph is None:
@@ -150,7 +150,7 @@ class _Reader:
                     raise ValueError(f"the role {self._role!r} is unknown")
             case _ if not self._role or self.graph:
                 raise ValueError(
-                    "this is no torchfast graph, which lies between graph(...) and end()"
+                    "a torchfast graph must start with graph(...) and finish with end()"
                 )
             case ast.Expr(ast.Call(ast.Name("end"))):
                 ports = tuple(self._inputs), tuple(self._outputs)
@@ -176,7 +176,7 @@ class _Reader:
                 ):
                     raise ValueError("the strides do not fit the shape")
                 return kind, strides
-        raise ValueError("the type is no dtype with a shape")
+        raise ValueError("the annotation must be a dtype with a shape, such as float32[2, 3]")
 
     def _assign(
         self, name: str, right: ast.expr, kind: Any, strides: tuple[int, ...] | None
@@ -207,7 +207,7 @@ class _Reader:
                     )
                 )
             case _:
-                raise ValueError("the right side is no input, output, constant or operator")
+                raise ValueError("the right side must be an input, output, constant or operator")
         self._known.add(name)
 
     def _operator(self, library: str, name: str, overload: str) -> Any:
@@ -217,8 +217,8 @@ class _Reader:
                 f"import its library and pass libraries=[{library!r}]"
             )
         op = getattr(getattr(getattr(torch.ops, library), name, None), overload, None)
-        if not is_operator(op) or name in _USE_FILES:
-            raise ValueError(f"{library}.{name}.{overload} is no operator that a graph can use")
+        if not is_operator(op) or name in _FILE_OPERATORS:
+            raise ValueError(f"{library}.{name}.{overload} is not an operator that a graph can use")
         return op
 
     def _arguments(self, call: ast.Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -241,10 +241,10 @@ class _Reader:
                 return torch.device(name if self._device is None else self._device)
             case ast.Call(ast.Name("complex"), [real, imaginary]):
                 return complex(self._value(real), self._value(imaginary))
-        raise ValueError(f"{ast.unparse(node)[:60]} is no literal and no earlier value")
+        raise ValueError(f"{ast.unparse(node)[:60]} is neither a literal nor an earlier value")
 
 
 def _enum(name: str) -> Any:
     if not isinstance(value := vars(torch).get(name), _ENUMS):
-        raise ValueError(f"torch.{name} is no dtype, layout or memory format")
+        raise ValueError(f"torch.{name} is not a dtype, layout or memory format")
     return value

@@ -1,4 +1,4 @@
-"""Traces one run of a model, with its backward pass, on tensors without values."""
+"""Traces one run of a model, with its backward pass, on fake tensors."""
 
 import operator
 import traceback
@@ -76,9 +76,9 @@ def trace_run(model: nn.Module, example: Example, training: bool) -> Trace:
             fakes = [
                 x if t.is_leaf else x.clone() for x, t in zip(leaves, (*state, *given), strict=True)
             ]
-        stand_in = dict(zip(map(id, state), fakes, strict=False))
+        fake_of = dict(zip(map(id, state), fakes, strict=False))
         with (
-            state_restored(model, lambda t: stand_in[id(t)], lambda t: stand_in[id(t)]),
+            state_restored(model, lambda t: fake_of[id(t)], lambda t: fake_of[id(t)]),
             _errors_with_source_line(),
             caches_restored(model, lambda tensor: getattr(tensor, "fake_mode", None) is mode),
             mode,
@@ -93,7 +93,7 @@ def trace_run(model: nn.Module, example: Example, training: bool) -> Trace:
     inputs = dict(zip(traced.graph.find_nodes(op="placeholder"), sources, strict=True))
     placeholders = list(inputs)
     inputs |= _lift_constants(traced, names)
-    _tidy(traced.graph)
+    _remove_redundant_nodes(traced.graph)
     flat: Any = traced.graph.output_node().args[0]
     count = len(flat) - len(indices) - len(leaves)
     if count == 0:
@@ -146,7 +146,7 @@ def _is_same_data(a: Tensor, b: Tensor) -> bool:
 class _TraceCorrections(TorchFunctionMode):
     """Refuses assignments to `.data`, and runs RNNs without cuDNN and oneDNN.
 
-    On the meta device it gives attention a fused kernel, where torch would keep all its scores.
+    On the meta device it uses a fused attention kernel, as torch's fallback saves all the scores.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -159,9 +159,9 @@ class _TraceCorrections(TorchFunctionMode):
         if func == _SET_DATA:
             if _is_same_data(*args):
                 return None
-            raise ValueError("no operator does an assignment to .data")
+            raise ValueError("a graph cannot hold an assignment to .data; use copy_ under no_grad")
         with ExitStack() as stack:
-            backend: Any  # Their RNNs use workspaces whose size only a real run knows.
+            backend: Any  # Their RNN kernels use workspaces whose size is known only in a real run.
             for backend in (torch.backends.mkldnn, torch.backends.cudnn) if func in _RNNS else ():
                 stack.callback(setattr, backend, "enabled", backend.enabled)
                 backend.enabled = False
@@ -201,7 +201,7 @@ def _errors_with_source_line() -> Iterator[None]:
 
 
 def _lift_constants(traced: fx.GraphModule, names: dict[int, str]) -> dict[fx.Node, str]:
-    """A small `torch.tensor(...)` in the code is written out. Any other tensor becomes an input."""
+    """Inlines small `torch.tensor(...)` literals, and returns other constants as named inputs."""
     lifted: dict[int, fx.Node] = {}
     for node in traced.graph.find_nodes(op="get_attr"):
         tensor = operator.attrgetter(node.target)(traced)
@@ -218,18 +218,20 @@ def _lift_constants(traced: fx.GraphModule, names: dict[int, str]) -> dict[fx.No
     return {node: names.get(key) or constant_name(node.meta["val"]) for key, node in lifted.items()}
 
 
-def _tidy(graph: fx.Graph) -> None:
-    """Drops the aliases that autograd makes of what it saves, and the profiler's marks."""
+def _remove_redundant_nodes(graph: fx.Graph) -> None:
+    """Removes autograd's aliases and profiler markers. Raises on any node but an operator."""
     steps: list[Any] = [node for node in graph.nodes if node.op == "call_function"]
     reshaped = {n.args[0] for n in steps if torch.Tag.inplace_view in getattr(n.target, "tags", ())}
     for node in reversed(steps):
         if node.target in _ALIASES and reshaped.isdisjoint((node, node.args[0])):
             node.replace_all_uses_with(node.args[0])
-        is_idle = (
+        is_removable = (
             node.target in (*_ALIASES, operator.getitem)
             or getattr(node.target, "namespace", "") == "profiler"
         )
-        if is_idle and not node.users:
+        if is_removable and not node.users:
             graph.erase_node(node)
         elif not (is_operator(node.target) or node.target in (operator.getitem, torch.tensor)):
-            raise ValueError(f"cannot capture the model: {node.target} is no plain operator")
+            raise ValueError(
+                f"cannot capture the model: {node.target} is not a dispatcher operator"
+            )

@@ -37,7 +37,7 @@ def save_checkpoint(path: _files.PathLike, /, *, all_ranks: bool = False, **part
         states = {name: state_of(part) for name, part in parts.items() if _has_state(part)}
         values = {name: part for name, part in parts.items() if name not in states}
         content = {"states": storable(states), "values": storable(values)}
-        content["outlines"] = {name: _outline(parts[name]) for name in states}
+        content["outlines"] = {name: _describe(parts[name]) for name in states}
         if not all_ranks or _ranks.rank() == 0:
             _files.save({"kind": _KIND, "format": _FORMAT, "random": random, **content}, path)
 
@@ -61,11 +61,13 @@ def load_checkpoint(
     parts = {name: part for name, part in parts.items() if part is not None}
     for name, part in parts.items():
         if not _has_state(part):
-            raise TypeError(f"{name} has no state to restore; plain values are returned")
+            raise TypeError(
+                f"{name} has no state to restore; read plain values from the returned dict"
+            )
         if name not in saved["states"]:
             raise ValueError(f"{path} has no {name}, only {_text.some(saved['states'])}")
-        if (found := saved["outlines"][name]) != _outline(part):
-            raise ValueError(f"the saved {name} does not fit: it is {found}, not {_outline(part)}")
+        if (found := saved["outlines"][name]) != _describe(part):
+            raise ValueError(f"the saved {name} does not fit: it is {found}, not {_describe(part)}")
     own = saved["random"].get(_ranks.rank())
     states = saved["states"] | (own["generators"] if own else {})
     restore({name: (part, states[name]) for name, part in parts.items()})
@@ -98,7 +100,7 @@ def _has_state(part: Any) -> bool:
     return hasattr(part, "state_dict") or isinstance(part, torch.Generator)
 
 
-def _outline(part: Any) -> str:
+def _describe(part: Any) -> str:
     """Describes the class and shapes of an optimizer, or the class of a scheduler.
 
     torch's `load_state_dict` checks neither, so `load_checkpoint` compares these descriptions.

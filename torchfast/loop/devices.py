@@ -35,7 +35,7 @@ def select_device(
 
 
 def device_of_rank(device: str | int | torch.device | None, local_rank: int) -> torch.device:
-    """What `select_device` gives to the process of this rank on this machine."""
+    """Returns the device that `select_device` chooses for `local_rank` on this machine."""
     text = str(device).strip().lower()
     if text in ("", "none"):
         text = "cuda" if torch.cuda.is_available() else "cpu"

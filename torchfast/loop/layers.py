@@ -1,4 +1,4 @@
-"""Pruning, and a new last layer."""
+"""Prunes convolutions, measures sparsity, and replaces a model's classifier."""
 
 import re
 from itertools import product
@@ -52,7 +52,10 @@ def prune_(model: nn.Module, amount: float = 0.3) -> None:
     for module, (name, *_) in named_modules(model).items():
         if isinstance(module, _CONVS + _TRANSPOSED):
             if "weight" not in module._parameters:
-                raise ValueError(f"the weight of {name or 'the model'} is computed; make it plain")
+                raise ValueError(
+                    f"the weight of {name or 'the model'} is computed; remove its "
+                    "parametrization, weight norm or pruning mask first"
+                )
             weights.add(module.weight)
     for weight in weights:
         smallest = weight.abs().flatten().topk(round(amount * weight.numel()), largest=False)
@@ -107,7 +110,7 @@ def _require_last(model: nn.Module, path: str, width: int) -> None:
             p.shape == (width,) for p in model.get_submodule(name).parameters(False)
         ):
             raise ValueError(
-                f"the last layer, {path}, is followed by {name}, and so is no classifier"
+                f"the last layer, {path}, is followed by {name}, so it is not a classifier"
             )
 
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchfast.common import _checks, _ranks
 from torchfast.common._wrappers import require_module
 
-_NO_GROUP = "use `with torchfast.loop.process_group():` around this"
+_NO_GROUP = "use `with torchfast.loop.process_group():` around this call"
 
 
 @contextmanager
@@ -57,7 +57,7 @@ def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
     require_module(model)
     if not _ranks.is_distributed():
         if _ranks.is_under_torchrun():
-            raise RuntimeError(f"the processes have not joined; {_NO_GROUP}")
+            raise RuntimeError(f"the processes have not joined a process group; {_NO_GROUP}")
         return model
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) == 1 and (device := devices.pop()).type != "cpu":

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torchfast.common._extras import needing
 from torchfast.common._reach import tensors_in
 
-Runner = Callable[[Sequence[Tensor]], list[Tensor]]  # computes with a written file
+Runner = Callable[[Sequence[Tensor]], list[Tensor]]  # runs the exported file on inputs
 
 
 class Interface(NamedTuple):
-    """What the file takes and returns."""
+    """The inputs and outputs of the exported file."""
 
     example: tuple[Tensor, ...]
     has_dynamic_batch: bool
@@ -50,7 +50,7 @@ class _TensorsOnly(nn.Module):
 
 def write_program(model: nn.Module, interface: Interface, path: Path) -> Runner:
     wrapped = _TensorsOnly(model, interface.output_names)
-    with _failing_briefly():
+    with _short_errors():
         program = torch.export.export(
             wrapped, interface.example, dynamic_shapes=interface.dynamic_shapes
         )
@@ -58,7 +58,7 @@ def write_program(model: nn.Module, interface: Interface, path: Path) -> Runner:
         loaded = torch.export.load(path).module()
 
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-        with torch.no_grad(), _failing_briefly():
+        with torch.no_grad(), _short_errors():
             return list(tensors_in(loaded(*inputs)))
 
     return run
@@ -70,7 +70,7 @@ def write_onnx(model: nn.Module, interface: Interface, path: Path) -> Runner:
         import onnxscript  # noqa: F401
 
     names = [f"input_{position}" for position in range(len(interface.example))]
-    with _failing_briefly():
+    with _short_errors():
         torch.onnx.export(
             _TensorsOnly(model),
             interface.example,
@@ -86,7 +86,7 @@ def write_onnx(model: nn.Module, interface: Interface, path: Path) -> Runner:
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:
         given = dict(zip(names, inputs, strict=True))
         arrays = {each.name: given[each.name].numpy() for each in session.get_inputs()}
-        with _failing_briefly():
+        with _short_errors():
             return list(map(torch.from_numpy, session.run(None, arrays)))
 
     return run
@@ -96,8 +96,8 @@ WRITERS = {".onnx": write_onnx, ".pt2": write_program}
 
 
 @contextmanager
-def _failing_briefly() -> Iterator[None]:
-    """An exporter prints whole graphs when it fails. This keeps only the cause and its place."""
+def _short_errors() -> Iterator[None]:
+    """Hides the exporter's output, which holds whole graphs, and shortens errors to their cause."""
     level, discarded = logging.root.manager.disable, io.StringIO()
     logging.disable(logging.CRITICAL)
     try:
@@ -115,7 +115,7 @@ def _failing_briefly() -> Iterator[None]:
 
 
 def _place_of(error: BaseException) -> str:
-    """The last line of the model's own code that the error has passed."""
+    """Returns " at file:line" for the innermost frame of the model's own code, or ""."""
     place = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]

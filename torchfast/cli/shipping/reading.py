@@ -1,4 +1,4 @@
-"""Reads a checkpoint's file or folder into dicts and lists, without running any code of it."""
+"""Reads a checkpoint file or folder into dicts and lists, without running any pickled code."""
 
 import dataclasses
 import enum
@@ -16,7 +16,7 @@ from torchfast.common._extras import needing
 
 
 def read(path: Path) -> Any:
-    """A damaged file raises a ValueError of one line, which names it."""
+    """Reads a checkpoint. A damaged file raises a one-line ValueError with the file's name."""
     if path.is_dir():
         return _read_folder(path)
     with path.open("rb") as file:
@@ -29,17 +29,17 @@ def read(path: Path) -> Any:
     except Exception as error:  # a damaged file can make a parser raise anything
         problem = "" if isinstance(error, pickle.UnpicklingError) else f" ({_text.brief(error)})"
         raise ValueError(
-            f"{path} is damaged, or is no file of torch.save or safetensors that can be read "
-            f"without running its code{problem}. If it is whole and you trust it, load it yourself "
-            "and save its state_dict"
+            f"{path} is damaged, or is not a torch.save or safetensors file that can be read "
+            f"without running its code{problem}. If it is intact and you trust it, load it "
+            "yourself and save its state_dict"
         ) from error
 
 
 class _Dict:
-    """Stands in for a class that torch does not trust, such as the options of a training script."""
+    """A stub for a class that `weights_only` rejects, such as a training script's options."""
 
     def __new__(cls, *args: Any) -> Any:
-        return OrderedDict()  # it takes items and attributes
+        return OrderedDict()  # unlike a dict, it accepts attributes as well as items
 
 
 class _List:
@@ -48,7 +48,7 @@ class _List:
 
 
 class _Opaque:
-    """Stands in for a class whose state is no dict."""
+    """A stub for a class whose pickled state is not a dict."""
 
     def __init__(self, *args: Any) -> None:
         pass
@@ -57,7 +57,7 @@ class _Opaque:
         pass
 
 
-def _stand_in_for(name: str) -> type:
+def _stub_for(name: str) -> type:
     if name.startswith(("numpy.", "functools.")):
         return _Opaque
     return _List if name.endswith(("deque", "List")) else _Dict
@@ -68,8 +68,8 @@ def _read_pickle(path: Path) -> Any:
     if zipfile.is_zipfile(path):
         _files.verify_checksum(path)
         untrusted = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    stand_ins: list[Any] = [(_stand_in_for(name), name) for name in untrusted]
-    with torch.serialization.safe_globals(stand_ins):
+    stubs: list[Any] = [(_stub_for(name), name) for name in untrusted]
+    with torch.serialization.safe_globals(stubs):
         return torch.load(path, "cpu", weights_only=True)
 
 
@@ -89,12 +89,13 @@ def _read_folder(folder: Path) -> Any:
         return found
     others = _text.some(sorted(path.name for path in folder.iterdir())) or "nothing"
     raise ValueError(
-        f"{folder} is no folder of fit or of a model; name a file or folder in it: {others}"
+        f"{folder} holds neither a checkpoint of fit nor a saved model; "
+        f"name a file or folder in it: {others}"
     )
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """The index of torch.distributed.checkpoint is a pickle. This admits only its plain records."""
+    """Unpickles the index of torch.distributed.checkpoint, allowing only its plain data classes."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in {("torch", "Size"), ("torch.serialization", "_get_layout")}:

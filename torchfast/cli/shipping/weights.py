@@ -17,8 +17,9 @@ AVERAGE, LIVE = "average", "live"
 # The last of these words in a candidate's name tells its kind.
 _KINDS = dict.fromkeys(("ema", "average", "averages", "averaged", "swa", "shadow"), AVERAGE)
 _KINDS |= dict.fromkeys(("live", "online", "current", "noema", "nonema"), LIVE)
-# Lightning's own SWA holds the initial weights here at first, and copies the result to the model.
-_UNFINISHED = "StochasticWeightAveraging"
+# Lightning's SWA state is skipped: it starts as the initial weights, and its final result is
+# copied into the model.
+_LIGHTNING_SWA = "StochasticWeightAveraging"
 _MAY_LEAVE_OUT_FROZEN = re.compile(r"(averages/\d+|live_weights|checkpoint-\d+/ema|ema\.pt)\b")
 
 
@@ -31,16 +32,19 @@ class Candidate(NamedTuple):
 
 
 def choose(model: nn.Module, checkpoint: Any, take: str | None) -> Candidate:
-    """By default the average if there is one. `take` is a kind, or the name of a candidate."""
+    """Chooses one set of weights from the checkpoint: by default the average, if there is one.
+
+    `take` is a kind ("average" or "live"), or the name of a candidate.
+    """
     found = list(_candidates(model, checkpoint))
     if not found:
         raise ValueError(
             f"it has none of the model's keys, such as {_text.some(state_of(model), 3)}"
         )
     whole = [each for each in found if not mismatch(model, each.state)]
-    found = [_completed(model, each, whole) for each in found]
+    found = [_with_missing_tensors(model, each, whole) for each in found]
     fitting = [each for each in found if not mismatch(model, each.state)]
-    # An average that does not fit is an error too, and no reason to take other weights.
+    # An average that does not fit raises an error, instead of falling back to other weights.
     has_average = any(each.kind == AVERAGE for each in found)
     if not (take or has_average) and (other := _unknown_average(model, checkpoint)):
         raise ValueError(
@@ -69,9 +73,9 @@ def choose(model: nn.Module, checkpoint: Any, take: str | None) -> Candidate:
 
 
 def _unknown_average(model: nn.Module, checkpoint: Any) -> str | None:
-    """The name of a matrix of what may be an average that `_candidates` does not find."""
+    """Returns the name of a matrix that seems to be averaged but matches no key of the model."""
     own = tuple(state_of(model))
-    for path, table in _tables_in(checkpoint, (), set()):
+    for path, table in _dicts_in(checkpoint, (), set()):
         for key, value in table.items():
             is_other = isinstance(value, Tensor) and value.ndim > 1 and not str(key).endswith(own)
             if is_other and _kind_of(name := "/".join((*path, str(key)))) == AVERAGE:
@@ -83,7 +87,7 @@ def _candidates(model: nn.Module, checkpoint: Any) -> Iterator[Candidate]:
     own = state_of(model)
     # Older versions of a library may have saved what the model now leaves out.
     unsaved = {uncompiled_key(name) for name, _ in model.named_buffers()} - own.keys()
-    tables = dict(_tables_in(checkpoint, (), set()))
+    tables = dict(_dicts_in(checkpoint, (), set()))
     for path, table in tables.items():
         if shadow.is_shadow_state(table):
             parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
@@ -106,13 +110,13 @@ def _candidates(model: nn.Module, checkpoint: Any) -> Iterator[Candidate]:
             yield Candidate(name, kind, with_tied_keys(model, inside))
 
 
-def _tables_in(
+def _dicts_in(
     value: Any, path: tuple[str, ...], seen: set[int]
 ) -> Iterator[tuple[tuple[str, ...], Mapping[Any, Any]]]:
     """Each dict inside `value`, with the keys that lead to it. A pickled module gives its state."""
     if not isinstance(value, Mapping | list | tuple) or id(value) in seen or len(path) > 8:
         return
-    if _UNFINISHED in path or (isinstance(value, Mapping) and value.get("n_averaged", 1) == 0):
+    if _LIGHTNING_SWA in path or (isinstance(value, Mapping) and value.get("n_averaged", 1) == 0):
         return
     seen.add(id(value))
     attributes = getattr(value, "__dict__", {})
@@ -123,7 +127,7 @@ def _tables_in(
         yield path, value
     items = value.items() if isinstance(value, Mapping) else enumerate(value)
     for key, item in (*items, *attributes.items()):
-        yield from _tables_in(item, (*path, str(key)), seen)
+        yield from _dicts_in(item, (*path, str(key)), seen)
 
 
 def _state_of_pickled(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
@@ -137,7 +141,10 @@ def _state_of_pickled(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def _prefixes(state: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
-    """The prefixes behind which the model's keys are, such as `module.`, but for chance matches."""
+    """Returns the prefixes, such as `module.`, under which `state` holds the model's keys.
+
+    A prefix counts if it has the most matches, or if it names a kind and all its keys match.
+    """
     matches = Counter[str]()
     for key in (key for key, value in state.items() if isinstance(value, Tensor)):
         starts = (0, *(dot.end() for dot in re.finditer(r"\.", key)))
@@ -155,8 +162,10 @@ def _kind_of(name: str) -> str | None:
     return next((_KINDS[word] for word in reversed(words) if word in _KINDS), None)
 
 
-def _completed(model: nn.Module, partial: Candidate, whole: list[Candidate]) -> Candidate:
-    """Fills in what many averages leave out: the buffers, and in torchfast's the frozen weights."""
+def _with_missing_tensors(
+    model: nn.Module, partial: Candidate, whole: list[Candidate]
+) -> Candidate:
+    """Fills in what averages often omit: buffers, and for torchfast's EMA the frozen weights."""
     others = _distinct([each for each in whole if each.kind != partial.kind])
     if partial.kind is None or len(others) != 1:
         return partial

@@ -1,4 +1,4 @@
-"""Observes which attributes of some modules are read or assigned."""
+"""Records which attributes of some modules are read or assigned."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -17,12 +17,12 @@ class Accesses(NamedTuple):
 
 
 @contextmanager
-def accesses_noted(modules: Iterable[nn.Module]) -> Iterator[Accesses]:
-    """Gives each module a subclass for the block, as torch's parametrizations do."""
+def record_accesses(modules: Iterable[nn.Module]) -> Iterator[Accesses]:
+    """Records attribute accesses by temporarily subclassing each module, like a parametrization."""
     accesses = Accesses({}, {})
 
     @functools.cache
-    def noting(kind: Any) -> type:
+    def recording_subclass(kind: Any) -> type:
         def read(module: nn.Module, name: str) -> Any:
             accesses.reads[module, name] = None
             return kind.__getattribute__(module, name)
@@ -39,5 +39,5 @@ def accesses_noted(modules: Iterable[nn.Module]) -> Iterator[Accesses]:
             if not isinstance(module, torch.jit.ScriptModule):
                 kind: Any = type(module)
                 stack.callback(object.__setattr__, module, "__class__", kind)
-                object.__setattr__(module, "__class__", noting(kind))
+                object.__setattr__(module, "__class__", recording_subclass(kind))
         yield accesses

@@ -1,4 +1,4 @@
-"""Merges a whole model, block by block. A merge's block is the smallest module that holds it."""
+"""Applies a model's merges block by block. A block is the smallest module around a merge."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -14,11 +14,11 @@ from torchfast.common._running import Example, state_restored
 from torchfast.fold import probe
 from torchfast.fold.affine import Weights
 from torchfast.fold.merge import export_branches, guards, tracing
-from torchfast.fold.merge.attributes import accesses_noted
+from torchfast.fold.merge.attributes import record_accesses
 from torchfast.fold.merge.rewrite import MergedLayer, Options, rewrite_block_
 from torchfast.fold.merge.search import Merge, Search
 from torchfast.fold.merge.tracing import UntraceableError
-from torchfast.fold.plain import become, has_user_hooks
+from torchfast.fold.plain import has_user_hooks, overwrite_module_
 from torchfast.fold.record import ModuleCall, Record
 from torchfast.fold.report import Merged, Skipped
 
@@ -33,12 +33,12 @@ class Merger:
         record: Record,
         norms: Mapping[nn.Module, probe.Norm],
         names: dict[nn.Module, str],
-        banned: Mapping[nn.Module, str],
+        excluded: Mapping[nn.Module, str],
         options: Options,
     ) -> None:
         self._options = options
         self._model, self._examples, self._record = model, examples, record
-        self.norms, self._names, self._banned = norms, dict(names), banned
+        self.norms, self._names, self._excluded = norms, dict(names), excluded
         self._untraceable: dict[nn.Module, str] = {}
         self._assigned: dict[nn.Module, str] = {}  # an attribute that a run of the model sets
         self._layers: dict[nn.Module, MergedLayer] = {}
@@ -57,7 +57,7 @@ class Merger:
         done: set[tuple[nn.Module, frozenset[nn.Module]]] = set()
         while True:
             search = Search(
-                self._record, self.norms, {}, self._veto_with_blocks, self._options.finds_all
+                self._record, self.norms, {}, self._block_refusal_reason, self._options.finds_all
             )
             blocks = [each for each in _blocks_of(search.merges) if each not in done]
             if not blocks:
@@ -71,8 +71,8 @@ class Merger:
     def add_what_only_all_merges(
         self, record: Record, norms: Mapping[nn.Module, probe.Norm]
     ) -> None:
-        """Adds to `unmerged` the further blocks that a record of the merged model shows."""
-        search = Search(record, norms, {}, self._veto, finds_all=True)
+        """Adds to `unmerged` the further blocks that a search with "all" finds in `record`."""
+        search = Search(record, norms, {}, self._exclusion_reason, finds_all=True)
         only_all = [
             (m, 'only reparameterize="all" merges them') for m in search.merges if len(m.layers) > 1
         ]
@@ -95,9 +95,9 @@ class Merger:
                         f"might freeze {self._name_of(module)}.{self._assigned[module]}, "
                         "which is assigned while the model runs"
                     )
-            self._require_export_to_survive(block, calls)
+            self._require_same_options_in_export(block, calls)
             layers, frozen = rewrite_block_(
-                block, inlined, calls, self.norms, self.exact, self._veto, self._options
+                block, inlined, calls, self.norms, self.exact, self._exclusion_reason, self._options
             )
         except UntraceableError as error:
             self._untraceable[block] = f"its forward {error}"
@@ -112,8 +112,12 @@ class Merger:
             self._layers[each.layer], self.exact[each.layer] = each, each.weights
             self.merged[each.layer] = self._describe(each)
 
-    def _require_export_to_survive(self, block: nn.Module, calls: list[Example]) -> None:
-        """A new forward raises for other options than those of `calls`. An export may have any."""
+    def _require_same_options_in_export(self, block: nn.Module, calls: list[Example]) -> None:
+        """Raises if `torch.export` calls the block with other options than `calls` do.
+
+        A rewritten forward accepts only the options that it was traced with, so the export would
+        fail.
+        """
         if block is self._model or isinstance(block, fx.GraphModule) or self._options.follows_state:
             return
         arguments = tracing.arguments_of(block, calls[0])
@@ -126,7 +130,7 @@ class Merger:
         return export_branches.options_in_export(self._model, self._examples[0])
 
     def _describe(self, new: MergedLayer) -> Merged:
-        """The report's row for a new layer. An earlier merged layer counts as its parts."""
+        """Returns the report row of a new layer. An earlier merged layer is listed by its parts."""
         tensors = {
             f"{self._names[owner]}.{key}".lstrip("."): getattr(owner, key)
             for owner, key in new.tensors
@@ -152,23 +156,23 @@ class Merger:
     def _name_of(self, module: nn.Module) -> str:
         return self._names.get(module) or type(module).__name__
 
-    def _veto(self, merge: Merge) -> str | None:
+    def _exclusion_reason(self, merge: Merge) -> str | None:
         for module in (step.module for step in merge.steps):
-            if module is not None and module in self._banned:
-                return f"{self._name_of(module)} {self._banned[module]}"
+            if module is not None and module in self._excluded:
+                return f"{self._name_of(module)} {self._excluded[module]}"
         return None
 
-    def _veto_with_blocks(self, merge: Merge) -> str | None:
+    def _block_refusal_reason(self, merge: Merge) -> str | None:
         block, inlined = _block_of(merge)
         for module in (block, *inlined):
-            if module in self._banned:
-                return f"{self._name_of(module)} {self._banned[module]}"
+            if module in self._excluded:
+                return f"{self._name_of(module)} {self._excluded[module]}"
             if module is not block and has_user_hooks(module):
                 return f"{self._name_of(module)} has a hook, which would no longer be called"
-        return self._untraceable.get(block) or self._veto(merge)
+        return self._untraceable.get(block) or self._exclusion_reason(merge)
 
     def _calls_of(self, blocks: list[nn.Module]) -> dict[nn.Module, list[Example]]:
-        """For each block, one example call per combination of argument types, ranks and flags."""
+        """Returns each block's calls, one per combination of argument types, ranks and flags."""
         calls: dict[nn.Module, dict[str, Example]] = defaultdict(dict)
 
         def keep(block: nn.Module, args: Any, kwargs: Any) -> None:
@@ -184,15 +188,15 @@ class Merger:
             with state_restored(self._model), torch.no_grad():  # which also removes the hooks
                 for block in blocks:
                     block.register_forward_pre_hook(keep, with_kwargs=True)
-                with accesses_noted(dict.fromkeys(owners)) as accesses:
+                with record_accesses(dict.fromkeys(owners)) as accesses:
                     example.map(Tensor.clone).run(self._model)
             self._assigned.update(list(accesses.assignments))
         return {block: list(calls[block].values()) for block in blocks}
 
     def remove_unused_(self, record: Record) -> dict[nn.Module, str]:
-        """Empties what `record`, of the merged model, no longer uses.
+        """Removes the replaced modules and tensors that the merged model's `record` does not use.
 
-        Returns the name of the merged layer for each module that is gone.
+        Returns, for each module that was emptied or lost a tensor, the name of its merged layer.
         """
         gone = {}
         for layer, each in self._layers.items():
@@ -203,7 +207,7 @@ class Merger:
                     gone[owner] = layer
             for module in each.modules:
                 if module not in record.calls and module not in record.read_directly:
-                    _empty(module, keep=self._layers)
+                    _make_empty_(module, keep=self._layers)
                     gone[module] = layer
 
         def last(layer: nn.Module) -> nn.Module:
@@ -212,20 +216,20 @@ class Merger:
         return {module: self._names[last(layer)] for module, layer in gone.items()}
 
     def guard_forwards_(self) -> None:
-        """Comes last, since the guards refuse any later change of the merged modules."""
+        """Adds guards to the rewritten forwards. Call it last: they reject any later edit."""
         for block, frozen in self._frozen.items():
             if not isinstance(block, fx.GraphModule):
                 guards.add_(block, frozen)
 
 
 def _advice_for(block: nn.Module) -> str | None:
-    """A reason that helps more than the search's own."""
+    """Returns advice for a peft adapter, to replace the search's reason. None for other blocks."""
     if type(block).__module__.startswith("peft."):
         return "it is an adapter of peft; call the model's merge_and_unload() before folding"
     return None
 
 
-def _empty(module: nn.Module, keep: Collection[nn.Module]) -> None:
+def _make_empty_(module: nn.Module, keep: Collection[nn.Module]) -> None:
     """Turns a replaced layer into a bare Module, so that its siblings keep their indices.
 
     Unlike an Identity, a bare Module raises if code that the examples never ran still calls it.
@@ -234,11 +238,11 @@ def _empty(module: nn.Module, keep: Collection[nn.Module]) -> None:
     empty = nn.Module()
     vars(empty).update((name, value) for name, value in settings if not isinstance(value, Tensor))
     empty._modules.update((key, child) for key, child in module.named_children() if child in keep)
-    become(module, empty)
+    overwrite_module_(module, empty)
 
 
 def _scope_of(merge: Merge) -> tuple[ModuleCall, ...]:
-    """The calls that all steps of the merge lie in, the outermost first."""
+    """Returns the module calls that enclose all steps of the merge, the outermost first."""
     levels = zip(*(step.scope for step in merge.all_steps), strict=False)
     return tuple(level[0] for level in levels if len(set(level)) == 1)
 
@@ -254,7 +258,10 @@ def _block_of(merge: Merge) -> tuple[nn.Module, set[nn.Module]]:
 
 
 def _blocks_of(merges: list[Merge]) -> list[tuple[nn.Module, frozenset[nn.Module]]]:
-    """Inner blocks come first, since an outer one may inline their new forwards."""
+    """Returns each merge's block with the submodules to inline.
+
+    Inner blocks come first, since an outer block may inline their rewritten forwards.
+    """
     inlined: dict[nn.Module, set[nn.Module]] = defaultdict(set)
     for merge in sorted(merges, key=lambda merge: -len(_scope_of(merge))):
         block, modules = _block_of(merge)

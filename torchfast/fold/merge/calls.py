@@ -1,4 +1,4 @@
-"""Watches the Python calls of one thread, without replacing any function."""
+"""Observes the Python calls of one thread through `sys.setprofile`, without patching anything."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from typing import Any
 
 
 @contextmanager
-def python_calls_watched(
+def observe_python_calls(
     on_call: Callable[[FrameType], None], on_builtin: Callable[[str, FrameType], None] | None = None
 ) -> Iterator[None]:
     """Calls `on_call` with the frame of each Python function that this thread enters.

@@ -1,4 +1,4 @@
-"""The algebra of convolutions: two in series, or side by side, as one.
+"""Combines two convolutions, in series or in parallel, into one.
 
 A Linear layer is a convolution with no spatial axis. A scale per channel and the identity are
 depthwise convolutions of size one. `Geometry` decides whether a merge is exact at every input size,
@@ -47,7 +47,10 @@ class Axis(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """A convolution's shape and settings. If `then` or `plus` is inexact, it returns the reason."""
+    """A convolution's shape and settings.
+
+    `then` and `plus` return a string with the reason if no single convolution is exact.
+    """
 
     axes: tuple[Axis, ...]
     in_channels: int
@@ -106,7 +109,7 @@ class Geometry(NamedTuple):
         )
 
     def behind(self, padding: "Geometry") -> "Geometry":
-        """This pointwise geometry, applied to an input with that padding."""
+        """Returns this pointwise geometry, applied to an input that is padded by `padding`."""
         return self._replace(axes=padding.axes, padding_mode=padding.padding_mode)
 
     def _commutes_with_padding_of(self, second: "Geometry") -> bool:
@@ -172,7 +175,10 @@ class Convolution(NamedTuple):
         return Convolution(geometry, weight, bias)
 
     def _composed_weight(self, second: "Convolution", geometry: Geometry) -> Tensor:
-        """Each tap of the second kernel adds a shifted copy of the first, mixed over channels."""
+        """Returns the weight of `second(self(x))`.
+
+        Each tap of the second kernel adds a shifted copy of the first kernel, mixed over channels.
+        """
         first, mixing = self._grouped(geometry.groups), second._grouped(geometry.groups)
         weight = first.new_zeros(geometry.weight_shape)
         pairs = list(zip(self.geometry.axes, second.geometry.axes, strict=True))
@@ -204,7 +210,7 @@ class Convolution(NamedTuple):
 
 
 def _window(weight: Tensor, whole: Geometry, part: Geometry, offsets: list[int]) -> Tensor:
-    """The taps of `weight` under those of a smaller kernel, which begins `offsets` pixels in."""
+    """Returns the view of `weight` that the smaller kernel `part` covers at `offsets` pixels."""
     slices = [
         slice(
             start // a.dilation, (start + b.reach) // a.dilation + 1, b.spacing // a.dilation or 1

@@ -1,4 +1,4 @@
-"""Finds forwards that compute something else while they are exported. A graph would lose that."""
+"""Finds forwards that branch on whether they are exported, which a traced graph would lose."""
 
 import warnings
 from collections import defaultdict
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchfast.common._reach import tensors_in
 from torchfast.common._running import Example, state_restored
 from torchfast.fold.merge import tracing
-from torchfast.fold.merge.calls import python_calls_watched
+from torchfast.fold.merge.calls import observe_python_calls
 from torchfast.fold.verify import same_results
 
 
@@ -27,8 +27,9 @@ def _exported(module: nn.Module, args: tuple[Tensor, ...]) -> Any:
     return torch.export.export(module, args).module()(*args)
 
 
-# torch's functions that tell a forward how it is run, and a way to run it so that they say yes.
-_QUESTIONS: dict[str, Callable[[nn.Module, tuple[Tensor, ...]], Any] | None] = {
+# torch's functions that tell a forward whether it is traced, exported or compiled. Each maps to a
+# way to run a module so that the function returns True, or to None if there is none here.
+_EXPORT_CHECKS: dict[str, Callable[[nn.Module, tuple[Tensor, ...]], Any] | None] = {
     "is_tracing": _traced,
     "_get_tracing_state": _traced,
     "is_exporting": _exported,
@@ -39,36 +40,40 @@ _QUESTIONS: dict[str, Callable[[nn.Module, tuple[Tensor, ...]], Any] | None] = {
 
 
 @contextmanager
-def questions_noted() -> Iterator[list[str]]:
-    """Lists those of the functions that code outside of torch calls in the block."""
-    asked: list[str] = []
+def record_export_checks() -> Iterator[list[str]]:
+    """Yields a list that collects the `_EXPORT_CHECKS` called by code outside of torch."""
+    checks_called: list[str] = []
 
     def note(name: str, caller: FrameType | None) -> None:
         module = (
-            str(caller.f_globals.get("__name__")) if caller and name in _QUESTIONS else "torch."
+            str(caller.f_globals.get("__name__")) if caller and name in _EXPORT_CHECKS else "torch."
         )
         if not module.startswith("torch."):
-            asked.append(name)
+            checks_called.append(name)
 
-    with python_calls_watched(lambda frame: note(frame.f_code.co_name, frame.f_back), note):
-        yield asked
+    with observe_python_calls(lambda frame: note(frame.f_code.co_name, frame.f_back), note):
+        yield checks_called
 
 
-def question_that_matters(
-    block: nn.Module, asked: Collection[str], calls: list[Example]
+def find_export_dependent_branch(
+    block: nn.Module, checks_called: Collection[str], calls: list[Example]
 ) -> str | None:
-    """The first question whose other answer is not shown to give the same result."""
-    for name in dict.fromkeys(asked):
-        run = _QUESTIONS[name]
+    """Returns the first of `checks_called` that may change the block's output, or None.
+
+    A check is harmless if each call gives the same output when run so that the check returns True.
+    """
+    for name in dict.fromkeys(checks_called):
+        run = _EXPORT_CHECKS[name]
         if run is None or not all(_is_unaffected(block, call, run) for call in calls):
             return name
     return None
 
 
 def options_in_export(model: nn.Module, example: Example) -> dict[nn.Module, set[str]]:
-    """The `options_of` each module's calls while the model is exported, as far as that works.
+    """Exports the model, and returns the `options_of` the calls that each module gets.
 
-    A caller may pass other arguments then. transformers passes a mask in place of None.
+    The arguments may differ from eager mode: transformers passes a mask in place of None. If the
+    export fails, the result covers the calls up to the failure.
     """
     options: dict[nn.Module, set[str]] = defaultdict(set)
 
@@ -112,5 +117,5 @@ def _is_unaffected(block: nn.Module, call: Example, run: Callable[..., Any]) -> 
         with state_restored(block, eager=False), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return same_results(block, expected, run(module, args))
-    except Exception:  # it cannot be exported by itself
+    except Exception:  # the block cannot be exported by itself
         return False

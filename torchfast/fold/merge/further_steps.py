@@ -1,4 +1,4 @@
-"""The linear steps that only `reparameterize="all"` knows: padding, stacked sums and products."""
+"""Linear operations that only `reparameterize="all"` merges: padding, stacked sums, matmuls."""
 
 import sys
 from functools import partial
@@ -47,7 +47,7 @@ def _padding(step: RecordedStep, context: Context, mode: str) -> LinearStep | No
 
 
 def _steps_that_fill(padded: Value) -> list[RecordedStep]:
-    """The assignments of constants to slices of `padded`, if they come before any other use."""
+    """Returns the steps that assign constants to slices of `padded`, if they precede all reads."""
     helpers, uses, views = [], [], [padded]
     for view in views:  # the loop appends to this list
         for step in view.readers:
@@ -63,9 +63,10 @@ def _steps_that_fill(padded: Value) -> list[RecordedStep]:
 
 
 def _border(step: RecordedStep, helpers: list[RecordedStep], geometry: Geometry) -> Tensor | None:
-    """Each channel's padding value, if the assignments cover the border and nothing else.
+    """Returns each channel's padding value, or None unless `helpers` fill exactly the border.
 
-    They are replayed on an input of NaN: at the recorded size, and at one beyond all their indices.
+    The assignments are replayed on an input of NaN: at the recorded size, and at a size larger than
+    all their indices.
     """
     spatial, borders = len(geometry.axes), []
     shape = step.inputs[0].shape
@@ -116,7 +117,7 @@ def _stacked_sum(step: RecordedStep, context: Context, is_mean: bool) -> Sum | N
 
 
 def _product(step: RecordedStep, context: Context) -> LinearStep | None:
-    """`x @ weight`, or `F.linear` of a matrix."""
+    """Describes `x @ weight`, or `F.linear` of a 2-D input, as a linear step."""
     *biases, source, weight = step.call[1]
     bias = biases[0] if biases else None
     if context.spatial or step.call[2] or not is_constant(weight, bias):
@@ -134,7 +135,10 @@ def _product(step: RecordedStep, context: Context) -> LinearStep | None:
 
 
 def _product_with_more_axes(step: RecordedStep, context: Context) -> LinearStep | None:
-    """torch flattens the leading axes for a product. This step is the view that restores them."""
+    """Describes a matmul of an input with more than two axes as a linear step.
+
+    torch runs it as a flattening view, `mm` or `addmm`, and a view back. `step` is the last view.
+    """
     product = step.inputs[0].source
     if not (product and product.call and product.name in ("mm", "addmm")):
         return None

@@ -1,4 +1,4 @@
-"""Makes a new forward raise after an edit of the model that the old one would have obeyed."""
+"""Makes a rewritten forward raise if the model is edited in a way that it would ignore."""
 
 import copy
 import enum
@@ -14,7 +14,7 @@ import torch
 from torch import fx, nn
 
 from torchfast.common import _text
-from torchfast.fold.merge.tracing import bind, raiser
+from torchfast.fold.merge.tracing import bind, raising_function
 
 _MARK = "is_merged"  # an attribute of each module that a new forward no longer calls
 _MISSING = "no such attribute"
@@ -22,18 +22,21 @@ _OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module)} - {"training"}
 
 
 class Frozen(NamedTuple):
-    """What a graph has taken over from a block's modules."""
+    """The attributes and submodules whose effect was fixed in a block's graph by tracing."""
 
     reads: Collection[tuple[nn.Module, str]]  # the attributes that the traced code has read
     bypassed: Collection[nn.Module]  # the submodules that the graph does not call any more
 
 
 def add_(block: nn.Module, frozen: Frozen) -> None:
-    """Puts a check before the block's new forward. It reads dicts, which is quick."""
+    """Inserts the guard checks at the start of the block's rewritten forward.
+
+    The checks reach submodules through the `_modules` dicts, which is faster than `getattr`.
+    """
     code: fx.Graph = vars(block)["forward"].func.__self__.graph
     paths = {module: path for path, module in block.named_modules()}
     owner, *inputs = (node for node in code.nodes if node.op == "placeholder")
-    # torch traces a graph again to unpickle it, which only builtins that are arguments survive.
+    # Unpickling traces the graph again, which works only if builtins are passed as arguments.
     with code.inserting_before(owner.next):
         get, length, values, outcomes = map(
             code.placeholder, ("getattr_", "len_", "values_", "outcomes_")
@@ -72,7 +75,7 @@ def add_(block: nn.Module, frozen: Frozen) -> None:
             )
             code.call_function(operator.getitem, (outcomes, holds))
     # A graph has no `if`. Looking False up in this dict calls the function that raises.
-    refusal = defaultdict(raiser(_message(block, expected)), {True: None})
+    refusal = defaultdict(raising_function(_message(block, expected)), {True: None})
     block.forward = bind(code, block, getattr, len, copy.deepcopy(expected), refusal)
 
 
@@ -82,15 +85,19 @@ def _message(block: nn.Module, expected: dict[str, Any]) -> str:
     )
     needs_eval = any(key.rpartition(".")[2] == "training" for key in expected)
     return (
-        f"this {type(block).__name__} was edited after fuse_model had merged it. Its forward holds "
-        f"only for its submodules of that time{f', and for {settings}' * bool(settings)}. "
+        f"this {type(block).__name__} was edited after fuse_model had merged it. Its forward is "
+        "valid only for the submodules that it had then"
+        f"{f', and for {settings}' * bool(settings)}. "
         f"{'Call eval(), or edit' if needs_eval else 'Edit'} the original model and merge it again"
     )
 
 
 def _constants(module: nn.Module, name: str) -> Iterator[tuple[list[str], Any]]:
-    """The attribute, if it is a constant. Of a config, the fields that the forward names."""
-    if hasattr(getattr(type(module), name, None), "__get__"):  # it is computed from other ones
+    """Yields the path and value of the attribute, if it is a constant.
+
+    For a config object, yields each constant field whose name appears in the module's `forward`.
+    """
+    if hasattr(getattr(type(module), name, None), "__get__"):  # a property or a method
         return
     if _is_constant(value := getattr(module, name, _MISSING)):
         yield [name], value
@@ -101,9 +108,9 @@ def _constants(module: nn.Module, name: str) -> Iterator[tuple[list[str], Any]]:
 
 
 def _is_constant(value: Any) -> bool:
-    """Whether a copy of the value equals it."""
+    """True if a copy of the value compares equal to the original."""
     if type(value) in (tuple, list, dict):
         return all(map(_is_constant, value.items() if isinstance(value, dict) else value))
     if inspect.isfunction(value) or inspect.isbuiltin(value):
-        return "<" not in value.__qualname__  # a local function may be pointed at a copied model
+        return "<" not in value.__qualname__  # copying a model may rebind a local function
     return isinstance(value, Number | str | enum.Enum | torch.dtype | None) and bool(value == value)

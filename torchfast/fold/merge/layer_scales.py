@@ -23,11 +23,11 @@ _PRODUCTS = operator.mul, operator.imul, torch.mul, "mul", "mul_"
 
 
 def fold_(
-    record: Record, names: Mapping[nn.Module, str], banned: Collection[nn.Module]
+    record: Record, names: Mapping[nn.Module, str], excluded: Collection[nn.Module]
 ) -> dict[nn.Module, Merged]:
-    """Gives each such layer new weights, and returns the report's rows."""
+    """Folds each scaling module into the layer before it, and returns the report rows."""
     pairs: dict[tuple[nn.Module, nn.Module], list[Merge]] = defaultdict(list)
-    for merge in Search(record, {}, {}, _veto, finds_all=True).merges:
+    for merge in Search(record, {}, {}, _refusal_reason, finds_all=True).merges:
         first, last = merge.steps
         assert first.module is not None
         pairs[first.module, last.scope[-1].module].append(merge)
@@ -36,10 +36,10 @@ def fold_(
     rows = {}
     for (layer, scale), merges in pairs.items():
         are_always_paired = len(merges) == len(record.calls[layer]) == calls.count(scale)
-        is_free = not (layer in banned or scale in banned or layer in record.read_directly)
+        is_free = not (layer in excluded or scale in excluded or layer in record.read_directly)
         if are_always_paired and is_free and not is_computed(layer) and _only_scales(scale):
             before = sum(p.numel() for module in (layer, scale) for p in module.parameters())
-            if _take_weights_(layer, merges[0]):
+            if _set_merged_weights_(layer, merges[0]):
                 _pass_input_through_(scale)
                 macs, after = merges[0].macs_after, sum(p.numel() for p in layer.parameters())
                 parts = names[layer], names[scale]
@@ -47,23 +47,27 @@ def fold_(
     return rows
 
 
-def _veto(merge: Merge) -> str | None:
+def _refusal_reason(merge: Merge) -> str | None:
     first, *others = merge.steps
     is_pair = first.module and [step.name.rstrip("_") for step in others] == ["mul"]
     return None if is_pair else "it is more than a layer and a scale"
 
 
 def _only_scales(module: nn.Module) -> bool:
-    """Whether, for any input, it returns the product with one of its own tensors."""
+    """True if, for any input, the module returns the input times one of its own tensors."""
     if has_user_hooks(module) or any(module.children()):
         return False
     try:
         arguments = tracing.arguments_of(module, Example((torch.empty(0),), {}))
-        with export_branches.questions_noted() as asked:
+        with export_branches.record_export_checks() as checks_called:
             graph = tracing.trace(module, (), arguments)
     except (tracing.UntraceableError, TypeError):
         return False
-    if asked or len(arguments) != 1 or tracing.depends_on_types(graph, module, (), arguments):
+    if (
+        checks_called
+        or len(arguments) != 1
+        or tracing.depends_on_types(graph, module, (), arguments)
+    ):
         return False
     nodes = list(graph.nodes)
     if [node.op for node in nodes[:2]] != ["placeholder", "get_attr"] or len(nodes) != 4:
@@ -72,7 +76,7 @@ def _only_scales(module: nn.Module) -> bool:
 
 
 def _pass_input_through_(module: nn.Module) -> None:
-    """Its parameters leave the `state_dict`, but other code can still read them."""
+    """Makes the module an identity. Its parameters become non-persistent, readable buffers."""
     code = fx.Graph()
     code.placeholder("module_")
     code.output(code.placeholder(next(iter(inspect.signature(module.forward).parameters))))
@@ -82,8 +86,11 @@ def _pass_input_through_(module: nn.Module) -> None:
         module.register_buffer(name, parameter.detach(), persistent=False)
 
 
-def _take_weights_(layer: nn.Module, merge: Merge) -> bool:
-    """Replaces the parameters, since other modules may share them. False if it cannot."""
+def _set_merged_weights_(layer: nn.Module, merge: Merge) -> bool:
+    """Gives the layer the merged weights, or returns False if the layer cannot store them.
+
+    The parameters are replaced and not overwritten, since other modules may share them.
+    """
     with torch.no_grad():
         convolution = merge.convolution()
     new, own = {}, dict(layer.named_parameters())

@@ -25,13 +25,16 @@ from torchfast.ops.fold import round_folded
 
 class Options(NamedTuple):
     finds_all: bool  # for `reparameterize="all"`
-    follows_state: bool  # repeats the merges of a saved state, whatever may speak against them
+    follows_state: bool  # repeats the merges of a saved state, and skips the safety checks
 
 
-def watched_by_search(
+def leaf_modules_for_search(
     model: nn.Module, norms: Collection[nn.Module], finds_all: bool
 ) -> set[nn.Module]:
-    """The modules whose calls are single steps. `finds_all` looks into a layer's own forward."""
+    """Returns the modules whose calls are recorded as single steps for the merge search.
+
+    With `finds_all`, a layer that overrides `forward` is left out, so its operators are recorded.
+    """
     layers = (module for module in model.modules() if isinstance(module, probe.LAYERS))
     whole = {layer for layer in layers if not finds_all or probe.has_torchs_forward(layer)}
     return whole | {module for module in model.modules() if module in norms}
@@ -52,7 +55,7 @@ def rewrite_block_(
     calls: list[Example],
     norms: Mapping[nn.Module, probe.Norm],
     exact: Mapping[nn.Module, Weights],
-    veto: Callable[[Merge], str | None],
+    reason_to_skip: Callable[[Merge], str | None],
     options: Options,
 ) -> tuple[list[MergedLayer], Frozen]:
     """Traces the forward of `block`, searches that graph for merges, and applies them.
@@ -70,35 +73,37 @@ def rewrite_block_(
         raise UntraceableError("is called with different options")
     else:
         proxy_class = tracing.AssignableProxy if options.finds_all else None
-        with export_branches.questions_noted() as asked:
+        with export_branches.record_export_checks() as checks_called:
             graph = tracing.trace(block, inlined, arguments[0], proxy_class, reads)
         modes = [module for module, name in reads if name == "training"]
         if modes and not tracing.depends_on_mode(graph, block, inlined, arguments[0], modes):
             reads = {read: None for read in reads if read[1] != "training"}
         if is_checked:
-            if question := export_branches.question_that_matters(block, asked, calls):
-                raise UntraceableError(f"calls {question}(), whose answer a graph would freeze")
+            if check := export_branches.find_export_dependent_branch(block, checks_called, calls):
+                raise UntraceableError(f"calls {check}(), whose result a graph would freeze")
             if tracing.depends_on_types(graph, block, inlined, arguments[0]):
                 raise UntraceableError("tests the type of a tensor")
 
     called = _called_by(graph, block)
-    run = _GraphRun(block, graph, watched_by_search(block, norms, options.finds_all) - {block})
+    run = _GraphRun(
+        block, graph, leaf_modules_for_search(block, norms, options.finds_all) - {block}
+    )
     for call, its_arguments in reversed(list(zip(calls, arguments, strict=True))):
         run.record_call(call, Example(tuple(its_arguments.values()), {}))
         if is_checked and not run.has_the_same_operators:
             raise UntraceableError(
-                "runs other operators as a graph, as when it tests the type of an argument"
+                "runs other operators when traced, as when it tests the type of an argument"
             )
     search = Search(
         run.record,
         norms,
         exact,
-        lambda merge: veto(merge) or run.objection(merge),
+        lambda merge: reason_to_skip(merge) or run.refusal_reason(merge),
         options.finds_all,
     )
     if not search.merges:
-        by_chance = "they are linear only for the size, dtype or arguments of the example"
-        reason = search.refused[0][1] if search.refused else by_chance
+        only_on_example = "they are linear only for the size, dtype or arguments of the example"
+        reason = search.refused[0][1] if search.refused else only_on_example
         raise UntraceableError(f"has branches that a graph cannot merge: {reason}")
 
     merged: dict[str, MergedLayer] = {}
@@ -128,9 +133,10 @@ def _called_by(graph: fx.Graph, block: nn.Module) -> set[nn.Module]:
 
 
 def _free_path(block: nn.Module, merge: Merge, taken: Collection[str]) -> str:
-    """An unused path for the merged layer.
+    """Returns an unused submodule path for the merged layer.
 
-    In a container it goes below a replaced layer, since a new child would change `len` and `[-1]`.
+    In a container, the merged layer becomes a child of a replaced layer, since a new child of the
+    container would change `len` and `[-1]`.
     """
     holder, prefix = block, ""
     if isinstance(block, nn.Sequential | nn.ModuleList | nn.ModuleDict):
@@ -162,7 +168,7 @@ def _stored_tensor(constant: Any) -> Any:
 
 
 def _own_padding(geometry: Geometry) -> tuple[int, ...]:
-    """What the layer pads by itself, equally on both sides. `F.pad` adds the rest before it."""
+    """Returns the symmetric padding that the layer applies itself. `F.pad` adds the rest first."""
     is_even = not any(axis.overhang for axis in geometry.axes)
     can_be_split = is_even or geometry.padding_mode == "zeros"
     return tuple(min(axis.padding, axis.end_padding) * can_be_split for axis in geometry.axes)
@@ -176,7 +182,7 @@ def _padded(graph: fx.Graph, node: fx.Node, geometry: Geometry) -> fx.Node:
 
 
 def _layer(convolution: Convolution, old_weights: list[Tensor]) -> nn.Module:
-    """A layer of torch's, with the dtype, device and memory format of those that it replaces."""
+    """Builds a torch layer with the dtype, device and memory format of `old_weights`."""
     geometry, like = convolution.geometry, old_weights[0]
     sizes, options = geometry[1:3], {"bias": geometry.has_bias, "device": "meta"}
     if geometry.axes:
@@ -203,8 +209,8 @@ def _layer(convolution: Convolution, old_weights: list[Tensor]) -> nn.Module:
     return layer
 
 
-def _outline(steps: list[RecordedStep], barriers: Collection[RecordedStep]) -> list[Any]:
-    """Equal for two runs that apply the same operators to the same values."""
+def _dataflow_signature(steps: list[RecordedStep], barriers: Collection[RecordedStep]) -> list[Any]:
+    """Returns a signature that is equal for runs that apply the same operators in the same way."""
     numbers: dict[Value, int] = {}
 
     def number_of(value: Value) -> int:
@@ -220,31 +226,33 @@ def _outline(steps: list[RecordedStep], barriers: Collection[RecordedStep]) -> l
 
 
 class _GraphRun(fx.Interpreter):
-    """Runs a graph under a record, to learn which node made each step and each value."""
+    """Runs a graph under a `Record`, to learn which node made each step and each value."""
 
-    def __init__(self, block: nn.Module, graph: fx.Graph, watched: set[nn.Module]) -> None:
+    def __init__(self, block: nn.Module, graph: fx.Graph, leaf_modules: set[nn.Module]) -> None:
         super().__init__(block, garbage_collect_values=False, graph=graph)
         self.extra_traceback = False
-        self._watched = watched
+        self._leaf_modules = leaf_modules
 
     def record_call(self, call: Example, inputs: Example) -> None:
-        """Also checks that the graph computes what the forward does, and writes what it writes."""
-        self.record = Record(self.module, self._watched, original=None)
+        """Records one run of the graph. Raises if its results or writes differ from `forward`'s."""
+        self.record = Record(self.module, self._leaf_modules, original=None)
         self._steps: dict[fx.Node, list[RecordedStep]] = {}
         self._values: dict[fx.Node, Value] = {}
         self._node_of: dict[Value, fx.Node] = {}
         self._static: set[fx.Node] = set()  # nodes whose results do not depend on the input
         self._barriers: set[RecordedStep] = set()  # steps that the forward itself does not run
-        eager = Record(self.module, self._watched, original=None)
+        eager = Record(self.module, self._leaf_modules, original=None)
         expected = eager.run(call, self._run_forward)
         try:
             found = self.record.run(inputs, self._run_and_release)
         except Exception as error:
-            raise UntraceableError(f"fails as a graph, with {error!r}") from None
+            raise UntraceableError(f"fails after tracing, with {error!r}") from None
         if not same_results(self.module, expected, found):
-            raise UntraceableError("computes something else as a graph")
-        outline = _outline(self.record.operators_behind(found), self._barriers)
-        self.has_the_same_operators = outline == _outline(eager.operators_behind(expected), ())
+            raise UntraceableError("gives another result after tracing")
+        signature = _dataflow_signature(self.record.steps_leading_to(found), self._barriers)
+        self.has_the_same_operators = signature == _dataflow_signature(
+            eager.steps_leading_to(expected), ()
+        )
 
     def _run_forward(self, *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
         arguments = tracing.arguments_of(self.module, Example(args, kwargs))
@@ -259,7 +267,7 @@ class _GraphRun(fx.Interpreter):
     def run_node(self, n: fx.Node) -> Any:
         before = len(self.record.steps)
         result = super().run_node(n)
-        if len(self.record.steps) == before and self._is_identity_by_chance(n, result):
+        if len(self.record.steps) == before and self._is_identity_only_on_example(n, result):
             result = torch.ops.aten.alias(result)  # this step stops any merge from crossing it
             self._barriers.add(self.record.steps[-1])
         steps = self._steps[n] = self.record.steps[before:]
@@ -280,8 +288,8 @@ class _GraphRun(fx.Interpreter):
                 self._make_write_explicit(n, result)
         return result
 
-    def _is_identity_by_chance(self, node: fx.Node, result: Any) -> bool:
-        """Whether the node returned its input only for this example, as a resize or cast can."""
+    def _is_identity_only_on_example(self, node: fx.Node, result: Any) -> bool:
+        """True if the node returns its input on this example but not always, like a resize."""
         if node.op == "placeholder" or node.op == "output" or not isinstance(result, Tensor):
             return False
         value = self.record.value_of(result)
@@ -327,27 +335,27 @@ class _GraphRun(fx.Interpreter):
             for step in self._steps[node]
         ) or any(step.module and step in merge.steps for step in self._steps[node])
 
-    def objection(self, merge: Merge) -> str | None:
+    def refusal_reason(self, merge: Merge) -> str | None:
         ends = merge.base, merge.output, *(value for _, value in merge.other_terms)
         if not all(value in self._node_of for value in ends):
             return "they begin or end inside another function"
         for step, linear in merge.layers.items():
             if not any(linear.helpers | {step} <= set(steps) for steps in self._steps.values()):
                 return "a product is reshaped by hand, in a way that may depend on its size"
-        if any(self._hides_a_slice(node) for node in self._nodes_of(merge)):
+        if any(self._has_unrecorded_slice(node) for node in self._nodes_of(merge)):
             return "a border is filled only up to a fixed index"
         removed = {step for node in self._nodes_of(merge) for step in self._steps[node]}
         return (
             None if removed.issuperset(merge.all_steps) else "the size of a branch's result is read"
         )
 
-    def _hides_a_slice(self, node: fx.Node) -> bool:
-        """torch runs no operator for a slice that happens to cover its whole axis."""
+    def _has_unrecorded_slice(self, node: fx.Node) -> bool:
+        """True if the node has a slice that covers its whole axis, for which torch runs no op."""
         if node.target not in ("__setitem__", operator.getitem) or node in self._static:
             return False
         index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-        asked = sum(each not in (slice(None), ..., None) for each in index)
-        return asked > sum(step.name in ("slice", "select") for step in self._steps[node])
+        written = sum(each not in (slice(None), ..., None) for each in index)
+        return written > sum(step.name in ("slice", "select") for step in self._steps[node])
 
     def constants_of(self, merge: Merge) -> list[tuple[nn.Module, str]]:
         paths = [str(n.target).rpartition(".") for n in self._nodes_of(merge) if n.op == "get_attr"]

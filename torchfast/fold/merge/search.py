@@ -32,7 +32,7 @@ from torchfast.fold.merge.steps import (
 from torchfast.fold.plain import has_user_hooks
 from torchfast.fold.record import Record, RecordedStep, Value
 
-# One larger kernel beats several small ones and their additions only up to a point.
+# The largest factor by which a merge may increase the MACs. Beyond it, merging does not pay.
 MAX_GROWTH = 3
 _MAX_BASES = 16  # so that a long linear chain is searched in linear time
 
@@ -80,7 +80,7 @@ class Merge:
     terms: list[Term]
     other_terms: list[Term]
     branch: Branch
-    steps: dict[RecordedStep, LinearStep | Sum]  # all that it replaces, in order
+    steps: dict[RecordedStep, LinearStep | Sum]  # the steps that the merge replaces, in order
 
     @property
     def geometry(self) -> Geometry:
@@ -138,9 +138,10 @@ class Merge:
 class Search:
     """Searches a record. `merges` holds the merges found, of which no two share a step.
 
-    `refused` holds the sums of linear branches that cannot be merged, each with the reason. `veto`
-    returns the caller's own reason against a merge, or None. `finds_all` is for
-    `reparameterize="all"`; without it, the merges must stay those of earlier versions.
+    `refused` holds the sums of linear branches that cannot be merged, each with the reason.
+    `reason_to_skip` returns the caller's own reason against a merge, or None. `finds_all` is for
+    `reparameterize="all"`. Without it the set of merges must never change, so that saved states
+    load.
     """
 
     def __init__(
@@ -148,10 +149,10 @@ class Search:
         record: Record,
         norms: Mapping[nn.Module, probe.Norm],
         exact: Mapping[nn.Module, Weights],
-        veto: Callable[[Merge], str | None],
+        reason_to_skip: Callable[[Merge], str | None],
         finds_all: bool = False,
     ) -> None:
-        self._veto, self._finds_all = veto, finds_all
+        self._reason_to_skip, self._finds_all = reason_to_skip, finds_all
         further = further_steps.RULES if finds_all else {}
         ranks = set(map(spatial_axes_of, record.steps)) | ({0} if finds_all else set())
         self._merge_of: dict[RecordedStep, Merge] = {}
@@ -201,20 +202,23 @@ class Search:
         else:
             bases = islice(self._branches_to(linear.input).items(), _MAX_BASES)
             self._branches[output] = {
-                b: self._continued(b, branch, step, linear) for b, branch in bases
+                b: self._extend_branch(b, branch, step, linear) for b, branch in bases
             }
             candidates = list(self._merges_of_chain(step, output))
         if candidates:
-            best = max(candidates, key=self._worth)
+            best = max(candidates, key=self._benefit)
             for superseded in self._overlapped_by(best):
                 for its_step in superseded.all_steps:
                     del self._merge_of[its_step]
             self._merge_of.update(dict.fromkeys(best.all_steps, best))
 
-    def _continued(
+    def _extend_branch(
         self, base: Value, branch: Branch, step: RecordedStep, linear: LinearStep
     ) -> Branch:
-        """Padding a pointwise branch with its own bias equals padding its base with zeros."""
+        """Extends a branch by one step.
+
+        Padding a pointwise branch with its own bias equals padding the branch's base with zeros.
+        """
         longer = branch.then(step, linear)
         if linear.border is None or isinstance(branch.geometry, str):
             return longer
@@ -237,7 +241,7 @@ class Search:
                 saves_work = branch.in_series or saves_a_weight or self._saves_a_scale(merge)
                 if not (saves_work or self._overlapped_by(merge)):
                     continue
-                if self._is_new(merge) and not self._objection(merge):
+                if self._is_new(merge) and not self._refusal_reason(merge):
                     yield merge
 
     def _saves_a_scale(self, merge: Merge) -> bool:
@@ -266,16 +270,18 @@ class Search:
         for base, branches in by_base.items():
             if len(branches) < 2 or not self._is_new(whole := merge_of(base, list(branches))):
                 continue
-            if not (objection := self._objection(whole)):
+            if not (reason := self._refusal_reason(whole)):
                 yield whole
                 continue
             if _diverge_at_base(branches):
-                self._refusals.append((whole, objection))
+                self._refusals.append((whole, reason))
             # Some of the branches may still fit together.
             for first in {branch.geometry: index for index, branch in branches.items()}.values():
                 chosen = [first]
                 for index in branches:
-                    if index != first and not self._objection(merge_of(base, [*chosen, index])):
+                    if index != first and not self._refusal_reason(
+                        merge_of(base, [*chosen, index])
+                    ):
                         chosen.append(index)
                 if len(chosen) > 1 and self._is_new(merge := merge_of(base, sorted(chosen))):
                     yield merge
@@ -316,7 +322,7 @@ class Search:
         return {self._merge_of[step] for step in merge.all_steps if step in self._merge_of}
 
     def _is_new(self, merge: Merge) -> bool:
-        """Whether it has a layer, and does more than the merges inside it, or than a plain fold."""
+        """True if the merge has a layer, and does more than a plain fold or its inner merges."""
         first = [linear for step, linear in merge.steps.items() if merge.base in step.inputs]
         begins_with_scale = len(first) == 1 and getattr(first[0], "kind", None) == SCALE
         if self._finds_all and begins_with_scale:  # only a BatchNorm is left to the plain fold
@@ -327,17 +333,17 @@ class Search:
         return bool(merge.layers) and is_larger and not begins_with_scale
 
     def _macs_gained_in_series(self, merge: Merge) -> int | None:
-        """The MACs saved beyond those of the merges inside. None if no more layers are chained."""
+        """Returns the MACs saved beyond the inner merges, or None if no more layers are chained."""
         inner = self._overlapped_by(merge)
         if not merge.branch.in_series.difference(*(each.branch.in_series for each in inner)):
             return None
         saved_inside = sum(each.macs_before - each.macs_after for each in inner)
         return merge.macs_before - merge.macs_after - max(saved_inside, 0)
 
-    def _worth(self, merge: Merge) -> tuple[int, int]:
+    def _benefit(self, merge: Merge) -> tuple[int, int]:
         return self._macs_gained_in_series(merge) or 0, merge.steps_replaced
 
-    def _objection(self, merge: Merge) -> str | None:
+    def _refusal_reason(self, merge: Merge) -> str | None:
         if isinstance(merge.branch.geometry, str):
             return merge.branch.geometry
         if any(step.module and has_user_hooks(step.module) for step in merge.steps):
@@ -346,7 +352,7 @@ class Search:
             return "one layer would cost no fewer MACs than its layers in series"
         if merge.layers and merge.macs_after > MAX_GROWTH * merge.macs_before:
             return f"one layer would cost {merge.macs_after / merge.macs_before:.1f} times the MACs"
-        return _dataflow_objection(merge) or self._veto(merge)
+        return _dataflow_refusal(merge) or self._reason_to_skip(merge)
 
 
 def _computes_its_weight(step: RecordedStep, linear: LinearStep | Sum) -> bool:
@@ -364,8 +370,8 @@ def _diverge_at_base(branches: dict[int, Branch]) -> bool:
     return not frozenset.intersection(*(branch.steps for branch in branches.values()))
 
 
-def _dataflow_objection(merge: Merge) -> str | None:
-    """Why something outside the merge would miss a value, or a write, that the merge leaves out."""
+def _dataflow_refusal(merge: Merge) -> str | None:
+    """Returns why other code needs a value or a write that the merge would remove, or None."""
     steps = merge.all_steps
     times = sorted(step.time for step in steps)
     outputs = (step.outputs[0] for step in sorted(steps, key=lambda step: step.time))

@@ -1,4 +1,4 @@
-"""Tells which recorded steps are linear, and what each is as a convolution."""
+"""Classifies recorded steps as linear or not, and describes each linear one as a convolution."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -27,9 +27,9 @@ class LinearStep(NamedTuple):
     input: Value
     geometry: Geometry | str  # or why no convolution equals it exactly
     values: Callable[[], tuple[Any, Any]]  # the weight and the bias; computed only for a merge
-    helpers: frozenset[RecordedStep] = frozenset()  # further steps that belong to this one
-    weight: Value | None = None  # of a layer that is an operator, and no module
-    border: Tensor | None = None  # of a padding, each channel's value if that is not simply zero
+    helpers: frozenset[RecordedStep] = frozenset()  # auxiliary steps, such as views, merged too
+    weight: Value | None = None  # set for a functional layer, such as `F.conv2d`
+    border: Tensor | None = None  # for a padding with nonzero values, the value of each channel
 
     def convolution(self) -> Convolution:
         geometry = self.geometry
@@ -243,7 +243,7 @@ def _is_per_channel(operand: Any, value: Any, context: Context) -> bool:
 
 
 def in_float64(constant: Any) -> Any:
-    """A constant in float64. One that the model computes is computed again, without rounding."""
+    """Returns a constant in float64. One derived from weights is recomputed in float64."""
     if not isinstance(constant, Value):
         return constant
     if constant.source is None:

@@ -1,7 +1,7 @@
-"""Turns the forward of one module into a torch.fx graph, and an edited graph into its forward.
+"""Converts a module's forward to a torch.fx graph, and an edited graph back to a forward.
 
 A record shows what one run did, with the sizes of that run. Symbolic tracing keeps sizes symbolic,
-and fails where a forward depends on them, so the new forward holds for all inputs.
+and fails where a forward depends on them, so the new forward is valid for all inputs.
 """
 
 import dis
@@ -20,8 +20,8 @@ from torch import Tensor, fx, nn
 
 from torchfast.common import _text
 from torchfast.common._running import Example, state_restored
-from torchfast.fold.merge.attributes import accesses_noted
-from torchfast.fold.merge.calls import python_calls_watched
+from torchfast.fold.merge.attributes import record_accesses
+from torchfast.fold.merge.calls import observe_python_calls
 
 _MAX_PATHS = 32
 _FIXED_TYPES = (type(None), bool, str)  # arguments that choose a path, and so cannot stay symbolic
@@ -43,7 +43,7 @@ _PROXY_ATTRIBUTES = {"root", "attr", "node", "tracer", "keys"}
 
 
 class UntraceableError(Exception):
-    """The reason why a forward cannot be rewritten."""
+    """Raised when a forward cannot be rewritten. The message follows the words "its forward"."""
 
 
 def arguments_of(module: nn.Module, example: Example) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def fixed_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def options_of(arguments: dict[str, Any]) -> str:
-    """Equal for two calls that one graph can serve."""
+    """Returns a key of a call's argument names and fixed values. Equal keys can share a graph."""
     return repr((list(arguments), fixed_arguments(arguments)))
 
 
@@ -87,12 +87,12 @@ def trace(
     """
     graphs, pending = {}, [list[bool]()]
     for _ in range(_MAX_PATHS):
-        tracer = _Tracer(inlined, arguments, answers := pending.pop())
+        tracer = _Tracer(inlined, arguments, outcomes := pending.pop())
         tracer.proxy_class, tracer.reads = proxy_class or _Proxy, reads
         if graph := tracer.trace_path(module):
-            graphs[_outline(graph)] = graph
-        taken = tracer.answers
-        pending += [[*taken[:index], False] for index in range(len(answers), len(taken))]
+            graphs[_graph_signature(graph)] = graph
+        taken = tracer.outcomes
+        pending += [[*taken[:index], False] for index in range(len(outcomes), len(taken))]
         if not pending or len(graphs) > 1:
             break
     if pending or len(graphs) != 1:
@@ -103,24 +103,27 @@ def trace(
 def depends_on_types(
     graph: fx.Graph, module: nn.Module, inlined: Collection[nn.Module], arguments: dict[str, Any]
 ) -> bool:
-    """Whether the graph is another one when the model's `isinstance` takes proxies for tensors."""
-    asking: list[tuple[int, CodeType, int]] = []  # a frame itself would keep its proxies alive
+    """True if tracing gives another graph when `isinstance` treats the proxies as tensors."""
+    # Identifies the calling frame. Holding the frame itself would keep its proxies alive.
+    pending_isinstance: list[tuple[int, CodeType, int]] = []
 
     def note(name: str, frame: FrameType) -> None:
         is_torchs = str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "torchfast")
         if name == "isinstance" and (not is_torchs or frame.f_code is torch.is_tensor.__code__):
-            asking[:] = [(id(frame), frame.f_code, frame.f_lasti)]
+            pending_isinstance[:] = [(id(frame), frame.f_code, frame.f_lasti)]
 
     def class_of(proxy: fx.Proxy) -> type:
-        """Only that very call is told Tensor: torch's compiled code would crash on the claim."""
+        """Returns Tensor only to the pending `isinstance`. torch's C++ code would crash on it."""
         caller = sys._getframe(1)
-        is_asked = asking == [(id(caller), caller.f_code, caller.f_lasti)]
-        return Tensor if is_asked else type(proxy)
+        is_pending = pending_isinstance == [(id(caller), caller.f_code, caller.f_lasti)]
+        return Tensor if is_pending else type(proxy)
 
-    disguised = type("TensorProxy", (AssignableProxy,), {"__class__": property(class_of)})
+    tensor_like_proxy = type("TensorProxy", (AssignableProxy,), {"__class__": property(class_of)})
     try:
-        with python_calls_watched(lambda frame: None, note):
-            return _outline(trace(module, inlined, arguments, disguised)) != _outline(graph)
+        with observe_python_calls(lambda frame: None, note):
+            return _graph_signature(
+                trace(module, inlined, arguments, tensor_like_proxy)
+            ) != _graph_signature(graph)
     except UntraceableError:
         return True
 
@@ -132,12 +135,14 @@ def depends_on_mode(
     arguments: dict[str, Any],
     parts: Collection[nn.Module],
 ) -> bool:
-    """Whether the graph is another one when these parts of the module are in training mode."""
+    """True if tracing gives another graph when the submodules `parts` are in training mode."""
     with state_restored(module, buffer=lambda tensor: tensor):
         for part in parts:
             part.training = True
         try:
-            return _outline(trace(module, inlined, arguments, AssignableProxy)) != _outline(graph)
+            return _graph_signature(
+                trace(module, inlined, arguments, AssignableProxy)
+            ) != _graph_signature(graph)
         except UntraceableError:
             return True
 
@@ -160,8 +165,8 @@ def is_identity(node: fx.Node, owner: nn.Module, example: Tensor) -> bool:
     return all(is_identity(each, module, example) for each in calls)
 
 
-def _outline(graph: fx.Graph) -> str:
-    """Equal for graphs that differ only in the names of their nodes."""
+def _graph_signature(graph: fx.Graph) -> str:
+    """Returns a signature that is equal for graphs that differ only in their node names."""
     numbers = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
     return repr([(n.op, n.target, fx.map_arg((n.args, n.kwargs), numbers.get)) for n in numbers])
 
@@ -184,18 +189,18 @@ class AssignableProxy(_Proxy):
 
 
 class _Tracer(fx.Tracer):
-    """Traces one path. The first conditions get `answers`, and all later ones True."""
+    """Traces one path. The first conditions evaluate to `outcomes`, and all later ones to True."""
 
     proxy_buffer_attributes = True
     proxy_class: type[fx.Proxy] = _Proxy
     reads: dict[tuple[nn.Module, str], None] | None = None
 
     def __init__(
-        self, inlined: Collection[nn.Module], arguments: dict[str, Any], answers: list[bool]
+        self, inlined: Collection[nn.Module], arguments: dict[str, Any], outcomes: list[bool]
     ) -> None:
         super().__init__()
-        self._inlined, self._arguments, self._given = inlined, arguments, answers
-        self.answers: list[bool] = []
+        self._inlined, self._arguments, self._given = inlined, arguments, outcomes
+        self.outcomes: list[bool] = []
         self._last_conditions: dict[CodeType, int] = {}  # the offset in each function's bytecode
         self._proxies: list[weakref.ref[fx.Proxy]] = []
 
@@ -217,7 +222,7 @@ class _Tracer(fx.Tracer):
         return graph
 
     def _is_a_failed_check(self, error: Exception) -> bool:
-        """Whether an `assert` or `raise` of the model's follows a condition on its input.
+        """True if `error` comes from the model's own `assert` or `raise` after a traced condition.
 
         Any other error may come from the tracer's proxies, on a path that real tensors can take.
         """
@@ -246,7 +251,7 @@ class _Tracer(fx.Tracer):
         inputs = {name: self.create_proxy("placeholder", name, (), {}) for name in self._arguments}
 
         def call(root: nn.Module) -> Any:
-            with accesses_noted(() if self.reads is None else root.modules()) as accesses:
+            with record_accesses(() if self.reads is None else root.modules()) as accesses:
                 output = forward(**inputs | fixed)
             if self.reads is not None:
                 self.reads.update(accesses.reads)
@@ -257,7 +262,7 @@ class _Tracer(fx.Tracer):
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         proxy = self.proxy_class(node, self)
-        if node.op != "get_attr":  # torch's tracer keeps those
+        if node.op != "get_attr":  # torch's tracer itself keeps `get_attr` proxies alive
             self._proxies.append(weakref.ref(proxy))
         return proxy
 
@@ -265,11 +270,11 @@ class _Tracer(fx.Tracer):
         return m not in self._inlined
 
     def to_bool(self, obj: fx.Proxy) -> bool:
-        caller = sys._getframe(2)  # beyond Proxy.__bool__
+        caller = sys._getframe(2)  # the caller of Proxy.__bool__
         self._last_conditions[caller.f_code] = caller.f_lasti
-        position = len(self.answers)
-        self.answers.append(self._given[position] if position < len(self._given) else True)
-        return self.answers[-1]
+        position = len(self.outcomes)
+        self.outcomes.append(self._given[position] if position < len(self._given) else True)
+        return self.outcomes[-1]
 
     def create_arg(self, a: Any) -> Any:
         if isinstance(a, Tensor) and a not in self.tensor_attrs and not self._is_stored(a):
@@ -300,9 +305,10 @@ def _remove_checks(graph: fx.Graph) -> None:
 
 
 def as_forward(module: nn.Module, graph: fx.Graph, arguments: dict[str, Any]) -> Callable[..., Any]:
-    """A function that runs `graph` on the present attributes of `module`.
+    """Returns a forward that runs `graph`, and reads the attributes of `module` at each call.
 
-    As an attribute of the module, it leaves the class, the other methods and the keys as they are.
+    Assigning it to `module.forward` leaves the class, the other methods and the `state_dict` keys
+    unchanged.
     """
     code = fx.Graph()
     owner = code.placeholder("module_")
@@ -332,17 +338,17 @@ def as_forward(module: nn.Module, graph: fx.Graph, arguments: dict[str, Any]) ->
 
 
 def bind(code: fx.Graph, *first_arguments: Any) -> Any:
-    """The function `code`, with its first arguments given. It pickles with torch alone."""
+    """Compiles `code` and binds its first arguments. The result unpickles without torchfast."""
     return functools.partial(fx.GraphModule({}, code).forward, *first_arguments)
 
 
-def raiser(message: str) -> Callable[[], None]:
-    """A function that raises a RuntimeError, and pickles with torch alone."""
+def raising_function(message: str) -> Callable[[], None]:
+    """Returns a function that raises RuntimeError(message), and unpickles without torchfast."""
     return functools.partial(torch._check, False, functools.partial(str, message))
 
 
 def _ignores_keywords(forward: Callable[..., Any]) -> bool:
-    """Whether it takes `**kwargs` and never reads them. Otherwise a keyword may change its path."""
+    """True if `forward` takes `**kwargs` and never reads them, so no keyword changes its path."""
     while isinstance(forward, functools.partial):
         forward = forward.func
     code = getattr(forward, "__code__", None)
@@ -355,7 +361,7 @@ def _ignores_keywords(forward: Callable[..., Any]) -> bool:
 def _declare_inputs(
     code: fx.Graph, module: nn.Module, arguments: dict[str, Any]
 ) -> dict[str, fx.Node]:
-    """The parameters of the old forward, with checks that a call takes the path that was traced."""
+    """Adds placeholders for the forward's arguments, and asserts that they take the traced path."""
     parameters = inspect.signature(module.forward).parameters
     inputs: dict[str, fx.Node] = {}
     defaults: dict[str, Any] = {}
@@ -383,7 +389,8 @@ def _declare_inputs(
         else:
             continue
         message = (
-            f"this {type(module).__name__} was reparameterized for calls where {name} is {shown}"
+            f"this {type(module).__name__} was reparameterized for calls where {name} is {shown}; "
+            "for other calls, pass the module in fuse_model's exclude="
         )
         code.call_function(torch._assert, (holds, message))
     return inputs

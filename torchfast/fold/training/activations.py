@@ -1,4 +1,4 @@
-"""Recognises activations, in torch's functions and in the operators that those run."""
+"""Recognises activations, both as torch functions and as aten operators."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from torchfast.ops.batch_norm import GELU, HARDSWISH, RELU, RELU6, SILU, TANH_GE
 NAMES = {RELU: "ReLU", RELU6: "ReLU6", SILU: "SiLU", HARDSWISH: "Hardswish"}
 NAMES |= {GELU: "GELU", TANH_GELU: "GELU"}
 
-# By name, a function of the arguments after the input.
+# For each name, a function that builds the Activation from the arguments after the input.
 _BY_NAME: dict[str, Callable[..., Activation | None]] = {
     "relu": lambda: RELU,
     "relu6": lambda: RELU6,
@@ -37,7 +37,7 @@ def of_operator(name: str, args: Any, kwargs: Any) -> Activation | None:
 
 
 def of_function(function: Any, args: Any, kwargs: Any) -> tuple[Activation | None, bool]:
-    """The activation, and whether it is in place."""
+    """Returns the activation that a torch function applies, or None, and whether it is in place."""
     if (name := _FUNCTIONS.get(function)) is None or "out" in kwargs:
         return None, False
     options = dict(kwargs)

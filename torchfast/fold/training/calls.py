@@ -1,4 +1,4 @@
-"""What a fused module does when it is called. Its own forward and hooks run as they always do.
+"""The `__call__` of a fused module. The module's own forward and hooks still run.
 
 Around a conv's or a BatchNorm's forward, a function mode sees the call of `F.conv2d` or of
 `F.batch_norm` with its real arguments, and checks there whether the proposed fusion applies.
@@ -31,22 +31,22 @@ from torchfast.ops.batch_norm import IDENTITY, RELU, Activation, Normalisation
 
 _CONVS = torch.conv1d, torch.conv2d, torch.conv3d
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
-_MODULE_LISTS = "before", "after", "seeing"
+_MODULE_LISTS = "before", "after", "after_activation"
 _PLAIN = Tensor, nn.Parameter
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """What the example has shown of one BatchNorm.
+    """The fusion that the example run suggests for one BatchNorm.
 
     Attributes:
         conv: The conv whose output only this BatchNorm reads, if any.
-        activation: The only reader of its output, if that is an activation.
+        activation: The activation that alone reads the BatchNorm's output, or IDENTITY.
         before: The modules whose hooks would see the conv's output.
-        after: Those whose hooks would see the values before the activation.
-        seeing: Those whose hooks would see the activated values before they are saved.
+        after: The modules whose hooks would see the values before the activation.
+        after_activation: The modules whose hooks would see the activated values before saving.
         may_recompute: False if the activated values are written to later.
-        is_frozen_class: Whether it only multiplies and adds, in any mode.
+        is_frozen_class: True for a FrozenBatchNorm, which computes `x * scale + shift` in any mode.
     """
 
     norm: Any
@@ -54,12 +54,12 @@ class Proposal:
     activation: Activation
     before: tuple[Any, ...]
     after: tuple[Any, ...]
-    seeing: tuple[Any, ...]
+    after_activation: tuple[Any, ...]
     may_recompute: bool
     is_frozen_class: bool
 
     def for_module(self, module: nn.Module) -> "Proposal":
-        """With weak references, so that the module that keeps it is in no reference cycle."""
+        """Returns a copy with weak references, which `module` can hold without a cycle."""
         lists = {key: tuple(map(weakref.proxy, getattr(self, key))) for key in _MODULE_LISTS}
         norm = weakref.proxy(module) if module is self.norm else self.norm
         return replace(self, norm=norm, conv=None, **lists)  # type: ignore[arg-type]
@@ -71,10 +71,10 @@ class Proposal:
 
 
 class _Pass:
-    """One forward pass, or the part of it that runs under someone else's saved-tensor hooks.
+    """One forward pass, or the part of it that runs under other saved-tensor hooks.
 
-    No Deferred crosses the border of such a part. So a checkpoint's second run, which has no pass
-    around it, makes the same choices as its first.
+    No Deferred is fused across the boundary of such a part. So activation checkpointing makes the
+    same choices when it recomputes the part, with no pass around it, as in the first run.
     """
 
     def __init__(self, recomputes: bool) -> None:
@@ -83,15 +83,15 @@ class _Pass:
         self.deferred: list[weakref.ref[Deferred]] = []
 
 
-class _OfThread(threading.local):
+class _ThreadState(threading.local):
     current: Any = None  # the _Pass
 
 
-_thread = _OfThread()
+_thread = _ThreadState()
 
 
 class FusedCall:
-    """Stands for a module's `__call__`. The outermost such call begins and ends a forward pass."""
+    """Replaces a module's `__call__`. The outermost such call begins and ends a forward pass."""
 
     def __init__(self, module: nn.Module, proposal: Proposal | None, recomputes: bool) -> None:
         self._recomputes = recomputes
@@ -118,7 +118,7 @@ class FusedCall:
             with own.hooks or nullcontext():
                 result = self._call(call, args, kwargs)
             for deferred in (each for ref in own.deferred if (each := ref()) is not None):
-                deferred.compute()  # something has kept it, and the weights are about to change
+                deferred.compute()  # still referenced, and the optimizer may change the weights
             return result.as_ordinary() if type(result) is Deferred else result
         finally:
             _thread.current = outer
@@ -132,18 +132,21 @@ class FusedCall:
             is_needless = proposal.activation != IDENTITY and proposal.uses_batch_statistics
             if is_needless or internals.has_hooks(proposal.before):
                 return call(*args, **kwargs)
-        with (_InNorm if self._is_norm else _InConv)(proposal):
+        with (_NormMode if self._is_norm else _ConvMode)(proposal):
             return call(*args, **kwargs)
 
 
-def _noted(result: Any) -> Any:
+def _track_deferred(result: Any) -> Any:
     if type(result) is Deferred:
         _thread.current.deferred.append(weakref.ref(result))
     return result
 
 
-def _is_ordinary(x: Any, *others: Any) -> bool:
-    """Anything else is left to torch, which also raises the usual errors."""
+def _are_plain_tensors(x: Any, *others: Any) -> bool:
+    """True for plain tensors on one device, with a dense, nonempty, float `x`, in grad mode.
+
+    Any other call is left to torch, which also raises the usual errors.
+    """
     if type(x) not in _PLAIN or x.dtype not in _DTYPES or not torch.is_grad_enabled():
         return False
     device = x.device
@@ -155,14 +158,14 @@ def _is_ordinary(x: Any, *others: Any) -> bool:
     return x.layout is torch.strided and not x.is_nested and x.numel() > 0
 
 
-class _InConv(TorchFunctionMode):
+class _ConvMode(TorchFunctionMode):
     def __init__(self, proposal: Proposal) -> None:
         self._proposal = proposal
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in _CONVS and len(args) >= 3 and _is_ordinary(*args[:3]):
+        if function in _CONVS and len(args) >= 3 and _are_plain_tensors(*args[:3]):
             x, weight, bias, *rest = args
             geometry = geometry_of(x, weight, *rest, **(kwargs or {}))
             if geometry and dtype_of_conv(x) is dtype_of_conv(weight):
@@ -171,11 +174,11 @@ class _InConv(TorchFunctionMode):
                 if min(conv.shape) > 0 and not why_not_folded(
                     conv.shape, weight.shape, geometry, uses_batch
                 ):
-                    return _noted(conv.deferred())
+                    return _track_deferred(conv.deferred())
         return function(*args, **(kwargs or {}))
 
 
-class _InNorm(TorchFunctionMode):
+class _NormMode(TorchFunctionMode):
     def __init__(self, proposal: Proposal) -> None:
         self._proposal = proposal
 
@@ -187,26 +190,26 @@ class _InNorm(TorchFunctionMode):
             result = self._batch_norm(args[0], Normalisation(*args[1:], **kwargs))
         elif function is Tensor.mul or function is Tensor.add:
             result = None if kwargs else self._affine(function, *args)
-        return function(*args, **(kwargs or {})) if result is None else _noted(result)
+        return function(*args, **(kwargs or {})) if result is None else _track_deferred(result)
 
     def _batch_norm(self, x: Tensor, norm: Normalisation) -> Tensor | None:
-        conv = _conv_behind(x)
+        conv = _fusable_conv(x)
         if (
             conv
-            and _fits(norm, conv.shape, conv.x)
+            and _is_valid_batch_norm(norm, conv.shape, conv.x)
             and not why_not_folded(conv.shape, conv.weight.shape, conv.geometry, norm.training)
         ):
             x.is_bypassed = True  # type: ignore[attr-defined]
             return self._after_fold(conv.with_batch_norm(norm, _thread.current.hooks))
         x = x.as_ordinary() if type(x) is Deferred else x
-        return self._normalise(x, norm) if _fits(norm, x.shape, x) else None
+        return self._normalise(x, norm) if _is_valid_batch_norm(norm, x.shape, x) else None
 
     def _affine(self, function: Any, x: Tensor, operand: Any) -> Tensor | None:
-        """The frozen classes compute `x * scale + shift`."""
+        """Fuses the `mul` or `add` of a FrozenBatchNorm's `x * scale + shift`, or returns None."""
         is_product = type(x) is Deferred and type(x.source) is ScaledConv and x.computed is None
         output: Any = x.source.output if is_product else x  # type: ignore[attr-defined]
-        conv = _conv_behind(output)
-        if not (conv and self._proposal.is_frozen_class and _is_ordinary(operand, conv.x)):
+        conv = _fusable_conv(output)
+        if not (conv and self._proposal.is_frozen_class and _are_plain_tensors(operand, conv.x)):
             return None
         per_channel = conv.shape[1], *[1] * (len(conv.shape) - 2)
         if operand.shape not in (per_channel, (1, *per_channel)) or operand.requires_grad:
@@ -230,21 +233,21 @@ class _InNorm(TorchFunctionMode):
     def _normalise(self, x: Tensor, norm: Normalisation) -> Tensor:
         # A hook may write to the output through `.data`, which no version counter would show.
         may_recompute = self._proposal.may_recompute and not internals.has_hooks(
-            self._proposal.seeing
+            self._proposal.after_activation
         )
         hooks = _thread.current.hooks if may_recompute else None
         return normalise(x, norm, self._activation(), hooks)
 
 
-def _conv_behind(x: Any) -> Conv | None:
+def _fusable_conv(x: Any) -> Conv | None:
     if type(x) is Deferred and x.can_be_fused() and type(conv := x.source) is Conv:
         return conv if dtype_of_conv(conv.x) is conv.dtype else None
     return None
 
 
-def _fits(norm: Normalisation, shape: Any, x: Tensor) -> bool:
-    """Whether torch would accept the call, so that it is torch that raises for any other."""
-    if not _is_ordinary(x, *norm[:4]) or len(shape) < 2 or not norm.eps > 0:
+def _is_valid_batch_norm(norm: Normalisation, shape: Any, x: Tensor) -> bool:
+    """True if torch would accept this `batch_norm` call. Others are left to torch, to raise."""
+    if not _are_plain_tensors(x, *norm[:4]) or len(shape) < 2 or not norm.eps > 0:
         return False
     vectors = [each for each in norm[:4] if each is not None]
     if any(each.shape != (shape[1],) or each.dtype is not vectors[0].dtype for each in vectors):

@@ -1,4 +1,4 @@
-"""A conv that waits for its BatchNorm, so that the two run as one conv with scaled weights."""
+"""Defers a conv until its BatchNorm is called, to run both as one conv with scaled weights."""
 
 import math
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
 def geometry_of(
     x: Tensor, weight: Tensor, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> Geometry | None:
-    """None for a call of `F.conv2d` or its like that is left to torch."""
+    """Returns the geometry of an `F.conv1d/2d/3d` call, or None if the call cannot be fused."""
     axes = weight.ndim - 2
     sizes = [(n,) * axes if isinstance(n, int) else tuple(n) for n in (stride, padding, dilation)]
     if isinstance(padding, str) or x.ndim != weight.ndim or set(map(len, sizes)) != {axes}:
@@ -45,7 +45,7 @@ def geometry_of(
 def why_not_folded(
     output: Any, weight: Any, geometry: Geometry, uses_batch_statistics: bool
 ) -> str:
-    """The rule of sizes, given the shapes of the conv's output and weight. Empty if a fold pays."""
+    """Returns why a fold does not pay for these output and weight shapes, or "" if it does."""
     if not uses_batch_statistics:
         is_small = math.prod(output) < math.prod(weight)
         return "no fold: the conv's output is smaller than its weight" if is_small else ""
@@ -66,7 +66,7 @@ def dtype_of_conv(x: Tensor) -> torch.dtype:
 
 
 class Conv:
-    """The source of a conv's output."""
+    """A deferred convolution: the `Source` of its output."""
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> None:
         self.x, self.weight, self.bias, self.geometry = x, weight, bias, geometry
@@ -82,7 +82,7 @@ class Conv:
             return self._run(self.x, self.weight.to(self.dtype), bias)
 
     def fuse(self, deferred: Deferred, function: Any, args: Any, kwargs: Any) -> None:
-        """Only the call of its BatchNorm does, by `with_batch_norm`."""
+        """Fuses nothing here: the BatchNorm's call fuses the conv through `with_batch_norm`."""
 
     def with_batch_norm(self, norm: Normalisation, hooks: Recomputing | None) -> Tensor:
         if norm.training:
@@ -92,7 +92,7 @@ class Conv:
         factors: list[Tensor] = []
         weight, bias = apply_function(_Folded, *tensors, norm, self.dtype, factors)
         if hooks and weight.numel() >= _WORTH_RECOMPUTING:
-            hooks.offer(weight, _scaled, self.weight, *factors, self.dtype)
+            hooks.recompute_on_backward(weight, _scaled, self.weight, *factors, self.dtype)
         return self._run(self.x, weight, bias)
 
     def require_unmodified(self) -> None:
@@ -107,7 +107,7 @@ class Conv:
 
 
 class ScaledConv:
-    """The source of a conv's output times a factor for each channel, inside a frozen class."""
+    """A deferred conv output times a per-channel scale, inside a FrozenBatchNorm."""
 
     def __init__(self, output: Deferred, scale: Tensor) -> None:
         self.output, self.scale = output, scale
@@ -119,7 +119,7 @@ class ScaledConv:
         return (values := self.output.compute()) * self.scale.to(values.dtype)
 
     def fuse(self, deferred: Deferred, function: Any, args: Any, kwargs: Any) -> None:
-        """Only the addition of the shift does, in the call of its BatchNorm."""
+        """Fuses nothing here: the BatchNorm's call fuses the product when it adds the shift."""
 
 
 class _DeferredProduct(torch.autograd.Function):
@@ -140,7 +140,7 @@ def _scaled(weight: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _Folded(torch.autograd.Function):
-    """A conv's weight and bias after it has taken frozen statistics. `factors` gets the scale."""
+    """Folds frozen statistics into a conv's weight and bias, and appends the scale to `factors`."""
 
     @staticmethod
     def forward(
@@ -153,7 +153,7 @@ class _Folded(torch.autograd.Function):
         dtype: torch.dtype,
         factors: list[Tensor],
     ) -> tuple[Tensor, Tensor]:
-        # The new bias is what the BatchNorm makes of the old one.
+        # The new bias is the BatchNorm applied to the old bias.
         old = weight.new_zeros(1, weight.shape[0], dtype=arithmetic_dtype(dtype))
         shift = (op := BatchNormAct(norm, weight.device)).forward(
             old if bias is None else old.add_(bias), IDENTITY
@@ -185,7 +185,7 @@ class _Folded(torch.autograd.Function):
 
 
 class _DeferredConv(torch.autograd.Function):
-    """Its backward runs only if the output has had another reader than the BatchNorm."""
+    """The autograd node of a deferred conv. Its backward runs only for unfused readers."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv) -> Deferred:

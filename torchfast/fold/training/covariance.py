@@ -3,8 +3,8 @@
 If the input's channels have the mean m and the covariance C, the output channel with the weights w
 has the mean w . m and the variance w C w. So the statistics are known before the conv has run.
 
-The backward pass has small terms beside large ones. A 16-bit sum would lose them, and always in the
-same direction. So the conv gets x - m, and the input's gradient is put together in float32.
+The backward pass adds small terms to large ones. A 16-bit sum would lose the small terms, which
+biases the result. So the conv gets x - m, and the input's gradient is summed in float32.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -28,7 +28,7 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
 
 
 def conv_and_norm(x: Tensor, weight: Tensor, bias: Tensor | None, norm: Normalisation) -> Tensor:
-    """The BatchNorm's output, in x's dtype. It updates the running statistics."""
+    """Returns `batch_norm(conv(x))` in x's dtype, and updates the running statistics."""
     with without_autocast(x):
         return apply_function(_ConvAndNorm, x, weight, bias, norm.weight, norm.bias, norm)
 
@@ -55,7 +55,7 @@ def _forward(x: Tensor, weight: Tensor, gamma: Any, beta: Any, eps: float) -> tu
 
 
 class _ConvAndNorm(torch.autograd.Function):
-    """It saves no large tensor but its narrow input."""
+    """A 1x1 conv and its BatchNorm. The only large tensor saved for backward is the input."""
 
     @staticmethod
     def forward(
@@ -85,7 +85,7 @@ class _ConvAndNorm(torch.autograd.Function):
                 found: Any = torch.autograd.grad(out, inputs, gradient, create_graph=True)
             else:
                 found = _backward(gradient, of_beta, x, weight, ctx.fold, needs[0])
-        of_bias = torch.zeros_like(of_beta) if needs[2] else None  # the BatchNorm removes it
+        of_bias = torch.zeros_like(of_beta) if needs[2] else None  # BatchNorm cancels the bias
         every = *found[:2], of_bias, found[2], of_beta, None
         return tuple(each if need else None for each, need in zip(every, needs, strict=True))
 
@@ -96,7 +96,7 @@ def _backward(
     """The gradients of x, the weight and gamma."""
     centred, rows = _centred(x, fold.mean), weight.flatten(1).to(fold.mean.dtype)
     of_scaled = _WEIGHT_GRADIENTS[x.ndim](centred, weight.shape, gradient).reshape(rows.shape)
-    left_over = _channel_means(centred).view(1, -1)  # what rounding has left of the mean
+    left_over = _channel_means(centred).view(1, -1)  # the mean that remains after rounding
     of_scaled = of_scaled - of_beta.unsqueeze(1) * left_over
     of_gamma = (of_scaled * rows).sum(1) * fold.invstd
     of_var = (of_gamma * fold.scale * fold.invstd).unsqueeze(1)  # times -2
@@ -105,7 +105,9 @@ def _backward(
     if not needs_x:
         return None, of_weight, of_gamma
     through_variance = (rows * of_var).t() @ rows / -(x.numel() // x.shape[1])
-    of_x = _mixed(gradient, (rows * scale).t()).add_(_mixed(centred, through_variance))
+    of_x = _mix_channels(gradient, (rows * scale).t()).add_(
+        _mix_channels(centred, through_variance)
+    )
     return of_x.sub_(_channel_means(of_x)).to(x.dtype), of_weight, of_gamma
 
 
@@ -119,7 +121,7 @@ def _centred(x: Tensor, mean: Tensor) -> Tensor:
     return torch.sub(x, mean, out=torch.empty_like(x))
 
 
-def _mixed(x: Tensor, matrix: Tensor) -> Tensor:
+def _mix_channels(x: Tensor, matrix: Tensor) -> Tensor:
     """A 1x1 conv of `x` by the matrix, whose result has the matrix's dtype."""
     if x.dtype is matrix.dtype:
         return _CONVS[x.ndim](x, matrix.reshape(*matrix.shape, *[1] * (x.ndim - 2)))
@@ -131,7 +133,10 @@ def _mixed(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """In float32 at least. On a GPU, float32 operands would take longer than the conv itself."""
+    """Multiplies matrices, with a result in float32 or float64.
+
+    On a GPU the operands stay in 16 bits, since a float32 matmul would take longer than the conv.
+    """
     dtype = arithmetic_dtype(a.dtype)
     if a.is_cuda and a.dtype is not dtype and not torch.is_grad_enabled():
         return (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=dtype)

@@ -1,4 +1,4 @@
-"""A result whose values are not yet computed, since the next operation may not need them."""
+"""A lazy tensor, whose values are computed only if the next operation cannot be fused."""
 
 from typing import Any, Protocol
 
@@ -25,21 +25,21 @@ class Source(Protocol):
     """The operation that a Deferred stands for."""
 
     def compute(self) -> Tensor:
-        """Its values, without autograd."""
+        """Computes the values, without autograd."""
 
     def fuse(self, deferred: "Deferred", function: Any, args: Any, kwargs: Any) -> Tensor | None:
-        """The result of `function(deferred, *args, **kwargs)`, if that needs no values."""
+        """Returns `function(deferred, *args, **kwargs)` if it can be fused, and otherwise None."""
 
 
 class Deferred(Tensor):
-    """Any use that its source cannot fuse computes the values, and from then on uses those.
+    """A tensor without data. The first use that `source` cannot fuse computes the values.
 
-    It is the output of an autograd node of its own. So the gradient is right even for a reader that
-    does not go through `__torch_function__`, as a custom Function or TorchScript.
+    A Deferred has its own autograd node, so the gradient is right even for a reader that bypasses
+    `__torch_function__`, such as a custom Function or TorchScript.
     """
 
     source: Any
-    pack_hook: Any  # the one under which it was made
+    pack_hook: Any  # the saved-tensor hook that was active when this tensor was made
     computed: Tensor | None = None  # the values
     ordinary: Tensor | None = None  # the values with their autograd history
     history: Any = None  # the `grad_fn` of `ordinary` for which this tensor's own node stands
@@ -69,12 +69,13 @@ class Deferred(Tensor):
         return self.ordinary
 
     def _follow_edits(self) -> None:
-        """After an in-place edit of the ordinary tensor, gradients must flow through that."""
+        """Routes this tensor's gradient through `ordinary` once `ordinary` was edited in place."""
         if self.ordinary is not None and self.ordinary.grad_fn is not self.history:
-            if internals.is_in_custom_function():  # which has taken this tensor's node already
+            if internals.is_in_custom_function():  # the Function already holds the old node
                 raise RuntimeError(
                     "a tensor that fuse_for_training_ has deferred was edited through a view, and "
-                    "then given to an autograd.Function. Give an example that takes this path"
+                    "then given to an autograd.Function. Call fuse_for_training_ with an example "
+                    "that takes this code path"
                 )
             with torch.enable_grad(), internals.subclasses_ignored():
                 _Redirected.apply(self, self.ordinary)
@@ -104,7 +105,8 @@ class Deferred(Tensor):
             ):
                 raise RuntimeError(
                     "fuse_for_training_ has fused this tensor away, so its gradient is never "
-                    "formed. Observe it in a module hook, or give an example that takes this path"
+                    "computed. Read the tensor in a module hook, or call fuse_for_training_ with "
+                    "an example that takes this code path"
                 )
             used.append(deferred)
             return deferred.as_ordinary()
@@ -147,5 +149,6 @@ def require_unmodified(tensor: Tensor, version: int) -> None:
     if version_of(tensor) != version:
         raise RuntimeError(
             "the input or weight of a layer that fuse_for_training_ has fused has been modified "
-            "by an inplace operation, before the layer's output was read"
+            "by an inplace operation, before the layer's output was read; use an out-of-place "
+            "operation, or undo the fusion with report.remove()"
         )

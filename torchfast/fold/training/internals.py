@@ -16,14 +16,14 @@ _CALL = "_compiled_call_impl"
 base_of = attrgetter("_base")
 without_data = Tensor._make_wrapper_subclass
 subclasses_ignored = torch._C.DisableTorchFunctionSubclass
-is_any_autocast_on = torch._C._is_any_autocast_enabled  # it may leave out MPS
+is_any_autocast_on = torch._C._is_any_autocast_enabled  # may ignore autocast on MPS
 _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _are_hooks_enabled = vars(torch._C._autograd)["_saved_tensors_hooks_is_enabled"]
 _frame_callback = vars(torch._C._dynamo.eval_frame)["get_eval_frame_callback"]
 
 
 def apply_function(function: Any, *args: Any) -> Any:
-    """`function.apply`, without its search for torch.func's tensors, which never come here."""
+    """Calls `function.apply`, skipping its check for torch.func tensors, which cannot occur."""
     return super(torch.autograd.Function, function).apply(*args)
 
 
@@ -40,12 +40,15 @@ def set_call(module: nn.Module, call: Any) -> None:
 
 
 def called_module(default: nn.Module | None) -> Any:
-    """The module whose `__call__` called the caller. DataParallel's replicas share their calls."""
+    """Returns the module whose `__call__` invoked this function's caller.
+
+    That module may not be `default`, since DataParallel's replicas share the original's FusedCall.
+    """
     return sys._getframe(2).f_locals.get("self", default)
 
 
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
-    """They may be weak proxies. A module that is gone has no hooks."""
+    """True if any of the modules has a hook. Weak proxies of freed modules are skipped."""
     for module in modules:
         try:
             state = module.__dict__

@@ -1,4 +1,4 @@
-"""fuse_for_training_."""
+"""`fuse_for_training_`, which records a run and installs a fused call on each module involved."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ def fuse_for_training_(
         kwargs: The example's keyword arguments.
 
     Returns:
-        What each BatchNorm gets on the example and why, with the bytes saved.
+        A report of how each BatchNorm is fused on the example and why, with the bytes saved.
     """
     example = Example.of(args, kwargs)
     require_module(model)
@@ -70,7 +70,7 @@ def fuse_for_training_(
 
 
 def _recorded(model: nn.Module, example: Example) -> tuple[Record, bool]:
-    """A run, and whether the model allows saved-tensor hooks, which `torch.func.grad` does not."""
+    """Records a run. Also returns whether saved-tensor hooks work: `torch.func.grad` bans them."""
     with collector_paused():
         try:
             with saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):

@@ -33,18 +33,18 @@ def normalise(
     source = _Normalised(x, BatchNormAct(norm, x.device), activation)
     activated, *deferred = apply_function(_NormAndActivation, x, norm.weight, norm.bias, source)
     if hooks and activated.requires_grad:
-        hooks.offer(activated, source.op.apply, x, activation)
+        hooks.recompute_on_backward(activated, source.op.apply, x, activation)
     source.activated = activated
     return deferred[0] if deferred else activated
 
 
 class _Normalised:
-    """The source of the values between a BatchNorm and its activation."""
+    """The `Source` of a BatchNorm's output before its activation."""
 
     def __init__(self, x: Tensor, op: BatchNormAct, activation: Activation) -> None:
         self.x, self.op, self.activation, self._version = x, op, activation, version_of(x)
         self.activated: Tensor | None = None
-        self.was_in_place = [False]  # the node has this list too
+        self.was_in_place = [False]  # a list, so that the autograd node sees later changes
 
     def compute(self) -> Tensor:
         require_unmodified(self.x, self._version)
@@ -63,7 +63,7 @@ class _Normalised:
 
 
 class _NormAndActivation(torch.autograd.Function):
-    """Its outputs are the activated values and, if there is an activation, those before it."""
+    """Returns the activated values and, with an activation, a Deferred of the values before it."""
 
     @staticmethod
     def forward(
@@ -86,7 +86,7 @@ class _NormAndActivation(torch.autograd.Function):
             if gradient is None:
                 return [None] * 3
             if not torch.is_grad_enabled():
-                return op.backward(_like(x, gradient), x, applied, needs)
+                return op.backward(_with_layout_of(x, gradient), x, applied, needs)
             norm = op.norm._replace(weight=gamma)
             found = _differentiable_backward(gradient, x, norm, op.coefficients, applied)
             return [each if need else None for each, need in zip(found, needs, strict=True)]
@@ -98,7 +98,7 @@ class _NormAndActivation(torch.autograd.Function):
         return *found, None
 
 
-def _like(x: Tensor, gradient: Tensor) -> Tensor:
+def _with_layout_of(x: Tensor, gradient: Tensor) -> Tensor:
     if gradient.stride() == x.stride():
         return gradient
     layout = torch.contiguous_format if x.is_contiguous() else _CHANNELS_LAST[x.ndim]

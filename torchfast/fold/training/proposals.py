@@ -17,7 +17,7 @@ from torchfast.fold.training.convolving import Geometry, why_not_folded
 from torchfast.fold.training.report import FusedNorm
 from torchfast.ops.batch_norm import IDENTITY, RELU, Activation
 
-# The usual operators that save their input for the backward pass. They serve the report alone.
+# The usual operators that save their input for the backward pass. Used only for the report.
 _SAVING = ("convolution", "mul", "mm", "addmm", "bmm", "max_pool", "avg_pool", "batch_norm")
 
 
@@ -32,7 +32,7 @@ def proposals_from(
         if not is_norm(norm) or isinstance(norm, nn.modules.instancenorm._InstanceNorm):
             continue
         calls = [_Call(*ends) for ends in _normalising_steps(steps[norm])]
-        if reason := _why_left(norm, bool(steps[norm]), calls):
+        if reason := _why_not_fused(norm, bool(steps[norm]), calls):
             yield None, FusedNorm(name, None, None, reason, 0)
             continue
         proposal = calls[0].proposal(norm)
@@ -46,7 +46,7 @@ def proposals_from(
         yield proposal, rows[0]._replace(bytes_saved=sum(row.bytes_saved for row in rows))
 
 
-def _why_left(norm: nn.Module, was_called: bool, calls: list["_Call"]) -> str:
+def _why_not_fused(norm: nn.Module, was_called: bool, calls: list["_Call"]) -> str:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     is_synchronised = isinstance(norm, nn.SyncBatchNorm) and norm.training and is_distributed
     if is_synchronised and torch.distributed.get_world_size(norm.process_group) > 1:  # type: ignore[arg-type]
@@ -72,13 +72,13 @@ def _has_constant_operand(step: RecordedStep) -> bool:
 
 
 def _only_reader(value: Value) -> RecordedStep | None:
-    """None if the value has several readers, or is still held when the run ends."""
+    """Returns the only step that reads `value`. None if there are several, or the value escapes."""
     if len(value.readers) != 1:
         return None
     return value.readers[0] if value.readers[0].in_place or not value.memory.escaped else None
 
 
-def _between(first: RecordedStep, second: RecordedStep) -> tuple[nn.Module, ...]:
+def _modules_between(first: RecordedStep, second: RecordedStep) -> tuple[nn.Module, ...]:
     """The modules that are left or entered on the way from one step to the other."""
     return tuple(call.module for call in {*first.scope} ^ {*second.scope})
 
@@ -110,16 +110,18 @@ class _Call:
         self.may_recompute = all(time <= finished for time in self._activated.memory.writes)
 
     def proposal(self, norm: nn.Module) -> Proposal:
-        before = _between(self._conv_step, self._first) if self.conv else ()
+        before = _modules_between(self._conv_step, self._first) if self.conv else ()
         after = (
-            _between(self._last, self._reader)
+            _modules_between(self._last, self._reader)
             if self._reader and self.activation != IDENTITY
             else ()
         )
         is_frozen_class = self._first is not self._last
         source = self._activated.source or self._last
-        seeing = {m for reader in self._activated.readers for m in _between(source, reader)}
-        modules = before, after, tuple(seeing)
+        after_activation = {
+            m for reader in self._activated.readers for m in _modules_between(source, reader)
+        }
+        modules = before, after, tuple(after_activation)
         return Proposal(
             norm, self.conv, self.activation, *modules, self.may_recompute, is_frozen_class
         )
@@ -157,7 +159,7 @@ class _Call:
         return why_not_folded(*arguments, proposal.uses_batch_statistics)
 
     def _tensors_saved(self, proposal: Proposal, activation: Activation, is_folded: bool) -> int:
-        """How many fewer tensors of the input's size are kept than in the plain model."""
+        """Returns how many fewer input-sized tensors are saved for backward than without fusion."""
         is_input_kept = not proposal.is_frozen_class
         if is_folded and activation == IDENTITY:
             return is_input_kept

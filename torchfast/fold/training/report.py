@@ -11,13 +11,13 @@ from torchfast.fold.training import internals
 
 
 class FusedNorm(NamedTuple):
-    """What one BatchNorm gets on the example, in the mode that it had then.
+    """How one BatchNorm is fused on the example, in its train or eval mode at that time.
 
     Attributes:
         name: Its name in the model.
-        method: "fold", "covariance" or "kernel"; None if it runs as before.
+        method: "fold", "covariance" or "kernel"; None if the BatchNorm is not fused.
         activation: The name of the activation that is fused with it, if any.
-        reason: Why it gets this method, or none.
+        reason: Why this method was chosen, or why the BatchNorm is not fused.
         bytes_saved: How much less the forward pass keeps for the backward pass.
     """
 
@@ -36,8 +36,8 @@ class TrainingFusionReport:
 
     Attributes:
         layers: For each BatchNorm its `name`, `method`, `activation`, `reason` and `bytes_saved`.
-            The method is "fold", "covariance", "kernel" or None. Each call chooses it anew, by
-            the sizes and modes that it finds.
+            The method is "fold", "covariance", "kernel" or None. Each forward pass chooses the
+            method again, from the current sizes and train or eval modes.
     """
 
     layers: tuple[FusedNorm, ...]
@@ -49,7 +49,7 @@ class TrainingFusionReport:
         return sum(layer.bytes_saved for layer in self.layers)
 
     def remove(self) -> None:
-        """Restores the model."""
+        """Undoes the fusion, so that the model runs unfused again."""
         for module, call in self._calls.items():
             if internals.call_of(module) is call:
                 internals.set_call(module, None)
@@ -70,7 +70,8 @@ class TrainingFusionReport:
         return (
             f"{_text.table(('BatchNorm', 'Method', 'Activation', 'KiB saved', 'Why'), rows)}\n"
             f"{count} of {len(rows)} BatchNorms are fused, which saves "
-            f"{self.bytes_saved / 2**20:,.1f} MiB on the example. Each call chooses anew, by "
-            "its own sizes.\n"
-            "In copies of the model, and under torch.compile, DataParallel or torch.func, none are."
+            f"{self.bytes_saved / 2**20:,.1f} MiB on the example. Each forward pass chooses the "
+            "methods again, from its own sizes.\n"
+            "Nothing is fused in copies of the model, or under torch.compile, DataParallel or "
+            "torch.func."
         )

@@ -12,7 +12,7 @@ from torchfast.ops.internals import version_of
 
 
 class Recipe(NamedTuple):
-    """`function(unpack(source), *arguments)` gives the tensor again."""
+    """Recomputes a tensor as `function(unpack(source), *arguments)`."""
 
     function: Callable[..., Tensor]
     source: "Saved"
@@ -20,36 +20,36 @@ class Recipe(NamedTuple):
 
 
 class Saved(NamedTuple):
-    tensor: Tensor  # with a recipe it is empty, and only shares the original's version counter
+    tensor: Tensor  # with a recipe, an empty tensor that shares the original's version counter
     version: int
     recipe: Recipe | None = None
     view: tuple[Any, ...] | None = None  # the arguments of `as_strided`, for a view of the result
 
 
 class Recomputing(torch.autograd.graph.saved_tensors_hooks):
-    """The hooks of one forward pass."""
+    """The saved-tensor hooks of one forward pass."""
 
     def __init__(self) -> None:
         # By id: a weak reference to the tensor, its address, and what is saved in its place.
-        self._offered: dict[int, tuple[weakref.ref[Tensor], Any, Saved]] = {}
+        self._recomputable: dict[int, tuple[weakref.ref[Tensor], Any, Saved]] = {}
         super().__init__(self, unpack)
 
     def __exit__(self, *args: object) -> None:
         super().__exit__(*args)
-        self._offered.clear()  # autograd keeps this object until the backward pass
+        self._recomputable.clear()  # autograd keeps this object until the backward pass
         del self.pack_hook
 
-    def offer(
+    def recompute_on_backward(
         self, tensor: Tensor, function: Callable[..., Tensor], source: Tensor, *arguments: Any
     ) -> None:
-        """From now on, whatever saves `tensor` saves the function and its arguments instead."""
-        if internals.pack_hook() is not self:  # a checkpoint, say, decides what is saved
+        """Makes autograd save `function` and its arguments whenever it would save `tensor`."""
+        if internals.pack_hook() is not self:  # other hooks, such as a checkpoint's, are active
             return
-        counter, offered, key = tensor.detach(), self._offered, id(tensor)
+        counter, recomputable, key = tensor.detach(), self._recomputable, id(tensor)
         counter.data = counter.new_empty(0)
         saved = Saved(counter, version_of(tensor), Recipe(function, self(source), arguments))
-        offered[key] = (
-            weakref.ref(tensor, lambda _: offered.pop(key, None)),
+        recomputable[key] = (
+            weakref.ref(tensor, lambda _: recomputable.pop(key, None)),
             _memory_of(tensor),
             saved,
         )
@@ -59,7 +59,7 @@ class Recomputing(torch.autograd.graph.saved_tensors_hooks):
         """The pack hook."""
         base = internals.base_of(tensor)
         whole = tensor if base is None else base
-        if found := self._offered.get(id(whole)):
+        if found := self._recomputable.get(id(whole)):
             _, address, saved = found
             if version_of(whole) == saved.version and _memory_of(whole) == address:
                 if base is None:
@@ -68,12 +68,15 @@ class Recomputing(torch.autograd.graph.saved_tensors_hooks):
                     return saved._replace(
                         view=(tensor.shape, tensor.stride(), tensor.storage_offset())
                     )
-        # A result would form a cycle with its own node. A leaf's `.data` may still be replaced.
+        # Detaching avoids a cycle with `grad_fn`. A leaf is kept, as its `.data` may be replaced.
         return Saved(tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
 
 
 def _memory_of(tensor: Tensor) -> tuple[int, bool]:
-    """A storage stops being resizable when numpy gets it, whose writes no version would show."""
+    """Returns the tensor's address, and whether its storage is resizable.
+
+    Sharing a storage with numpy makes it non-resizable. Writes by numpy change no version counter.
+    """
     return tensor.data_ptr(), tensor.untyped_storage().resizable()
 
 
