@@ -6,7 +6,7 @@
 namespace torchfast {
 namespace {
 
-// A new reference to what `weak` refers to, or null.
+// Returns a new reference to the target of `weak`, or null.
 PyObject* referent(py::handle weak) {
 #if PY_VERSION_HEX < 0x030D0000
   PyObject* object = PyWeakref_GET_OBJECT(weak.ptr());
@@ -98,7 +98,7 @@ bool ChangeDetector::items_unchanged(const Dict& dict) {
     if (value == nullptr || movable == movable_.end()) return false;
     const size_t position = movable->second;
     movable_.erase(movable);
-    if (!movable_.emplace(value, position).second) return false;  // it is now tied to another
+    if (!movable_.emplace(value, position).second) return false;  // it is tied to another tensor
     const py::object replaced = item.value;  // freeing it may run Python code, so that comes last
     tensors_[position].implementation = nullptr;
     tensors_[position].object = item.value = py::reinterpret_borrow<py::object>(value);
@@ -171,7 +171,7 @@ bool ChangeDetector::follow(size_t position, bool allow_moves) {
   const bool moved = view->data != tensor.data;
   if (moved && (!allow_moves || details.on_move.is_none())) return false;
   if (moved && details.is_written) {
-    has_written_tensor_moved_ = true;  // it may lie where another has been, so `check` checks last
+    has_written_tensor_moved_ = true;  // `check` tests for overlaps after all moves
   } else if (moved && written_.touches(address, address + details.extent)) {
     return false;
   }

@@ -1,5 +1,5 @@
-// Notices any change to a model that would make a cache's raw pointers wrong.
-// The fallback, for when the extension is absent, is in ops/change_detection.py.
+// Detects any change to a model that would invalidate a cache's raw pointers. The pure-Python
+// fallback is in ops/change_detection.py.
 #pragma once
 
 #include <unordered_map>
@@ -26,7 +26,7 @@ class ChangeDetector {
   // storages, which the caller holds so that another thread cannot free them under a kernel.
   py::object check(bool allow_moves);
 
-  // Shows the garbage collector what this holds, since a model may refer to its own EMA.
+  // Reports the held objects to Python's garbage collector, since a model may refer to its own EMA.
   int traverse(visitproc visit, void* arg) const;
 
  private:
@@ -38,10 +38,11 @@ class ChangeDetector {
     size_t first_item, items;
     bool whole;
   };
-  // The fields that every check reads. The struct is small, since it is rarely in the cache.
+  // The fields that every check reads. The struct is kept small, since it is rarely in the CPU
+  // cache.
   struct Tensor {
     py::object object, weak_storage;
-    void* implementation;  // if the shortcuts can describe it
+    void* implementation;  // the TensorImpl, or null if the shortcuts cannot be used
     char* data;
     size_t first_word;  // in `words_`
     int32_t ndim, torch_dtype;
@@ -65,12 +66,12 @@ class ChangeDetector {
   void remember_memory(Tensor& tensor, py::handle seen, const View& view, py::handle storage) const;
 
   Validator validator_;
-  std::vector<DictVersion> versions_;  // of `dicts_`
+  std::vector<DictVersion> versions_;  // one for each of `dicts_`
   std::vector<size_t> unversioned_;    // positions in `dicts_`
   std::vector<Dict> dicts_;
   std::vector<Item> items_;
   std::vector<Tensor> tensors_;
-  std::vector<Details> details_;  // of `tensors_`
+  std::vector<Details> details_;  // one for each of `tensors_`
   std::vector<int64_t> words_;    // each tensor's shape, then its strides
   std::unordered_map<PyObject*, size_t> movable_;
   SortedSpans written_;

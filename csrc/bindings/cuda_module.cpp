@@ -101,7 +101,7 @@ class TensorWorkspace : public cuda::Workspace {
  private:
   CudaDevice device_;
   py::object table_;
-  std::vector<void*> streams_;  // those that the allocator knows to use the table
+  std::vector<void*> streams_;  // the streams already passed to record_stream
 };
 
 template <class Kernel, class... Args>

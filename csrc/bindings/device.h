@@ -23,7 +23,7 @@ struct Table {
   std::vector<size_t> taken, rest;
 };
 
-// It keeps its segments on the host too, so that an optimizer's table can take some of them over.
+// An EMA's table. It keeps a host copy of its segments, so that an optimizer can fuse some of them.
 template <class Device>
 struct EmaTable : Table<Device, typename Device::Ema> {
   using Kernel = typename Device::Ema;
@@ -66,7 +66,7 @@ template <class Device>
 void bind_ema(py::module_& module, py::class_<Device>& device_class) {
   using Kernel = typename Device::Ema;
   using EmaTable = torchfast::EmaTable<Device>;
-  // With `offloaded`, the caller vouches that the averages lie in pinned host memory.
+  // With `offloaded`, the caller guarantees that the averages are in pinned host memory.
   device_class.def(
       "ema_table", [](const Device& device, const py::list& tracks, int averages, bool offloaded) {
         const Place place_of_averages = offloaded ? Place{dlpack::kCpu, 0} : device.place;

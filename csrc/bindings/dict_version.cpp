@@ -37,7 +37,7 @@ int count_change(PyDict_WatchEvent event, PyObject* dict, PyObject*, PyObject*) 
   return 0;
 }
 
-// Negative if other libraries have taken all of the interpreter's few watchers.
+// Returns the id of the dict watcher, or a negative number if the interpreter has none left.
 int watcher() {
   static const int id = [] {
     const int added = PyDict_AddWatcher(count_change);
@@ -50,7 +50,7 @@ int watcher() {
 }  // namespace
 
 DictVersion::DictVersion(PyObject* dict) {
-  // An object's attributes may be in a split table, and Python 3.13 writes those past the watchers.
+  // An object's attributes may be in a split table, whose writes Python 3.13 does not report.
   const bool is_split = reinterpret_cast<PyDictObject*>(dict)->ma_values != nullptr;
   if (is_split || watcher() < 0) return;
   if (PyDict_Watch(watcher(), dict) != 0) throw pybind11::error_already_set();

@@ -23,8 +23,8 @@ class DictVersion {
   bool may_have_changed() const { return word_ == nullptr || *word_ != marked_; }
   void mark() { marked_ = word_ != nullptr ? *word_ : 0; }
 
-  // A number that stays the same for as long as no dict with a version changes. Where that is not
-  // known, it differs at each call.
+  // Returns a number that stays the same while no versioned dict changes. Before Python 3.12 that
+  // is unknown, so the number differs at each call.
   static uint64_t epoch();
 
  private:

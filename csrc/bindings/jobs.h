@@ -1,5 +1,5 @@
-// Turns Python's descriptions of work into the kernels' structs. Each function returns nothing
-// for work that must take the torch path.
+// Converts Python's descriptions of work into the kernels' structs. A function returns an empty
+// optional for work that must use the pure-torch fallback.
 #pragma once
 
 #include "bindings/validator.h"

@@ -176,7 +176,7 @@ std::vector<size_t> OptimWork::read(const py::list& rules, const py::list& all) 
   return refused;
 }
 
-// They are matched by address, because the model and the optimizer may hold different tensor
+// Segments are matched by address, because the model and the optimizer may hold different tensor
 // objects for the same memory.
 std::vector<int64_t> OptimWork::match(const std::vector<EmaSegment>& averaged) const {
   std::unordered_map<const void*, size_t> free;

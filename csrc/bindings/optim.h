@@ -27,11 +27,11 @@ class OptimWork {
   StepOptions step_options(py::handle options) const;
   // Null for None.
   StepRecord* step_record(py::handle tensor) const;
-  // The elements of a float64 tensor, which must have that many.
+  // Returns the data of a float64 tensor, and throws unless it has `count` elements.
   double* doubles(py::handle tensor, size_t count) const;
 
   std::vector<OptimSegment> segments;
-  std::vector<const void*> gradients;  // of `segments`
+  std::vector<const void*> gradients;  // one for each of `segments`
   std::vector<GroupOptions> groups;
   std::vector<size_t> taken, rest;
 
@@ -63,7 +63,7 @@ struct OptimTable {
   }
 };
 
-// Divides an EMA's table: a table of the averages that an optimizer's pass updates, and the rest.
+// Splits an EMA's table into the averages that a fused optimizer step updates, and the rest.
 template <class Device>
 class DividedAverages {
  public:
@@ -74,8 +74,8 @@ class DividedAverages {
         table(ema.device.template make<typename Device::OptimAverages>(fused())),
         rest(ema.device, unfused(), ema.averages) {}
 
-  // Follows the tensors that have moved in either table. Returns false if the table is stale,
-  // because an average's source is no longer the weights that it was matched with.
+  // Updates the addresses of tensors that have moved in either table. Returns false if the split is
+  // stale, because an average's source is no longer the weights that it was matched with.
   bool follow() {
     if (moves_ == optimizer_.moves + ema_.moves) return true;
     for (size_t i = 0, k = 0; i < stepped_by_.size(); ++i) {

@@ -70,7 +70,7 @@ std::optional<View> Validator::validate(py::handle tensor, py::object* storage) 
   return validate_by_methods(tensor, storage);
 }
 
-// Accepts the usual tensor, and leaves each doubtful one to `validate_by_methods`.
+// The fast path for ordinary tensors. It leaves all others to `validate_by_methods`.
 std::optional<View> Validator::validate_by_shortcuts(py::handle tensor) const {
   const std::optional<View> view = peek(tensor);
   if (!view || view->data == nullptr || view->dtype == DType::kOther) return {};

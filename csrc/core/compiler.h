@@ -1,4 +1,4 @@
-// All that depends on the compiler: gcc, clang, nvcc or MSVC.
+// Everything that depends on the compiler: gcc, clang, nvcc or MSVC.
 #pragma once
 
 #include <cstdint>

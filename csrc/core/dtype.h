@@ -132,7 +132,7 @@ TF_INLINE To downcast(From x) {
 }
 
 // Rounds to 16 bits without bias, so that changes below the precision still add up. The highest
-// bits of `noise` are used. Wider types are rounded to nearest.
+// bits of `noise` are used. For float and double it rounds to nearest.
 template <class To, class From>
 TF_INLINE To round_stochastically(From x, uint32_t noise) {
   if constexpr (std::is_floating_point_v<To>) {

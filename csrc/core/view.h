@@ -1,4 +1,4 @@
-// Where a tensor's elements are. Shape and strides are borrowed from the tensor.
+// The address, device, dtype and layout of a tensor. Shape and strides point into the tensor.
 #pragma once
 
 #include "core/dlpack.h"

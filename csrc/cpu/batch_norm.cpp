@@ -1,5 +1,6 @@
-// Both layouts are walked as *runs*: stretches of memory in which each position always has the same
-// channel. In channels-last a run is a few whole rows, and else a piece of one channel's plane.
+// Both layouts are processed in *runs*: contiguous ranges in which each position always has the
+// same channel. In channels-last a run is a few whole rows, and otherwise part of one channel's
+// plane.
 #include "cpu/batch_norm.h"
 
 #include "core/isa.h"
@@ -8,10 +9,10 @@
 namespace torchfast::cpu {
 namespace {
 
-constexpr int64_t kRun = 512;           // its columns stay in the first-level cache
+constexpr int64_t kRun = 512;           // a run's `Columns` stay in the L1 cache
 constexpr int64_t kTaskSize = 1 << 16;  // elements
 constexpr int64_t kMostTasks = 128;
-constexpr int kRunsInFloat = 32;  // after so many, the sums move on into doubles
+constexpr int kRunsInFloat = 32;  // runs summed in float before adding to the double totals
 
 // A task is a range of the outer axis: of all channels in channels-last, and else of one.
 struct Tasks {
@@ -114,8 +115,8 @@ void run(const NormJob& job, const Columns<W>& columns, int64_t offset, int64_t 
   }
 }
 
-// Walks the outer indices [begin, end) of `period` channels, from the channel `group` on. `sums`
-// has two numbers for each of those channels.
+// Processes the outer indices [begin, end) of `period` channels, starting at channel `group`.
+// `sums` receives two numbers for each of those channels.
 template <NormPass kPass, class W>
 void walk_task(const NormJob& job, int64_t group, int64_t begin, int64_t end,
                const NormChannel<W>* channels, double* sums) {

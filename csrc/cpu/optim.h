@@ -22,9 +22,9 @@ class Optim {
   explicit Optim(std::vector<OptimSegment> segments);
 
   void decide(const Gradients& gradients, const StepOptions& options, StepRecord* record);
-  // Each segment's part of the sum of squares that `decide` last took.
+  // Writes each segment's part of the sum of squares that `decide` last computed.
   void write_squares(double* sums) const;
-  // The second and the third stage. `record` and `averages` may be null.
+  // Runs the second and the third stage. `record` and `averages` may be null.
   void step(const Gradients& gradients, const std::vector<GroupOptions>& groups,
             const StepRecord* record, const OptimAverages* averages, const EmaStepSource& ema_step);
   void move_weights(size_t segment, void* weights) { segments_.at(segment).weights = weights; }

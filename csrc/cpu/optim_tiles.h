@@ -134,7 +134,7 @@ void step_whole_tiles(const Step step, const StepArrays<Step> arrays,
       prefetch_after<kTile<Step>>(tile.gradients);
       for (int k = 0; k < Step::kArrays; ++k) prefetch_after<kTile<Step>>(tile.moments[k]);
       const uint32_t first =
-          uint32_t(index + i) / kTile<Step> * kTile<Step>;  // tells the compiler as much
+          uint32_t(index + i) / kTile<Step> * kTile<Step>;  // tells the compiler it is aligned
       bool is_done = false;
       if constexpr (kHasOptions<typename Step::Rule>) {
         is_done = !step.rule.has_options() &&

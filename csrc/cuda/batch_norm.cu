@@ -6,9 +6,9 @@
 namespace torchfast::cuda {
 namespace {
 
-constexpr int64_t kThreadsForSums = 1 << 17;  // they fill an H100, and bound the scratch memory
+constexpr int64_t kThreadsForSums = 1 << 17;  // enough to fill an H100; bounds the scratch memory
 constexpr int64_t kThreadsForElements = 1 << 20;
-constexpr int64_t kLeastUnits = 8;  // for a thread, so that reading its coefficients pays
+constexpr int64_t kLeastUnits = 8;  // per thread, to amortise reading its coefficients
 
 struct Geometry {
   int width;  // of a unit: 16 bytes, or one element if the sizes or addresses do not allow that

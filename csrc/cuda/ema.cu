@@ -177,7 +177,7 @@ void Ema::scan(EmaProgress* progress, const EmaClock& clock) const {
   }
 }
 
-// A launch writes the address, because a copy from the host would wait for the stream.
+// A kernel writes the address, because a copy from the host would synchronize.
 void Ema::move_source(size_t segment, const void* source) const {
   const Entry& entry = entries_.at(segment);
   if (entry.offset == 0) return;

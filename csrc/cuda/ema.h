@@ -12,8 +12,8 @@ struct EmaItem {
   bool aligned;  // every whole unit starts at a multiple of 16 bytes, in each of the tensors
 };
 
-// An update whose table lives on the device. It takes one launch for each pair of float dtypes.
-// No method waits for the device.
+// An EMA update whose table is on the device. It takes one launch for each pair of float dtypes. No
+// method synchronizes.
 class Ema {
  public:
   Ema(std::shared_ptr<Workspace> workspace, const std::vector<EmaSegment>& segments, int averages);
@@ -30,7 +30,7 @@ class Ema {
     EmaSegment sample;  // for its dtypes
     TableBuilder::Offsets offsets;
   };
-  // Where a segment's item is in the table, and what it was made for.
+  // Where a segment's item is in the table, and the source address and alignment it was built for.
   struct Entry {
     size_t offset = 0;  // 0 for an empty segment, which has no item
     uintptr_t source;
@@ -44,8 +44,8 @@ class Ema {
   char* table_;
 };
 
-// Updates pairs with one average each. Their addresses travel as the launches' arguments, so
-// nothing is allocated, uploaded or remembered.
+// Updates pairs with one average each. Their addresses are passed as kernel arguments, so nothing
+// is allocated, uploaded or cached.
 void update_lists(void* stream, const std::vector<EmaSegment>& pairs, const EmaStepSource& step);
 
 void advance_ema(void* stream, EmaProgress* progress, const EmaClock& clock, const float* skip);

@@ -15,7 +15,7 @@ struct EmaUnits {
   using Average = A;
   using Source = S;
 
-  // The elements of a unit: 16 bytes of the narrower type, and so a multiple of 16 of the wider.
+  // The elements of a unit: 16 bytes of the smaller type, and so a multiple of 16 of the larger.
   static constexpr int kWidth = 16 / (sizeof(A) < sizeof(S) ? sizeof(A) : sizeof(S));
 
   // The fastest settings on an H200. Kernels that hold more per unit do better with fewer units,

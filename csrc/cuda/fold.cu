@@ -4,7 +4,7 @@
 namespace torchfast::cuda {
 namespace {
 
-// Enough elements to pay for finding their channel and its scale.
+// The elements per unit: enough to amortise finding their channel and its scale.
 constexpr int64_t kUnit = 8;
 
 template <bool kCheck>

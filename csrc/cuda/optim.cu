@@ -377,7 +377,7 @@ void Optim::step(const Gradients& gradients, const std::vector<GroupOptions>& gr
   }
 }
 
-// A launch writes the address, because a copy from the host would wait for the stream.
+// A kernel writes the address, because a copy from the host would synchronize.
 void Optim::move_weights(size_t segment, void* weights) const {
   if (const size_t offset = item_offsets_.at(segment)) {
     launch(workspace_->stream(), 1, MoveWeights{reinterpret_cast<Item*>(table_ + offset), weights});

@@ -24,7 +24,7 @@ class OptimAverages {
 };
 
 // The stages of a step: see math/optim.h. Each takes one gradient, or null, per segment. No method
-// waits for the device.
+// synchronizes.
 //
 // Gradients are reallocated at nearly every step, so their addresses are not in the table. They are
 // arguments of each launch, which covers a batch of up to 448 parameters of one dtype, rule and
@@ -37,9 +37,9 @@ class Optim {
   Optim(std::shared_ptr<Workspace> workspace, const std::vector<OptimSegment>& segments);
 
   void decide(const Gradients& gradients, const StepOptions& options, StepRecord* record) const;
-  // Each segment's part of the sum of squares that `decide` last took. It skips empty segments.
+  // Writes each nonempty segment's part of the sum of squares that `decide` last computed.
   void write_squares(double* sums) const;
-  // The second and the third stage. `record` and `averages` may be null.
+  // Runs the second and the third stage. `record` and `averages` may be null.
   void step(const Gradients& gradients, const std::vector<GroupOptions>& groups,
             const StepRecord* record, const OptimAverages* averages,
             const EmaStepSource& ema_step) const;

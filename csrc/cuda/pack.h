@@ -5,7 +5,7 @@
 
 namespace torchfast::cuda {
 
-// Its addresses must be aligned to its size, or to 16 bytes if that is less.
+// The addresses given to `load` and `store` must be aligned to the pack's size, up to 16 bytes.
 template <class T, int kCount>
 struct Pack {
   static constexpr int kBytes = kCount * sizeof(T);

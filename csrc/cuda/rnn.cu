@@ -20,7 +20,7 @@ struct AddTokens {
   int64_t size, threads;
   TokenTotal* total;
 
-  // The thread whose sum takes the total past int64 sees that in the value that it replaced.
+  // The thread that overflows the total detects it from the old value that `atomic_add` returns.
   TF_DEVICE void operator()(int64_t block, int thread) const {
     TokenTotal part = sum_lengths(lengths, block * kThreads + thread, size, threads);
     if (part.tokens != 0) {

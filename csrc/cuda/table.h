@@ -15,7 +15,7 @@ namespace torchfast::cuda {
 constexpr int kThreads = 256;
 constexpr int kUnitsPerThread = 4;  // unless a kernel is tuned to another number
 
-// What every GPU and driver accepts as the arguments of one launch.
+// The most bytes of kernel arguments that every GPU and driver accepts.
 constexpr size_t kMaxArgumentBytes = 4096;
 
 // The minimum number of blocks per multiprocessor for __launch_bounds__, which limits a kernel's
@@ -60,7 +60,7 @@ class Workspace {
   virtual char* upload(const std::vector<char>& table, size_t spare) = 0;
   // The stream for the next launch.
   virtual void* stream() = 0;
-  // Waits for the stream, and returns the table's first word.
+  // Synchronizes the stream, and returns the table's first word.
   virtual int64_t result() = 0;
 };
 
@@ -122,7 +122,7 @@ class TableBuilder {
 
   const std::vector<char>& bytes() const { return bytes_; }
 
-  // Returns where the values begin.
+  // Appends the values, padded to 16 bytes, and returns their byte offset.
   template <class T>
   size_t append(const std::vector<T>& values) {
     const size_t offset = bytes_.size();

@@ -48,8 +48,9 @@ TF_INLINE float normal_cdf(float x, float e) {
   return x < 0 ? tail : 1 - tail;
 }
 
-// An activation's `value` and `derivative` take the result of its `power` beside its input. The CPU
-// computes that in a loop of its own, since a long chain of dependent operations runs slowly.
+// An activation's `power` is its exponential term, which `value` and `derivative` take as their
+// second argument. The CPU computes it in a separate loop, since a long chain of dependent
+// operations runs slowly.
 
 // ReLU, ReLU6, LeakyReLU, and with a slope of 1 no activation at all.
 template <class W>

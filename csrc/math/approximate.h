@@ -1,5 +1,5 @@
-// The arithmetic for 16-bit moments, beside which an error of two float32 ulps is nothing. On a GPU
-// an exact root or quotient has a branch and a slow path. The CPU computes exactly.
+// Approximate arithmetic for 16-bit moments, for which an error of two float32 ulps is negligible.
+// On a GPU an exact root or quotient has a branch and a slow path. The CPU computes exactly.
 //
 // The tests replace this file with one that has a GPU's errors: see tests/native/emulated.
 #pragma once

@@ -11,7 +11,7 @@
 
 namespace torchfast {
 
-// Forward is the first two, and backward the other two. Each pass is one walk over the tensor.
+// The forward is the first two passes, and the backward the last two. Each reads the tensor once.
 enum class NormPass { kStatistics, kApply, kGradientSums, kInputGradient };
 
 template <NormPass kPass>
@@ -19,8 +19,8 @@ constexpr bool kSums = kPass == NormPass::kStatistics || kPass == NormPass::kGra
 template <NormPass kPass>
 constexpr bool kReadsGradient = kPass >= NormPass::kGradientSums;
 
-// What a pass has of one channel. `first` and `second` are the sums that it adds to, or for the
-// input's gradient the two terms that come from those.
+// One channel's values during a pass. `first` and `second` are the sums that the pass adds to, or
+// in kInputGradient the two terms computed from those sums.
 template <class W>
 struct NormChannel {
   W mean, scale, beta, first, second;
@@ -28,7 +28,7 @@ struct NormChannel {
   TF_INLINE W normalised(W x) const { return (x - mean) * scale + beta; }
 };
 
-// One element's part of a pass. `power` is the activation's. The passes that sum return g.
+// Applies a pass to one element. `power` is the activation's. The passes that sum return g.
 template <NormPass kPass, class Act, class W>
 TF_INLINE W normalise(const Act& activation, NormChannel<W>& channel, W x, W gradient, W power) {
   const W centred = x - channel.mean, u = channel.normalised(x);
@@ -53,7 +53,7 @@ struct NormJob {
   const void *x, *gradient;
   void* out;           // the activated values, or the input's gradient
   void* coefficients;  // [kRows][channels], in the dtype of the arithmetic
-  ChannelValues gamma, beta, running_mean, running_var;  // in backward, two receive gradients
+  ChannelValues gamma, beta, running_mean, running_var;  // backward: gamma, beta get gradients
   double momentum, eps;
 
   TF_INLINE int64_t count() const { return outer * inner; }

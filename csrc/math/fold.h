@@ -106,7 +106,7 @@ struct FoldJob {
   template <class T>
   TF_INLINE static bool overflows(const T* values, int64_t count, double scale) {
     if (!(fabs(scale) > 1)) return false;  // a NaN is reported as a bad statistic
-    // Magnitudes order as their bits do.
+    // Magnitudes compare in the same order as their bit patterns.
     using Bits = std::conditional_t<sizeof(T) == 8, int64_t,
                                     std::conditional_t<sizeof(T) == 4, int32_t, int16_t>>;
     constexpr Bits kMagnitude = Bits(~uint64_t{0} >> (65 - 8 * sizeof(T)));
@@ -138,7 +138,7 @@ struct FoldJob {
     with_float_type(dtype, [&](auto type) {
       int64_t column = begin / channel_stride % width;
       for (int64_t i = begin, stop = begin - begin % run + run; i < end; i = stop, stop += run) {
-        const int64_t channel =  // the usual layer is spared the divisions
+        const int64_t channel =  // ungrouped layers skip the divisions
             groups == 1 ? column : i / group_stride % groups * width + i / channel_stride % width;
         f(channel, static_cast<decltype(type)*>(weight) + i, lesser(stop, end) - i);
         column = column + 1 == width ? 0 : column + 1;

@@ -36,7 +36,7 @@ TF_INLINE LinearNoise weight_noise(uint32_t key, uint32_t index) {
   return {start + index % kNoiseGroup * increment, increment};
 }
 
-// The noise of a moment's first element in step number `step`.
+// Returns the noise of a moment's first element in step number `step`.
 //
 // A moment is an average over steps, and independent noise would make it a random walk. This is the
 // van der Corput sequence instead: each aligned run of 2^k steps has one value in each of 2^k equal

@@ -255,7 +255,7 @@ void with_format(MomentFormat format, F&& f) {
 // Calls `f` with a TypeTag of the ElementStep for this segment.
 template <class F>
 void with_element_step(const OptimSegment& segment, F&& f) {
-  // P is the narrower of the two dtypes, which DType lists later.
+  // P is the lower-precision of the two dtypes, which DType lists later.
   with_float_type(greater(segment.dtype, segment.gradient_dtype), [&](auto p) {
     using P = decltype(p);
     using Compute = decltype(upcast(p));

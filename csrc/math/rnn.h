@@ -51,7 +51,7 @@ struct RnnCase {
   template <class Number>
   TF_INLINE int64_t count(RnnCell cell, int64_t& macs, int64_t& elementwise) const {
     const Number directions = uint64_t(bidirectional) + 1, output = proj > 0 ? proj : hidden;
-    // What the layers' gates read: their inputs, and their own last outputs.
+    // The total width that the layers' gates read: their inputs, and their own previous outputs.
     const Number read = (Number(uint64_t(layers) - 1) * directions + layers) * output + input;
     const Number units = directions * hidden * length;
     const auto m = uint64_t(units * (read * cell.gates + Number(layers) * proj));

@@ -51,7 +51,7 @@ def test_the_states_of_other_emas_load():
         (lambda state: state | {"averages": state["averages"] * 2}, "has 2 averages, not 1"),
         (lambda state: state | {"cadence": "{"}, "schedules cannot be restored"),
         (lambda state: ModelEMA(conv_net(), lambda n: 0.5).state_dict(), "schedule of your own"),
-        (lambda state: ModelEMA(conv_net().double()).state_dict(), "would lose digits"),
+        (lambda state: ModelEMA(conv_net().double()).state_dict(), "would lose precision"),
         (lambda state: state | {"updates": -1}, "update count must be at least 0"),
         (lambda state: {"format": 1}, "lacks averages"),
         (lambda state: conv_net(), "must be a dict"),

@@ -97,9 +97,9 @@ BAD_FILES = [
     ("a.yaml", "\n" * 200_000, "128 KiB"),
     ("a.toml", "a." * 100_000 + "a = 1", "32 parts"),
     ("a.toml", "[" + '"a" . ' * 100_000 + "a]", "32 parts"),
-    ("a.toml", "a.b.c = 1\n" * 20_000, "30,000 of the marks"),
+    ("a.toml", "a.b.c = 1\n" * 20_000, "30,000 of the characters"),
     ("a.json", "[" + "1," * 400_000 + "1]", "expected the keys"),
-    ("a.json", '{"' + "k" * 900_000 + '": 1}', "is no key"),
+    ("a.json", '{"' + "k" * 900_000 + '": 1}', "is not a valid key"),
 ]
 
 

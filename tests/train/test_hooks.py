@@ -102,7 +102,7 @@ def test_a_converter_gets_every_line_and_its_failure_is_an_error(tmp_path):
     assert len(dumped(tmp_path, fields=["output"], converter=["gzip", "-1"])["part-0-0"]) == 32
     with pytest.raises(OSError, match="ended with status 1"):
         dumped(tmp_path, fields=["output"], converter=["false"], tag="b")
-    with pytest.raises(FileNotFoundError, match="is no program"):
+    with pytest.raises(FileNotFoundError, match="was not found"):
         dumped(tmp_path, fields=["output"], converter=["gzip; true"])
 
 

@@ -1,4 +1,4 @@
-"""Attention by the operators of a fused kernel, for tensors on which torch would not choose one."""
+"""Attention through the fused kernels' operators, for tensors on which torch would not use them."""
 
 import torch
 from torch import Tensor
@@ -22,9 +22,10 @@ def fused(
     enable_gqa: bool = False,
     always_groups: bool = False,
 ) -> Tensor:
-    """`scaled_dot_product_attention`, which keeps a matrix of scores only where a GPU would.
+    """Computes `scaled_dot_product_attention`, saving the score matrix only where a GPU would.
 
-    That is without four axes, in float64, and for grouped queries that no fused kernel takes.
+    A GPU saves it for inputs that are not 4-D, for float64, and for grouped-query attention that no
+    fused kernel supports.
     """
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(
@@ -41,7 +42,7 @@ def fused(
         return aten._scaled_dot_product_attention_math(
             *arguments, scale=scale, enable_gqa=enable_gqa
         )[0]
-    # The fused kernels keep no mask for dropout, so leaving it out changes no size.
+    # The fused kernels save no dropout mask, so omitting dropout changes no tensor's size.
     if (
         query.shape[-1] == value.shape[-1]
         and (not dropout_p or not always_groups)

@@ -1,4 +1,4 @@
-"""Removes the tensors without values that a run leaves in the caches that a model fills."""
+"""Removes the fake or meta tensors that a run without data leaves in a model's caches."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -20,8 +20,8 @@ def caches_restored(
 ) -> Iterator[None]:
     """On exit, undoes each cache entry that holds a tensor for which `is_stale` is true.
 
-    It covers every `lru_cache`, and the variables and dicts of the model's classes and of the
-    Python modules that define them. `has_stale` can spare the search for the `lru_cache`s.
+    The caches are every `lru_cache`, and the variables and dicts of the model's classes and of the
+    Python modules that define them. If `has_stale()` is false, the `lru_cache`s are skipped.
     """
     classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
     owners = classes | {sys.modules[c.__module__] for c in classes if c.__module__ in sys.modules}

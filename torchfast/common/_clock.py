@@ -6,7 +6,7 @@ import torch
 
 
 def now(device: torch.device | None = None) -> float:
-    """Returns `perf_counter()` after waiting for `device`, or for the current GPU if in use."""
+    """Returns `perf_counter()` after synchronizing `device`, or the current GPU if in use."""
     if device is not None and device.type not in ("cpu", "meta"):
         torch.accelerator.synchronize(device)
     elif device is None and torch.cuda.is_initialized():

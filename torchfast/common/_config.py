@@ -1,4 +1,4 @@
-"""Frozen dataclasses of settings, which check their types and live in TOML, JSON or YAML files."""
+"""Frozen dataclasses of settings, with type checks and TOML, JSON or YAML files."""
 
 import dataclasses
 import difflib
@@ -108,7 +108,7 @@ def choose(what: str, given: Any, choices: Collection[str]) -> str:
         return given
     near = difflib.get_close_matches(str(given)[:200].lower(), choices, 1)
     hint = f"did you mean {near[0]!r}?" if near else f"it must be one of {_text.some(choices, 30)}"
-    raise ValueError(f"{given!r:.200} is no {what}; {hint}")
+    raise ValueError(f"{given!r:.200} is not a valid {what}; {hint}")
 
 
 def _converted(name: str, value: Any, kind: Any) -> Any:

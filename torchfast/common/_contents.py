@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 def all_tensors(model: nn.Module) -> list[Tensor]:
-    """Each parameter and buffer once. Several times faster than torch's iterators."""
+    """Lists each parameter and buffer once, several times faster than torch's iterators."""
     tensors: dict[int, Any] = {}
     for module in model.modules() if model._modules else [model]:
         for table in (module._parameters, module._buffers):
@@ -22,7 +22,7 @@ def sparse_tables(model: nn.Module) -> list[Any]:
 
 
 def refuse_tensors(model: nn.Module, unfit: Callable[[Tensor], bool], problem: str) -> None:
-    """Raises for the first parameter or buffer that is unfit, by its name."""
+    """Raises ValueError, naming the first parameter or buffer for which `unfit` is true."""
     for tensor in filter(unfit, all_tensors(model)):
         named = (*model.named_parameters(), *model.named_buffers())
         raise ValueError(f"{next(name for name, each in named if each is tensor)} {problem}")

@@ -1,4 +1,4 @@
-"""Copies a model, whatever wraps it, shards it or hangs on it."""
+"""Deep-copies a model, even if it is wrapped or sharded or holds objects that cannot be copied."""
 
 import copy
 from collections import OrderedDict
@@ -15,26 +15,26 @@ from torchfast.common._wrappers import require_module, unwrap, wrapped_child
 
 
 def like(original: Tensor, values: Tensor, requires_grad: bool = False) -> Tensor:
-    """`values` as a parameter if `original` is one."""
+    """Returns `values`, wrapped in a Parameter if `original` is one."""
     return nn.Parameter(values, requires_grad) if isinstance(original, nn.Parameter) else values
 
 
 def has_own_class(tensor: Tensor) -> bool:
-    """Whether this is ordinary memory under a library's subclass of Parameter, as bitsandbytes'."""
+    """True for a library's Parameter subclass with ordinary storage, such as bitsandbytes'."""
     kind = type(tensor)
     is_subclass = kind is not nn.Parameter and issubclass(kind, nn.Parameter)
     return is_subclass and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def of_same_class(original: Tensor, values: Tensor) -> Tensor:
-    """As `like`, and keeps such a subclass. `copy_model` gives the result its attributes."""
+    """Wraps `values` in the Parameter class of `original`, if any. Attributes are not copied."""
     if has_own_class(original):
         return Tensor._make_subclass(type(original), values, False)
     return like(original, values)
 
 
 def storage_copies(tensor: Tensor, copied: Tensor) -> dict[int, Any]:
-    """An entry for deepcopy's memo, by which other views of the tensor become views of its copy."""
+    """Returns an entry for deepcopy's memo that turns views of `tensor` into views of `copied`."""
     old, new = (t.detach() for t in (tensor, copied))
     views = [(t.dtype, t.device, t.stride(), t.untyped_storage().nbytes()) for t in (old, new)]
     return {id(old.untyped_storage()): new.untyped_storage()} if views[0] == views[1] else {}
@@ -97,7 +97,7 @@ def _copy_with_memo(
 ) -> Any:
     """Copies all of the model that is not yet in `memo`, which has the copies of its `tensors`."""
     modules = list(model.modules())
-    for module in modules:  # most of deepcopy's time would go to empty tables of hooks
+    for module in modules:  # most of deepcopy's time would go to empty hook dicts
         for value in vars(module).values():
             if type(value) in (OrderedDict, dict, set) and not value:
                 memo[id(value)] = type(value)()
@@ -139,7 +139,7 @@ def _finished_tensors(memo: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _state(module: nn.Module, is_sharded: bool) -> dict[str, Any]:
-    """The attributes that a copy of the module takes."""
+    """Returns the attributes of `module` that are deep-copied."""
     if wrapped_child(module) or isinstance(module, torch.jit.ScriptModule):
         return {}
     if is_sharded:
@@ -151,9 +151,9 @@ def _state(module: nn.Module, is_sharded: bool) -> dict[str, Any]:
 def flatten_rnn_weights(
     model: nn.Module, keep: Callable[[Tensor], bool] = lambda tensor: False
 ) -> None:
-    """Puts the weights of each RNN on CUDA into one buffer, without which cuDNN warns at each call.
+    """Flattens the weights of each CUDA RNN into one buffer, so that cuDNN does not warn.
 
-    That moves the weights, so an RNN is left alone if `keep` is true for one of them.
+    Flattening moves the weights, so an RNN is skipped if `keep` is true for any of its weights.
     """
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
@@ -165,7 +165,7 @@ def flatten_rnn_weights(
 
 
 def without_sharding(model: nn.Module) -> nn.Module:
-    """The model, or if it is under FSDP2 or tensor parallelism a plain copy on the meta device."""
+    """Returns the model itself or, under FSDP2 or tensor parallelism, an unsharded meta copy."""
 
     def outline(tensor: Tensor) -> Tensor:
         empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -29,7 +29,7 @@ def steps_taken(engine: Any) -> int:
 
 
 def wraps_an_optimizer(optimizer: object) -> bool:
-    """True for the engine, its ZeRO and mixed-precision wrappers, and accelerate's around those."""
+    """True for DeepSpeed's engine and optimizer wrappers, and accelerate's wrappers of them."""
     homes = ("deepspeed.runtime.", "accelerate.utils.deepspeed")
     is_wrapper = is_engine(optimizer) or hasattr(optimizer, "optimizer")
     return is_wrapper and type(optimizer).__module__.startswith(homes)

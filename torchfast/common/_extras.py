@@ -19,7 +19,7 @@ def needing(extra: str) -> Iterator[None]:
 
 
 def import_transformers() -> Any:
-    """Refuses the versions that miscount tied weights, or cannot run on the meta device."""
+    """Imports transformers 5.4 or later. Older ones miscount tied weights or fail on meta."""
     with needing("transformers"):
         import transformers
         from transformers.utils.versions import require_version

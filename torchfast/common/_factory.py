@@ -1,4 +1,4 @@
-"""Finds what `package.module:name` names."""
+"""Imports a callable from a `package.module:name` string."""
 
 import pkgutil
 import sys

@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, and read without running code."""
+"""Writes files atomically, and reads them without running pickled code."""
 
 import glob
 import os
@@ -28,18 +28,18 @@ _END_RECORD, _END_RECORD_BYTES = b"PK\x05\x06", 22  # its last two bytes are the
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is complete and on the disk."""
+    """Yields a temporary file that replaces `path` once it is complete and flushed to disk."""
     target = Path(path).expanduser().resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{target.name[:50]}."
     draft = target.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial")
     for old in target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.partial"):
-        with suppress(OSError):  # a killed process has left it
+        with suppress(OSError):  # a leftover of a killed process
             if time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
                 old.unlink()
     try:
         with draft.open("x+b") as file:
-            with suppress(OSError):  # a new file has no mode to keep
+            with suppress(OSError):  # the target may not exist yet
                 shutil.copymode(target, draft)
             yield file
             file.flush()
@@ -51,7 +51,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
 
 
 def flush_to_disk(folder: Path) -> None:
-    with suppress(OSError):  # some systems cannot do it for a folder
+    with suppress(OSError):  # some systems cannot fsync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -76,7 +76,7 @@ def load(
 ) -> dict[str, Any]:
     """Reads a file that `save` wrote onto the CPU, and checks its "kind" and "format"."""
     path = Path(path).expanduser()
-    with path.open("rb") as file, suppress(zipfile.BadZipFile):  # `verify_checksum` reports that
+    with path.open("rb") as file, suppress(zipfile.BadZipFile):  # `verify_checksum` reports it
         if not zipfile.is_zipfile(file):
             raise ValueError(f"{path} is truncated, or is not a torchfast {kind}")
     try:
@@ -103,7 +103,7 @@ def _checksum(file: BinaryIO, size: int) -> int:
 def verify_checksum(path: Path) -> None:
     with path.open("rb") as file:
         size = file.seek(-_END_RECORD_BYTES, os.SEEK_END) + _END_RECORD_BYTES
-        if not file.read().startswith(_END_RECORD):  # so there is a comment
+        if not file.read().startswith(_END_RECORD):  # the archive ends in a comment
             if _COMMENT % _checksum(file, size - _COMMENT_BYTES) != file.read():
                 raise zipfile.BadZipFile("its checksum does not match")
             return

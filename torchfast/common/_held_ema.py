@@ -26,7 +26,7 @@ def flatten(averages: Sequence[Mapping[str, Any]], updates: int, skipped: int) -
 
 
 def unflatten(flat: Mapping[str, Any], count: int) -> dict[str, Any] | None:
-    """The averages and counts under the keys of `ModelEMA.state_dict`, if `flat` has them."""
+    """Reverses `flatten`, with the keys of `ModelEMA.state_dict`. None if `flat` has no EMA."""
     if not _is_counts(flat.get(_COUNTS)):
         return None
     version, updates, skipped = flat[_COUNTS].tolist()

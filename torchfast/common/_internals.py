@@ -1,4 +1,4 @@
-"""The private parts of torch that several packages need, mostly to watch operators.
+"""Wraps the private torch APIs that several packages need, mostly to intercept operators.
 
 torch documents dispatch modes and pytrees as its extension points, but under private names.
 """
@@ -33,20 +33,20 @@ _UPDATE_STATISTICS = {f"aten::{maker}_batch_norm" for maker in ("native", "cudnn
 # Like `unwatched`, this hides operators from dispatch modes. It is cheap enough for a single call.
 undispatched = torch._C._DisableTorchDispatch
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
-schema_of = operator.attrgetter("_schema")  # an operator's name, its arguments, and what it writes
+schema_of = operator.attrgetter("_schema")  # an operator's name, arguments and mutations
 
 
 def call_uncompiled(function: Callable[..., Any], *args: Any) -> Any:
     """Calls `function` eagerly, even inside `torch.compile`, without importing the compiler.
 
-    This must stay a function of its own. In a caller that the compiler has given up on,
-    `is_compiling` is false, although the functions that the caller calls are still compiled.
+    Do not inline this function. In a caller that has fallen back to eager mode, `is_compiling` is
+    false, although the functions that the caller calls are still compiled.
     """
     return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*args)
 
 
 class _StanceOfThread(threading.local):
-    """Stands for the compiler's stance. What one thread sets on it, no other thread sees."""
+    """A thread-local proxy for the compiler's stance (see `torch.compiler.set_stance`)."""
 
     def __init__(self, shared: Any) -> None:
         self.shared = shared
@@ -57,7 +57,7 @@ class _StanceOfThread(threading.local):
 
 @contextmanager
 def eager_in_this_thread() -> Iterator[None]:
-    """As `torch.compiler.set_stance("force_eager")`, which would hold for all threads.
+    """Like `torch.compiler.set_stance("force_eager")`, but only for the calling thread.
 
     Blocks of different threads must not overlap.
     """
@@ -162,7 +162,7 @@ def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def next_autograd_node() -> int:
-    """The number that autograd will give to the next node that this thread makes."""
+    """Returns the sequence number of the next autograd node that this thread will create."""
     return torch.autograd._get_sequence_nr()
 
 
@@ -191,9 +191,9 @@ def release_groups_of_meshes() -> None:
 
 
 def is_called_from(*names: str) -> bool:
-    """Whether a function or a module of one of these names is on the call stack.
+    """True if a function or a Python module with one of these names is on the call stack.
 
-    This is for the few cases in which torch tells an optimizer in no other way what it is used for.
+    This is a last resort, for callers such as torch's own that do not identify themselves.
     """
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(f.f_code.co_name in names or f.f_globals.get("__name__") in names for f in frames)

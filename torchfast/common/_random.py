@@ -1,4 +1,4 @@
-"""The state of the global generators, in a form that opens with `weights_only=True`."""
+"""Gets and sets the global RNG states, in a form that loads with `weights_only=True`."""
 
 import random
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ def set_state(state: Mapping[str, Any]) -> None:
 
 
 def seed(value: int) -> None:
-    """Seeds Python, numpy and torch. Unlike `torch.manual_seed`, it is fast enough per step."""
+    """Seeds Python, numpy and torch. Unlike `torch.manual_seed`, fast enough for every step."""
     random.seed(value)
     np.random.seed(value)
     torch.default_generator.manual_seed(value)

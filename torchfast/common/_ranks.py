@@ -50,7 +50,7 @@ def local_world_size() -> int:
 
 
 def gpu_of(local_rank: int, gpus: Sequence[int] | None = None) -> torch.device:
-    """The ranks of a machine take the GPUs in turn: those listed, or all that are visible."""
+    """Assigns a GPU to a local rank, round-robin over `gpus` or else over all visible GPUs."""
     gpus = gpus or range(max(torch.cuda.device_count(), 1))
     return torch.device("cuda", gpus[max(local_rank, 0) % len(gpus)])
 
@@ -89,7 +89,7 @@ def _store_of_torchrun(place: object) -> tuple[Any, int, int]:
 
 
 def leave() -> None:
-    """Destroys the default group, and ends its threads: they can abort Python while it exits."""
+    """Destroys the default group and ends its threads, which could abort Python at exit."""
     if is_distributed():
         dist.destroy_process_group()
         _internals.release_groups_of_meshes()
@@ -97,7 +97,7 @@ def leave() -> None:
 
 
 def transfer_device(device: torch.device = _CPU) -> torch.device:
-    """Where a tensor of `device` must be for the default group to send it."""
+    """Returns the device to which a tensor on `device` must move for a collective."""
     if not is_distributed():
         return device
     backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
@@ -105,12 +105,12 @@ def transfer_device(device: torch.device = _CPU) -> torch.device:
         return device
     if "cpu" in backends:
         return _CPU
-    current = torch.cuda.current_device()  # 0 may mean that nobody has chosen one
+    current = torch.cuda.current_device()  # 0 may mean that no device was set
     return torch.device("cuda", current) if current or device.index == 0 else gpu_of(local_rank())
 
 
 def gather(value: Any) -> list[Any]:
-    """Each rank's value, on every rank."""
+    """All-gathers a picklable value into a list with one entry per rank."""
     values = [value] * world_size()
     if len(values) > 1:
         device = transfer_device()
@@ -120,7 +120,7 @@ def gather(value: Any) -> list[Any]:
 
 
 def summed(tensor: Tensor) -> Tensor:
-    """The sum over the ranks, on the tensor's device. With NCCL the host does not wait for it."""
+    """Returns the sum over all ranks, on the tensor's device. NCCL does not synchronize."""
     if world_size() == 1:
         return tensor
     dist.all_reduce(sent := tensor.to(transfer_device(tensor.device), copy=True))

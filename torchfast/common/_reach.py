@@ -34,7 +34,7 @@ def parts_of(value: Any) -> Parts:
 
 
 def _parts_with_code(value: Any) -> Iterator[tuple[Any, Any]]:
-    """A function's parts are what it can reach. Of a large container, only the first count."""
+    """Like `parts_of`, plus what a function refers to, and at most `_BREADTH` container items."""
     if isinstance(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # an empty cell
@@ -45,7 +45,7 @@ def _parts_with_code(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from (("function", value.func), *enumerate(value.args), *value.keywords.items())
     elif inspect.ismethod(value):
         yield from (("self", value.__self__), ("function", value.__func__))
-    elif isinstance(value, dict) or not isinstance(value, Mapping):  # others may load their items
+    elif isinstance(value, dict) or not isinstance(value, Mapping):  # others may be lazy
         yield from islice(parts_of(value), _BREADTH)
 
 
@@ -57,7 +57,7 @@ def _names_in(code: CodeType) -> list[str]:
 def reachable(
     roots: Parts, parts: Callable[[Any], Parts] = _parts_with_code, depth: int = _DEPTH
 ) -> Iterator[tuple[int, Any, Any]]:
-    """Each object within `depth` steps of the roots once, with its distance and its name."""
+    """Yields (distance, name, object) once for each object within `depth` links of the roots."""
     seen: dict[int, Any] = {}
     for distance in range(depth + 1):
         level = []
@@ -70,7 +70,7 @@ def reachable(
 
 
 def leaves_in(value: Any, _open: frozenset[int] = frozenset()) -> Iterator[Any]:
-    """Yields what has no parts, in order and as often as it occurs."""
+    """Yields the leaves of a nested value in order, including repeats."""
     if not (parts := list(parts_of(value))):
         yield value
     elif id(value) not in _open:
@@ -83,18 +83,19 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def plain_items(value: Any) -> Parts:
-    """The items of Python's own containers, which can be read without running anyone's code."""
+    """Returns the items of a built-in container, which can be read without running user code."""
     return parts_of(value) if issubclass(type(value), dict | list | tuple | deque) else ()
 
 
 def tensors_within(values: Iterable[Any], depth: int) -> Iterator[Tensor]:
-    """Looks only into containers, and so suits the entries of a stranger's cache."""
+    """Yields the tensors in built-in containers only, so is safe on another library's cache."""
     found = reachable(enumerate(values), plain_items, depth)
     return (value for _, _, value in found if issubclass(type(value), Tensor))
 
 
 def owner_of(function: Any, arguments: Any = ()) -> nn.Module:
-    """The module, that of a method, or else a module that holds all within the function's reach."""
+    """Returns the module that `function` is or is bound to, or else a new parent module of all
+    modules that `function` and `arguments` refer to."""
     for candidate in (function, getattr(function, "__self__", None)):
         if isinstance(candidate, nn.Module):
             return candidate
@@ -109,6 +110,6 @@ def owner_of(function: Any, arguments: Any = ()) -> nn.Module:
 
 
 def refers_to(function: Any, objects: Iterable[object]) -> bool:
-    """Whether one of `objects` is within the function's reach, by its closure or its globals."""
+    """True if `function` refers to one of `objects`, such as through its closure or globals."""
     wanted = set(map(id, objects))
     return any(id(value) in wanted for _, _, value in reachable([("function", function)]))

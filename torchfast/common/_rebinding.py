@@ -1,4 +1,4 @@
-"""Points the functions in the copy of a model at that copy, which deepcopy does not do.
+"""Rebinds the functions in a copied model to the copy's modules, which deepcopy does not do.
 
 Libraries replace a module's `forward` with a closure over the old one. deepcopy shares functions,
 so such a copy would compute with the original's weights.
@@ -54,7 +54,7 @@ def globals_used_by(function: FunctionType) -> dict[str, Any]:
 
 
 class _Globals(dict[str, Any]):
-    """Some names of a module with other values. The rest are looked up there."""
+    """A function's globals with some names overridden. Other names are looked up in `scope`."""
 
     def __init__(self, scope: dict[str, Any]) -> None:
         super().__init__({k: scope[k] for k in ("__name__", "__builtins__") if k in scope})
@@ -67,13 +67,13 @@ class _Globals(dict[str, Any]):
 class _Rebinder:
     def __init__(self, copies: Mapping[int, Any]) -> None:
         self._copies = copies
-        self._seen: dict[int, Any] = {}  # this keeps the objects alive, and so their ids apart
+        self._seen: dict[int, Any] = {}  # keeps the objects alive, so that no id is reused
         self._holders: dict[int, list[int]] = defaultdict(list)
         self._to_rebind: set[int] = set()
         self._done: dict[int, Any] = {}
 
     def explore(self, value: Any, may_open_object: bool = True, depth: int = _DEPTH) -> None:
-        if depth == 0 or not self._is_to_open(value):
+        if depth == 0 or not self._visit(value):
             return
         parts = _parts(value)
         if parts is None and may_open_object and not issubclass(type(value), type | ModuleType):
@@ -86,9 +86,9 @@ class _Rebinder:
     def explore_hooks(
         self, value: Any, is_behind_function: bool = False, depth: int = _DEPTH
     ) -> None:
-        """Leaves alone the objects, containers and globals in which a hook may collect results."""
+        """Like `explore`, but skips objects, containers and globals, where hooks store results."""
         is_mutable = issubclass(type(value), dict | list)
-        if depth == 0 or (is_mutable and is_behind_function) or not self._is_to_open(value):
+        if depth == 0 or (is_mutable and is_behind_function) or not self._visit(value):
             return
         for part in _parts(value, with_globals=False) or ():
             if type(part) not in _PLAIN_VALUES:
@@ -97,8 +97,9 @@ class _Rebinder:
                     part, is_behind_function or type(value) is FunctionType, depth - 1
                 )
 
-    def _is_to_open(self, value: Any) -> bool:
-        """False for what has been seen before, and for a module or tensor, whose copy is noted."""
+    def _visit(self, value: Any) -> bool:
+        """Marks `value` as seen. False if seen before, or if it is a module or tensor, whose copy
+        is then recorded."""
         if id(value) in self._seen:
             return False
         self._seen[id(value)] = value
@@ -108,7 +109,7 @@ class _Rebinder:
         return not is_part
 
     def find_holders(self) -> bool:
-        """Finds all that leads to the original. Returns whether anything does."""
+        """Marks every object that refers to the original model. Returns True if there is any."""
         waiting = list(self._done)
         while waiting:
             if (key := waiting.pop()) not in self._to_rebind:
@@ -118,12 +119,12 @@ class _Rebinder:
 
     def rebound(self, value: Any) -> Any:
         if id(value) in self._to_rebind and id(value) not in self._done:
-            self._done[id(value)] = value  # a circle that nothing below breaks ends here
-            with suppress(TypeError, AttributeError, copy.Error):  # it cannot be made anew
-                self._done[id(value)] = self._made_anew(value)
+            self._done[id(value)] = value  # a placeholder that ends reference cycles
+            with suppress(TypeError, AttributeError, copy.Error):  # it cannot be rebuilt
+                self._done[id(value)] = self._rebuilt(value)
         return self._done.get(id(value), value)
 
-    def _made_anew(self, value: Any) -> Any:
+    def _rebuilt(self, value: Any) -> Any:
         kind: Any = type(value)
         rebound = self.rebound
         if kind is MethodType:
@@ -143,7 +144,7 @@ class _Rebinder:
             copied.update(self._values(value))
             return copied
         else:
-            is_plain_class = kind.__new__ is object.__new__  # it may refuse to be copied
+            is_plain_class = kind.__new__ is object.__new__  # others need `copy.copy`
             copied = self._done[id(value)] = (
                 object.__new__(kind) if is_plain_class else copy.copy(value)
             )
@@ -173,7 +174,7 @@ class _Rebinder:
 
 
 def _parts(value: Any, with_globals: bool = True) -> list[Any] | None:
-    """What a callable or a container holds. None for any other object."""
+    """Returns the objects that a callable or a container refers to, or None for other values."""
     kind = type(value)
     if kind is FunctionType:
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]

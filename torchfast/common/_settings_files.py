@@ -21,7 +21,7 @@ NO_VALUE = object()  # what a YAML key has if nothing follows its colon
 
 
 class OldBoolean(str):
-    """A word that is a string in YAML 1.2, but was a boolean in 1.1, and so may stand for one."""
+    """A word such as `yes` or `off`: a string in YAML 1.2, but a boolean in YAML 1.1."""
 
     def as_boolean(self) -> bool:
         return _OLD_BOOLEANS[self.lower()]
@@ -61,7 +61,7 @@ def _read_toml(text: str) -> Any:
         raise ValueError(f"a dotted name has more than {_MOST_LEVELS} parts, which is the limit")
     if sum(map(text.count, ".,=[")) > _MOST_TOML_MARKS:
         raise ValueError(
-            f"it has more than {_MOST_TOML_MARKS:,} of the marks .,=[ which is the limit"
+            f"it has more than {_MOST_TOML_MARKS:,} of the characters .,=[ which is the limit"
         )
     return tomllib.loads(text)
 
@@ -71,7 +71,7 @@ def _read_yaml(text: str) -> Any:
         from ruamel.yaml import YAML, SafeConstructor, YAMLError
 
     class Constructor(SafeConstructor):
-        """A class of its own, so that the rules below do not reach other readers."""
+        """A subclass, so that the constructors added below do not affect other YAML readers."""
 
     Constructor.add_constructor(
         "tag:yaml.org,2002:null", lambda _, node: None if node.value else NO_VALUE
@@ -97,14 +97,14 @@ def _marked(text: str, is_quoted: bool) -> str:
 
 
 def _require_small(events: Iterable[Any]) -> None:
-    """Counts the values of a YAML document as if its aliases were expanded, without doing so."""
+    """Raises if a YAML document would be too large with its aliases expanded. Expands none."""
     from ruamel.yaml import AliasEvent, CollectionEndEvent, CollectionStartEvent, ScalarEvent
 
     total, sizes, open_collections = 0, dict[str, int](), list[tuple[str, int]]()
     for event in events:
         if isinstance(event, CollectionStartEvent):
             open_collections.append((event.anchor, total))
-            sizes[event.anchor] = _MOST_YAML_VALUES  # while it is open, an alias of it is endless
+            sizes[event.anchor] = _MOST_YAML_VALUES  # an alias inside its own anchor never ends
             total += 1
         elif isinstance(event, CollectionEndEvent):
             anchor, before = open_collections.pop()

@@ -72,7 +72,7 @@ def shard_groups(tensor: Any, with_replicas: bool = False) -> tuple[tuple[Any, s
 def all_reduce_(value: Tensor, groups: Iterable[tuple[Any, str]], operation: str) -> None:
     """Reduces `value` in place over each of `groups`, which come from `shard_groups`.
 
-    The host does not wait for a GPU that holds `value`.
+    If `value` is on a GPU, this does not synchronize.
     """
     for group, device_type in groups:
         sent = value if value.device.type == device_type else value.to(device_type)
@@ -115,13 +115,13 @@ def remove_parallel_hooks_(model: nn.Module) -> None:
 
 
 def refuse_fsdp1(model: nn.Module) -> None:
-    """Raises also if FullyShardedDataParallel is around the model, and so cannot be seen."""
+    """Raises if FSDP1 has flattened the parameters, even through a wrapper around `model`."""
     if _class("fsdp", "FSDPModule") and any(map(is_flattened_by_fsdp1, model.parameters())):
         raise TypeError(_FSDP1)
 
 
 def reshard(model: nn.Module) -> None:
-    """Drops the gathered weights that FSDP2 keeps after a forward pass. It sends nothing."""
+    """Frees the gathered weights that FSDP2 keeps after a forward pass. Needs no collective."""
     for module in fsdp_modules(model):
         module.reshard()
 

@@ -1,4 +1,4 @@
-"""How checkpoints take the state of a model, an optimizer or another part, and restore it."""
+"""Gets and restores the state of a model, an optimizer or another object, for checkpoints."""
 
 import copy
 from collections import Counter, OrderedDict
@@ -29,7 +29,7 @@ def load_state(part: Any, state: Any) -> None:
     if isinstance(part, torch.Generator):
         part.set_state(state)
     elif isinstance(part, nn.Module):
-        own = unwrap(part).state_dict()  # it has the wrappers' names, and the modules' versions
+        own = unwrap(part).state_dict()  # has the wrappers' prefixes and the version metadata
         names = {uncompiled_key(key): key for key in own}
         own.clear()
         own.update({names.get(key, key): value for key, value in state.items()})
@@ -47,14 +47,14 @@ def with_tied_keys(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]
 
 
 def state_to_fill(model: nn.Module, saved: Collection[str]) -> dict[str, Any]:
-    """The model's state, without the EMAs that it holds if the saved keys lack those."""
+    """Returns the model's state_dict, without the keys of its EMAs if `saved` has none of them."""
     own: dict[str, Any] = state_of(model)
     held = _held_ema.keys_in(own)
     return {k: v for k, v in own.items() if k not in held} if held.isdisjoint(saved) else own
 
 
 def mismatch(model: nn.Module, state: Mapping[str, Any]) -> str:
-    """Why the state does not have the keys and shapes of the model's own, or an empty string."""
+    """Describes how `state` differs from the model's keys and shapes. Empty if they match."""
     own = state_to_fill(model, state)
     shared = (key for key, value in own.items() if key in state and isinstance(value, Tensor))
     problems = {
@@ -78,7 +78,8 @@ def storable(value: Any, where: str = "") -> Any:
         return value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return torch.tensor(value.copy())
-    if isinstance(value, Tensor):  # without a subclass or attributes, unless it needs them
+    # Drop the subclass and attributes, except from wrapper subclasses.
+    if isinstance(value, Tensor):
         is_wrapper = type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
         return value if is_wrapper else value.detach().as_subclass(Tensor)
     if type(value) in _PLAIN or isinstance(value, str):

@@ -1,4 +1,4 @@
-"""Tables and lists for people to read."""
+"""Formats tables and lists as plain text."""
 
 import importlib
 import io
@@ -7,12 +7,12 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
-# Only ASCII, because a pipe on Windows has a code page without characters for lines.
+# ASCII only, because the code page of a pipe on Windows has no box-drawing characters.
 _RULE_UNDER_HEADER = 2 * "    \n" + " -- \n" + 5 * "    \n"
 
 
 def import_rich() -> None:
-    """Its import draws from Python's global generator, which would change a seeded run."""
+    """Imports rich and restores Python's RNG, from which the import draws numbers."""
     if "rich.style" not in sys.modules:
         state = random.getstate()
         importlib.import_module("rich.style")
@@ -20,7 +20,7 @@ def import_rich() -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> str:
-    """Lays out rows as plain text. Numbers go to the right, and no cell is read as markup."""
+    """Formats rows as plain text. Numbers are right-aligned, and no cell is parsed as markup."""
     import_rich()
     from rich.box import Box
     from rich.console import Console

@@ -40,7 +40,7 @@ _FAILURES = torch.OutOfMemoryError, torch.AcceleratorError, RecursionError
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether the error may mean that an object is uncopyable, as opposed to a lack of memory."""
+    """True if the error may mean that an object is uncopyable, and is not a lack of memory."""
     # The CPU's allocator has no error class of its own.
     is_failure = isinstance(error, _FAILURES) or "DefaultCPUAllocator" in str(error)
     return isinstance(error, _REFUSALS) and not is_failure
@@ -100,7 +100,7 @@ class _ObjectGraph:
         self._holders: dict[int, list[int]] = defaultdict(list)
         self.objects: dict[int, Any] = {id(module): module for module in states}
         self.refusing: set[int] = set()
-        self.self_copying: set[int] = set()  # their own __deepcopy__ copes with what they hold
+        self.self_copying: set[int] = set()  # objects whose own __deepcopy__ succeeds
         waiting = list(self.objects.values())
         while waiting:
             holder, parts = waiting.pop(), []
@@ -115,7 +115,7 @@ class _ObjectGraph:
                         waiting.append(part)
 
     def holders_of(self, keys: Iterable[int], barriers: Collection[int] = ()) -> set[int]:
-        """These objects, and all that hold one at any depth, unless through a barrier."""
+        """Returns `keys` and the ids of all objects that refer to them, stopping at `barriers`."""
         found = set(keys)
         waiting = list(found)
         while waiting:
@@ -175,7 +175,7 @@ def _referents(value: Any) -> list[Any]:
 
 
 def _is_only_attributes(value: Any) -> bool:
-    """Whether `__dict__` is all of its state, so that a blank instance can take its place."""
+    """True if `__dict__` is the object's whole state, so that it can be rebuilt from that."""
     kind: Any = type(value)
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     is_native = kind.__new__ is not object.__new__

@@ -1,4 +1,4 @@
-"""Sees through the wrappers of DDP, DataParallel, DeepSpeed, the compiler and checkpointing."""
+"""Unwraps models from DDP, DataParallel, DeepSpeed, the compiler and activation checkpointing."""
 
 import sys
 from inspect import isfunction
@@ -48,14 +48,14 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def uncompiled_key(key: str) -> str:
-    """A key of a state_dict as it is without the wrappers of `torch.compile`, at any depth."""
+    """Removes the `_orig_mod` prefixes of `torch.compile` from a state_dict key, at any depth."""
     return f".{key}".replace("._orig_mod.", ".")[1:]
 
 
 def is_compiled(model: object) -> bool:
     """Whether torch.compile has wrapped the model, or a part of it."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    # fuse_for_training_ puts an object of its own where `Module.compile` puts a function.
+    # `Module.compile` stores a function in this attribute; fuse_for_training_ stores an object.
     return any("_orig_mod" in m._modules or isfunction(m._compiled_call_impl) for m in modules)
 
 
@@ -65,7 +65,7 @@ def require_module(model: object, name: str = "model") -> None:
 
 
 def named_modules(model: nn.Module) -> dict[nn.Module, list[str]]:
-    """Each module that is no wrapper, with all the names that it has in the unwrapped model."""
+    """Maps each module, except wrappers, to all of its names in the unwrapped model."""
     names: dict[nn.Module, list[str]] = {}
     waiting = [(model, "")]
     while waiting:

@@ -1,4 +1,4 @@
-"""Lends an average to the live model for the duration of a `with` block."""
+"""Loads an average into the live model for the duration of a `with` block."""
 
 import warnings
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchfast.common import _sharding, _text
 from torchfast.common._wrappers import unwrap
-from torchfast.ema.libraries.schedule_free import is_schedule_free, standing_in
+from torchfast.ema.libraries.schedule_free import is_schedule_free, redirected_to_copies
 from torchfast.ema.rules import SHARE, TensorRules
 from torchfast.ema.slots import Slot, slots_of
 from torchfast.ema.transfer import pairs_of, write_
@@ -26,12 +26,12 @@ _holding_average: WeakKeyDictionary[nn.Module, MutableMapping[int, Tensor]] = We
 
 
 class Training(NamedTuple):
-    """Given by a callback, around whose block the training must go on as it would without it.
+    """What a trainer callback passes to `applied`, so that evaluating does not alter training.
 
     Attributes:
-        optimizers: Their `eval` and `train` work on the live weights meanwhile.
-        receives_buffers: Whether DDP sends another rank's buffers before a forward pass.
-        kept: Receives the names of the untrained tensors that the block wrote, which stay so.
+        optimizers: Their `eval` and `train` act on the saved live weights during the block.
+        receives_buffers: Whether DDP broadcasts another rank's buffers before a forward pass.
+        kept: Collects the names of untrained tensors that the block wrote; those writes persist.
     """
 
     optimizers: Sequence[Any]
@@ -39,12 +39,12 @@ class Training(NamedTuple):
     kept: list[str]
 
 
-class _Loan(NamedTuple):
+class _Backup(NamedTuple):
     name: str
     slot: Slot
     average: Tensor | None  # None for a buffer that the average shares with the model
-    memory: Tensor  # an alias of what the slot's tensor was
-    live: Tensor  # a copy of its values
+    memory: Tensor  # an alias of the slot's original storage
+    live: Tensor  # a copy of the live values
 
 
 @contextmanager
@@ -55,7 +55,10 @@ def applied(
     edited_by_train: Collection[str] | None,
     training: Training | None = None,
 ) -> Iterator[None]:
-    """The weights are overwritten, not swapped: FSDP and CUDA graphs hold their addresses."""
+    """Copies `average` into `model`, and restores the live weights on exit.
+
+    The weights are overwritten, not swapped: FSDP and CUDA graphs hold their addresses.
+    """
     with ExitStack() as stack:
         stack.enter_context(exact_merged_weights(model, edited_by_train))
         with training_form(model, edited_by_train):
@@ -64,10 +67,10 @@ def applied(
                 raise RuntimeError(
                     "the model already holds an average; leave that `applied()` block first"
                 )
-            loans = _loans(average, model, rules, training)
-            lent: dict[str, Tensor] = {}  # the values that the model was given
-            written: dict[str, bool] = {}  # the dropped writes, and whether each may be a forward's
-            stack.callback(_restore, model, loans, lent, edited_by_train, training, written)
+            backups = _make_backups(average, model, rules, training)
+            loaded: dict[str, Tensor] = {}  # the values that were written into the model
+            written: dict[str, bool] = {}  # undone writes: True if a forward pass may have made it
+            stack.callback(_restore, model, backups, loaded, edited_by_train, training, written)
             copies: MutableMapping[int, Tensor] = WeakValueDictionary()
             for module in {slot.owner for slot, _ in pairs}:
                 _holding_average[module] = copies
@@ -76,16 +79,18 @@ def applied(
                 if training is None:
                     stack.enter_context(module.register_load_state_dict_pre_hook(_refuse_load))
             write_(model, pairs)
-        lent |= {loan.name: loan.average for loan in loans if loan.average is not None}
+        loaded |= {backup.name: backup.average for backup in backups if backup.average is not None}
         if training:
-            stand_ins = {loan.slot.tensor: loan.live for loan in loans}
-            stack.enter_context(standing_in(training.optimizers, stand_ins))
+            stand_ins = {backup.slot.tensor: backup.live for backup in backups}
+            stack.enter_context(redirected_to_copies(training.optimizers, stand_ins))
         if training and training.receives_buffers:
 
             def note_received_buffers(*_: Any) -> None:
                 hook.remove()
-                buffers = (loan for loan in loans if loan.slot.table == "_buffers")
-                lent.update({loan.name: loan.slot.tensor.detach().clone() for loan in buffers})
+                buffers = (backup for backup in backups if backup.slot.table == "_buffers")
+                loaded.update(
+                    {backup.name: backup.slot.tensor.detach().clone() for backup in buffers}
+                )
 
             hook = stack.enter_context(
                 unwrap(model).register_forward_pre_hook(note_received_buffers)
@@ -104,59 +109,67 @@ def applied(
 
 
 def _refuse_load(module: nn.Module, *_: Any) -> None:
-    if module in _holding_average:  # a copy of it may be loaded
+    if module in _holding_average:  # a deep copy inherits this hook, but may be loaded
         raise RuntimeError("the model holds the EMA's average; load it outside `ema.applied()`")
 
 
-def _loans(
+def _make_backups(
     average: nn.Module, model: nn.Module, rules: TensorRules, training: Training | None
-) -> list[_Loan]:
+) -> list[_Backup]:
     slots, averages = slots_of(model), slots_of(average)
     values: dict[str, Tensor | None] = {n: averages[n].tensor for n in rules.followed(slots)}
     if training is None:  # a forward pass in training mode would change these
         values |= {
             n: None for n, s in slots.items() if rules.of(n) == SHARE and s.table == "_buffers"
         }
-    stays = training is not None and any(map(is_schedule_free, training.optimizers))
-    loans, copies = [], {}
+    keeps_device = training is not None and any(map(is_schedule_free, training.optimizers))
+    backups, copies = [], {}
     for name, value in values.items():
         tensor = slots[name].tensor
         if id(tensor) not in copies:
-            device = tensor.device if value is None or stays else value.device
+            device = tensor.device if value is None or keeps_device else value.device
             copies[id(tensor)] = tensor.detach().to(device, copy=True)
-        loans.append(_Loan(name, slots[name], value, tensor.detach(), copies[id(tensor)]))
-    return loans
+        backups.append(_Backup(name, slots[name], value, tensor.detach(), copies[id(tensor)]))
+    return backups
 
 
 def _restore(
     model: nn.Module,
-    loans: list[_Loan],
-    lent: Mapping[str, Tensor],
+    backups: list[_Backup],
+    loaded: Mapping[str, Tensor],
     edited_by_train: Collection[str] | None,
     training: Training | None,
     written: dict[str, bool],
 ) -> None:
-    """`lent` is empty if the average was not written whole."""
-    mixed: list[str] = []  # changed by the training, and now by the evaluation too
+    """Restores the live weights, and records in `written` the writes that this undoes.
+
+    `loaded` is empty if copying the average into the model failed partway.
+    """
+    mixed: list[str] = []  # changed by both the training and the evaluation
     with training_form(model, edited_by_train):
         try:
             _sharding.reshard(model)
-            for loan in loans:
-                if loan.name not in lent or loan.name in (edited_by_train or ()):
+            for backup in backups:
+                if backup.name not in loaded or backup.name in (edited_by_train or ()):
                     continue
-                is_parameter = loan.slot.table == "_parameters"
-                if (training or is_parameter) and _was_written(loan, lent[loan.name]):
-                    is_trained = is_parameter and loan.slot.tensor.requires_grad
+                is_parameter = backup.slot.table == "_parameters"
+                if (training or is_parameter) and _was_written(backup, loaded[backup.name]):
+                    is_trained = is_parameter and backup.slot.tensor.requires_grad
                     if is_trained or not training:
-                        written |= _classified(loan, lent[loan.name])
+                        written |= _classify_write(backup, loaded[backup.name])
                         continue
-                    training.kept.append(loan.name)
-                    if differs(loan.live, lent[loan.name]):
-                        mixed.append(loan.name)
+                    training.kept.append(backup.name)
+                    if differs(backup.live, loaded[backup.name]):
+                        mixed.append(backup.name)
         finally:
-            loans = [loan for loan in loans if not (training and loan.name in training.kept)]
-            _move_back(loans)
-            write_(model, list({id(loan.live): (loan.slot, loan.live) for loan in loans}.values()))
+            backups = [
+                backup for backup in backups if not (training and backup.name in training.kept)
+            ]
+            _undo_moves(backups)
+            write_(
+                model,
+                list({id(backup.live): (backup.slot, backup.live) for backup in backups}.values()),
+            )
     if mixed:
         warnings.warn(
             f"the evaluation changed {_text.some(mixed)}, which the training changes too. It began "
@@ -167,31 +180,31 @@ def _restore(
         )
 
 
-def _was_written(loan: _Loan, lent: Tensor) -> bool:
-    """Compares the values, because a write through `.data` leaves no other trace.
+def _was_written(backup: _Backup, loaded: Tensor) -> bool:
+    """True if the tensor differs from `loaded`. Only the values show a write through `.data`.
 
-    A conversion to another dtype or device is no write.
+    A conversion to another dtype or device does not count as a write.
     """
-    now = getattr(loan.slot.owner, loan.slot.table).get(loan.slot.key)
-    if now is not None and now.dtype != loan.memory.dtype:
-        lent = round_to_nearest(lent, loan.memory.dtype).to(now.dtype)
-    return now is not None and differs(now, lent)
+    now = getattr(backup.slot.owner, backup.slot.table).get(backup.slot.key)
+    if now is not None and now.dtype != backup.memory.dtype:
+        loaded = round_to_nearest(loaded, backup.memory.dtype).to(now.dtype)
+    return now is not None and differs(now, loaded)
 
 
-def _classified(loan: _Loan, lent: Tensor) -> dict[str, bool]:
-    """By the loan's name, whether its write may be the forward pass's. Empty for mere rounding."""
-    now = getattr(loan.slot.owner, loan.slot.table)[loan.slot.key].detach()
-    if now.shape != lent.shape or not now.is_floating_point():
-        return {loan.name: False}
-    after, live = _sharding.local(now), _sharding.local(loan.live)
-    before = convert(_sharding.local(_sharding.placed_like(now, lent)), after.device, after.dtype)
+def _classify_write(backup: _Backup, loaded: Tensor) -> dict[str, bool]:
+    """Returns {name: whether a forward pass may have made the write}, or {} for mere rounding."""
+    now = getattr(backup.slot.owner, backup.slot.table)[backup.slot.key].detach()
+    if now.shape != loaded.shape or not now.is_floating_point():
+        return {backup.name: False}
+    after, live = _sharding.local(now), _sharding.local(backup.live)
+    before = convert(_sharding.local(_sharding.placed_like(now, loaded)), after.device, after.dtype)
     if projections.is_rounding(before, after):
         return {}
-    return {loan.name: projections.is_projection(before, after, live)}
+    return {backup.name: projections.is_projection(before, after, live)}
 
 
 def differs(tensor: Tensor, values: Tensor) -> bool:
-    """Whether `tensor` holds something else than it would after a copy from `values`."""
+    """True if copying `values` into `tensor` would change it. NaNs count as equal."""
     if tensor.shape != values.shape:
         return True
     found = _sharding.local(tensor.detach())
@@ -203,9 +216,9 @@ def differs(tensor: Tensor, values: Tensor) -> bool:
     return bool(((found != expected) & ((found == found) | (expected == expected))).any())
 
 
-def _move_back(loans: list[_Loan]) -> None:
+def _undo_moves(backups: list[_Backup]) -> None:
     """Undoes a `.half()`, `.cpu()` or reassignment, which would leave the average in the model."""
-    for _, slot, average, original, _ in loans:
+    for _, slot, average, original, _ in backups:
         if average is None:
             continue
         if memory.is_plain(original) and memory.identity(slot.tensor) != memory.identity(original):
@@ -220,7 +233,7 @@ def _clone_state_views(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
 ) -> None:
     """A state_dict hook that clones the views, which `applied()` would overwrite on exit."""
-    if (copies := _holding_average.get(module)) is None:  # a module that was copied meanwhile
+    if (copies := _holding_average.get(module)) is None:  # a deep copy made inside the block
         return
     for key, tensor in (*module._parameters.items(), *module._buffers.items()):
         if isinstance(view := state.get(prefix + key), Tensor) and view is not tensor:

@@ -20,7 +20,7 @@ from torchfast.ops.ema.update import EmaUpdate
 
 
 def stepping_optimizer(optimizer: Any) -> Optimizer:
-    """The optimizer whose steps are the real ones, inside accelerate's or Lightning's wrapper."""
+    """Returns the optimizer that really steps, inside any wrapper of accelerate or Lightning."""
     if _deepspeed.wraps_an_optimizer(optimizer):
         raise TypeError(_deepspeed.ATTACH_ADVICE)
     while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
@@ -39,7 +39,7 @@ def can_follow(optimizer: Any) -> bool:
 
 
 class Attachment:
-    """Follows the optimizers of one EMA.
+    """Hooks into the optimizers of one EMA, and schedules its updates after their steps.
 
     Args:
         ema: The ModelEMA.
@@ -66,7 +66,7 @@ class Attachment:
             optimizers = list(dict.fromkeys(map(stepping_optimizer, optimizers)))
             self.rounds = Rounds([self._follow(each, is_attached=True) for each in optimizers])
             if discovers:
-                self._undo.callback(discovery.listen(self._notice))
+                self._undo.callback(discovery.listen(self._discover))
             self._undo = self._undo.pop_all()
 
     def remove(self) -> None:
@@ -83,8 +83,8 @@ class Attachment:
         self._seen[optimizer] = -1
         return member
 
-    def _notice(self, optimizer: Optimizer, *_: Any) -> None:
-        """Follows an optimizer from this step on, if it has a parameter of the model."""
+    def _discover(self, optimizer: Optimizer, *_: Any) -> None:
+        """A global step hook that follows `optimizer` if it has a parameter of the model."""
         seen = self._seen.get(optimizer)
         size = -1 if seen == -1 else sum(len(group["params"]) for group in optimizer.param_groups)
         if size == seen or internals.is_traced():
@@ -104,9 +104,11 @@ class Attachment:
         return {id(slot.tensor): slot.tensor for slot in slots.values()}
 
     def search(self) -> None:
-        """Finds optimizers that have yet to take their first step, so that the update can wait.
+        """Finds the model's optimizers that have not stepped yet, so that the update waits for
+        them.
 
-        No hook has shown them so far. The search is needed only if parameters are unaccounted for.
+        No step hook has reported them, so this scans all Python objects, but only if some trainable
+        parameter belongs to no known optimizer.
         """
         self.must_search = False
         left = {key for key, tensor in self._averaged().items() if tensor.requires_grad}
@@ -120,7 +122,7 @@ class Attachment:
                 member.is_late = True
 
     def end_round(self, member: Member, skipped: Tensor | None) -> tuple[bool, Tensor | None]:
-        """Counts a step. Returns whether an update is due, and whether that is skipped."""
+        """Counts a step. Returns whether an update is due, and the update's skip flag."""
         if not self.rounds.add_step(member, skipped):
             return False, None
         if self.must_search:
@@ -133,7 +135,7 @@ class Attachment:
         self.engine.pending_update = PendingUpdate(skipped, from_optimizer, override)
 
     def end_trainer_step(self, has_stepped: bool) -> None:
-        """Updates if some optimizers have stepped, or if the trainer has done so without them."""
+        """Updates the EMA if only some optimizers stepped, or the trainer stepped without any."""
         has_seen_step, self.has_seen_step = self.has_seen_step, False
         if self.rounds.steps or (has_stepped and not has_seen_step):
             self.set_pending(self.rounds.end() if self.rounds.steps else None, from_optimizer=False)
@@ -149,7 +151,8 @@ class _Follower:
             member,
             attachment.engine.lock,
         )
-        self._attachment: Any = attachment if member.is_attached else None  # else only in a step
+        # Else set only during a step.
+        self._attachment: Any = attachment if member.is_attached else None
         self._has_stepped = False
 
     def begin_step(self, optimizer: Optimizer) -> bool:
@@ -176,7 +179,7 @@ class _Follower:
         attachment = self._attachment
         engine, rounds = attachment.engine, attachment.rounds
         is_stock = getattr(attachment.ema.update, "__func__", None) is attachment.stock_update
-        # The scan for non-finite values and the unmerging need the finished new weights.
+        # The scan for non-finite values and the unmerging of adapters need the final new weights.
         if not is_stock or engine.skip_nonfinite or engine.forms.edited:
             return None
         if attachment.must_search and rounds.members == rounds.required:

@@ -28,9 +28,9 @@ _requires_grad, _follow = attrgetter("requires_grad"), methodcaller("follow")
 
 
 class Division(NamedTuple):
-    """The averages that an optimizer's pass updates, and the rest."""
+    """Splits the averages into those that a fused optimizer step updates, and the rest."""
 
-    optimizer: Any  # a weak reference to its kernels, which hold the moments
+    optimizer: Any  # a weak reference to the optimizer's kernels, which hold the moments
     tables: Tables
     rest: EmaKernels
 
@@ -85,7 +85,7 @@ class ModelCache:
         written = {id(average) for track in tracks.values() for average in track.averages}
         self._make_kernels(tracks, live)
 
-        # The detector may follow a tensor to a new address, unless the tensor is tied or frozen.
+        # The detector may update the address of a moved tensor, unless it is tied or frozen.
         name_counts = Counter(id(slot.tensor) for slot in live.values())
         fixed = {
             id(sources[name])
@@ -123,8 +123,8 @@ class ModelCache:
 
     def _make_kernels(self, tracks: dict[str, Track], live: dict[str, Slot]) -> None:
         places = [(t.source.device, t.averages[0].device) for t in tracks.values()]
-        is_apart = [staging.is_elsewhere(t.source, t.averages[0]) for t in tracks.values()]
-        self.device_mismatch = next(compress(places, is_apart), None)
+        is_remote = [staging.is_elsewhere(t.source, t.averages[0]) for t in tracks.values()]
+        self.device_mismatch = next(compress(places, is_remote), None)
         self.staging = staging.Staging()
         offloaded = self.streams is not None
         late = [name for name in tracks if offloaded and offload.can_be_read_late(live[name])]
@@ -149,7 +149,7 @@ class ModelCache:
         )
 
     def check(self, model: nn.Module, averages: list[nn.Module], allow_moves: bool) -> object:
-        """Returns None if the cache is stale, or else an object that keeps its memory alive."""
+        """Returns None if the cache is stale, or else an object that keeps the tensors alive."""
         if self.model is not model or self._averages != averages or self.is_stale:
             return None
         if any(map(_requires_grad, self._frozen.values())):
@@ -157,16 +157,18 @@ class ModelCache:
         return self._detector.check(allow_moves)
 
     def divide(self, optimizer: Any, is_capturing: bool) -> Division:
-        """Divides `kernels` for this optimizer's pass, again only if a weight's memory differs."""
+        """Splits `kernels` for this optimizer's fused step, and caches the split."""
         old = self.division
         if old and old.optimizer() is optimizer and all(map(_follow, filter(None, old.tables))):
             return old
         if is_capturing:
-            raise RuntimeError("the EMA has not met this optimizer; step once before the capture")
+            raise RuntimeError(
+                "this optimizer has not updated the EMA yet; step once before the capture"
+            )
         self.division = Division(weakref.ref(optimizer), *self.kernels.divided(optimizer.native))
         return self.division
 
     def bump_versions(self) -> None:
-        """Increments the averages' version counters, since the kernels write behind autograd."""
+        """Increments the averages' version counters, since the kernels bypass autograd."""
         if self._inspector:
             self._inspector.bump_versions(self._written)

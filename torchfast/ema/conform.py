@@ -14,14 +14,14 @@ from torchfast.ops import memory, rounding
 
 
 def require_fit(copy: nn.Module, live: dict[str, Slot], rules: TensorRules) -> None:
-    """Raises unless the model with the slots `live` is one that `copy` can be the average of."""
+    """Raises unless `copy` can be the average of the model whose slots are `live`."""
 
     def tensors(slots: dict[str, Slot]) -> dict[str, Tensor]:
         return {name: slot.tensor for name, slot in slots.items() if rules.of(name) != IGNORE}
 
     slots = slots_of(copy)
     rules.ignore_batch_counts(slots.keys() ^ live.keys())
-    # A quantised layer may repack its weight, which is no reason to refuse a shared one.
+    # A quantised layer may repack its weight, so a shared weight is allowed to change shape.
     repackable = {n for n, s in slots.items() if rules.of(n) == SHARE and has_own_class(s.tensor)}
     require_match(tensors(slots), tensors(live), "the model", buffer_names(slots) | repackable)
     owners = {slot.owner for slot in live.values()}
@@ -100,7 +100,7 @@ def take_shape_and_values(slot: Slot, values: Tensor) -> None:
 def copy_from_model_(
     names: Collection[str], model: nn.Module, averages: Sequence[nn.Module], rules: TensorRules
 ) -> None:
-    """Gives all averages the model's values of these tensors."""
+    """Copies the named tensors from the model into all averages."""
     live = rules.followed(slots_of(model))
     with torch.inference_mode(False):
         for slots in map(slots_of, averages):
@@ -122,7 +122,7 @@ def separate_mirrors(average: nn.Module, rules: TensorRules) -> None:
 
 
 def convert(tensor: Tensor, dtype: torch.dtype, slots: dict[str, Slot]) -> None:
-    """Changes a tensor's dtype, wherever the model keeps it."""
+    """Changes a tensor's dtype in place, or else replaces it in every slot that holds it."""
     if memory.is_plain(tensor) or has_own_class(tensor):
         tensor.data = tensor.data.to(dtype)
         return

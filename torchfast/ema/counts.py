@@ -1,4 +1,4 @@
-"""The numbers of updates and of skipped updates, which the device can advance by itself."""
+"""The numbers of updates and of skipped updates, kept on the host or on the GPU."""
 
 from collections.abc import Sequence
 
@@ -44,7 +44,7 @@ class UpdateCounts:
         return self.host_updates + int(values[UPDATES]), self.host_skipped + int(values[SKIPPED])
 
     def count(self, counting: Counting, schedules: Sequence[Schedule]) -> None:
-        """Counts an update. In the usual one, `count_update` of csrc/bindings/device.h does."""
+        """Counts an update. The fast path uses `count_update` of csrc/bindings/device.h."""
         if counting.clock is None:
             self.write(counting.updates, counting.skipped)
         else:

@@ -39,7 +39,7 @@ class PendingUpdate(NamedTuple):
     """An update that is due, but must wait for a hook, a subclass or another optimizer."""
 
     skipped: Tensor | None  # nonzero if the optimizer has skipped its step
-    from_optimizer: bool  # if so, the weights will not change before the next optimizer step
+    from_optimizer: bool  # if true, the weights will not change before the next optimizer step
     override: Callable[[], None] | None  # the EMA's `update`, if that is overridden
 
 
@@ -48,8 +48,8 @@ class Engine:
 
     Attributes:
         device: Where the user has asked for the averages to be, if anywhere.
-        pending_update: The update that is due, if any. Nothing else records that.
-        unloaded: The tensors that a loaded state lacked. They are the model's until an update.
+        pending_update: The update that is due but not yet launched, if any.
+        unloaded: The tensors that a loaded state lacked. They mirror the model until an update.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Engine:
         self._averages = averages
         self._transfer: Transfer | None = None
         self._interceptions: ExitStack | None = None
-        self._held_for_graphs: list[object] = []  # the memory that CUDA graphs replay on
+        self._held_for_graphs: list[object] = []  # keeps alive the memory that CUDA graphs use
 
     def begin(self, model: nn.Module) -> None:
         """Puts fresh copies of `model` into eval mode, and builds the cache."""
@@ -125,9 +125,9 @@ class Engine:
         from_optimizer: bool,
         fused: Any = None,
     ) -> EmaUpdate:
-        """Does all that can fail, and writes no average. The caller holds the lock.
+        """Validates and sets up an update, without writing any average. The caller holds the lock.
 
-        `fused` is the kernels of an optimizer whose pass should take the averages that it can.
+        `fused` is the kernels of an optimizer that should update averages within its own step.
         """
         if self.is_applied:
             self.refuse_while_applied()
@@ -136,7 +136,7 @@ class Engine:
         model = self.last_model if model is None else model
         if model is None or model is not self.last_model:
             model = self.model_or_last(model)
-        if "named_modules" in model.__dict__:  # it is another EMA's average: see `intercept_use`
+        if "named_modules" in model.__dict__:  # another EMA's average: see `intercept_use`
             model.named_modules()
         cache, keep_alive = self.cache, None
         is_capturing = cache is not None and backends.capturing(cache.device)
@@ -171,9 +171,9 @@ class Engine:
     def _decide(
         self, cache: ModelCache, skipped: Tensor | None, is_capturing: bool
     ) -> tuple[Counting | None, EmaStep | None, bool]:
-        """Returns how the update counts, how far the averages move, and whether C++ can count it.
+        """Returns the count change, the EMA step or None, and whether C++ can apply the count.
 
-        If that depends on a value on the GPU, a kernel decides, so that nothing synchronizes.
+        If they depend on a value on the GPU, a kernel computes them, so that nothing synchronizes.
         """
         counts, timing, is_stochastic = self.counts, self.timing, self.rules.dtype is torch.bfloat16
         depends_on_device = skipped is not None or self.skip_nonfinite or counts.on_device
@@ -188,7 +188,8 @@ class Engine:
             step = EmaStep((), 0 if is_stochastic else -1, progress)
             return Counting(counts, clock=clock, skip=skip), step, bool(clock.formulas)
 
-        if skipped is not None and is_plain(_sharding.local(skipped)) and skipped:  # no fake one
+        # Not a fake tensor.
+        if skipped is not None and is_plain(_sharding.local(skipped)) and skipped:
             return None, None, True
         done, skips = (
             counts.read() if counts.on_device else (counts.host_updates, counts.host_skipped)
@@ -215,9 +216,9 @@ class Engine:
             self.counts.count(update.counting, self.timing.decays)
 
     def after_pass(self, update: EmaUpdate) -> None:
-        """Updates the averages that the optimizer's pass, if there was one, has left."""
+        """Updates the averages that no fused optimizer step has updated."""
         if update.rest and (cache := self.cache):
-            if not self.skip_nonfinite:  # else the scan has fetched them
+            if not self.skip_nonfinite:  # otherwise the scan has fetched the weights
                 cache.staging.fetch()
             update.rest.update(update.step)
             if self._transfer:
@@ -234,14 +235,14 @@ class Engine:
         if is_behind or self._interceptions or self._held_for_graphs:
             with self.lock:
                 self._catch_up()
-                if self._held_for_graphs:  # a replay may have outdated what eval mode has cached
+                if self._held_for_graphs:  # a graph replay may have made eval-mode caches stale
                     self._enter_training_form()
                 self.forms.leave_training_form()
         return self._averages
 
     @contextmanager
     def weights(self) -> Iterator[list[nn.Module]]:
-        """The averages, complete and in their training form, to be saved, loaded or copied."""
+        """Yields the up-to-date averages in their training form, for saving, loading or copying."""
         with self.lock:
             self._catch_up()
             self._enter_training_form()
@@ -302,7 +303,7 @@ class Engine:
         self._held_for_graphs.append((cache, cache.division, keep_alive, self.counts.progress))
 
     def _rebuild_cache(self, model: nn.Module, snapshot: ModelSnapshot) -> ModelCache:
-        """`snapshot` receives the memory that the new cache reads."""
+        """Builds a new cache. `snapshot` collects the tensors that it reads, to keep them alive."""
         self._complete_update()
         _sharding.reshard(model)
         _sharding.refuse_fsdp1(model)
@@ -318,8 +319,8 @@ class Engine:
             there, here = cache.device_mismatch
             warnings.warn(
                 f"the model is on {there}, but its average is still on {here}, so each update "
-                f'copies all weights and waits. Call ema.to("{there}") to move the average, or '
-                f'ema.to("{here}") to keep it there on purpose',
+                f'copies all weights and synchronizes. Call ema.to("{there}") to move the '
+                f'average, or ema.to("{here}") to keep it there on purpose',
                 RuntimeWarning,
                 stacklevel=2,
             )

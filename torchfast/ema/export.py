@@ -1,4 +1,4 @@
-"""Makes a copy of an average that shares nothing, in dtypes in which it runs."""
+"""Makes an independent copy of an average, in dtypes in which its forward pass runs."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -16,7 +16,7 @@ DTypeChoice = torch.dtype | Literal["model"] | None
 
 
 def _float_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """By name, with the buffers that are not saved."""
+    """Returns the floating-point parameters and buffers by name, including non-persistent ones."""
     return {
         f"{name}.{key}" if name else key: tensor
         for module, names in named_modules(model).items()
@@ -48,7 +48,7 @@ def independent_copy(
     wanted = {
         id(tensor): model_dtypes.get(name) if dtype == "model" else dtype
         for name, tensor in tensors.items()
-        if rules.is_saved(name) or not has_own_class(tensor)  # those may be packed integers
+        if rules.is_saved(name) or not has_own_class(tensor)  # else maybe packed integers
     }
 
     def copy_tensor(tensor: Tensor) -> Tensor:

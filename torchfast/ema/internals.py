@@ -1,4 +1,4 @@
-"""The private parts of torch that averaging needs."""
+"""Wraps the private torch APIs that the EMA needs."""
 
 import sys
 import traceback
@@ -102,5 +102,5 @@ def is_in_step_of(optimizer: object) -> bool:
 
 
 def is_traced() -> bool:
-    """Whether operators are being traced or counted, and may run without values."""
+    """True if operators are being traced or counted, in which case tensors may have no data."""
     return bool(dispatch_mode_count() or torch.jit.is_tracing())

@@ -1,4 +1,4 @@
-"""Opens a ModelEMA that was pickled in format 1, which named three classes of its internals."""
+"""Unpickles a ModelEMA of pickle format 1, which refers to three internal classes by name."""
 
 import sys
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Recipe:
 
 for _name in ("cadence", "count", "recipe"):  # where such a pickle looks for the classes
     sys.modules[f"{__package__}.{_name}"] = sys.modules[__name__]
-sys.modules[f"{__package__}.swa"] = swa  # a pickled AveragedModel names a function of it
+sys.modules[f"{__package__}.swa"] = swa  # a pickled AveragedModel refers to this module
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:

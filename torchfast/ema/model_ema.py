@@ -62,7 +62,7 @@ class ModelEMA(nn.Module):
         device: Where the averages are kept. "cpu" offloads them if the model is on a GPU.
     """
 
-    # It registers no submodule, so that the module that holds it finds no parameters here.
+    # Bypassing nn.Module registers no submodules, so a parent module finds no parameters here.
     __setattr__, __delattr__ = object.__setattr__, object.__delattr__  # type: ignore[assignment]
     __jit_unused_properties__ = ("ema", "emas", "decay", "decays", "updates", "skipped")
 
@@ -98,7 +98,7 @@ class ModelEMA(nn.Module):
         self._attachment: Attachment | None = None
         self._copied_hooks = CopiedHooks(model, tuple(averages))
         self._pickled_dtypes: dict[str, torch.dtype] = {}
-        self._is_resumed = updates > 0  # so it may go on in a folder of snapshots
+        self._is_resumed = updates > 0  # a resumed EMA may reuse a folder of snapshots
 
     @property
     def ema(self) -> nn.Module:
@@ -136,7 +136,7 @@ class ModelEMA(nn.Module):
 
     @property
     def updates(self) -> int:
-        """The number of updates so far. Reading it may wait for the GPU."""
+        """The number of updates so far. Reading it may synchronize with the GPU."""
         return self._engine.read_counts()[0]
 
     @updates.setter
@@ -146,7 +146,7 @@ class ModelEMA(nn.Module):
 
     @property
     def skipped(self) -> int:
-        """The number of updates that `skip_nonfinite` has skipped. It may wait for the GPU too."""
+        """The number of updates that `skip_nonfinite` has skipped. Reading it may synchronize."""
         return self._engine.read_counts()[1]
 
     @skipped.setter
@@ -164,11 +164,11 @@ class ModelEMA(nn.Module):
     def attach(self, optimizer: Optimizer | Sequence[Optimizer], *others: Optimizer) -> "ModelEMA":
         """Updates after each optimizer step, except skipped ones, until `detach`.
 
-        It also follows any other optimizer that steps the model, such as one that replaces this.
+        The EMA also follows any other optimizer that steps the model, such as a replacement.
 
         Args:
             optimizer: Any optimizer, or a list of them. Those of `torchfast.optim` update the
-                averages in their pass.
+                averages in the same kernel as the weights.
             others: Further optimizers. There is then one update after all have stepped.
 
         Returns:
@@ -211,7 +211,7 @@ class ModelEMA(nn.Module):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ModelEMA":
-        """Takes the new device of a module that holds the EMA, unless the user has chosen one."""
+        """Follows a parent module to its new device, unless the user has set the EMA's device."""
         engine = self._engine
         for slot in islice(engine.rules.followed(slots_of(self.ema)).values(), 1):
             here = slot.tensor.device
@@ -270,13 +270,13 @@ class ModelEMA(nn.Module):
             attributes.copy_extra_state(attributes.pairs_with_extra_state(averages[index], others))
 
     def independent_copy(self, index: int = 0, *, dtype: export.DTypeChoice = None) -> nn.Module:
-        """Copies an average for editing, such as merging a LoRA. If sharded, all ranks must call.
+        """Copies an average for editing, such as merging a LoRA. If sharded, call on all ranks.
 
         Args:
             index: Which average to copy.
-            dtype: That of all floating-point tensors, or "model" for the one that each has in the
-                model. By default the average keeps its dtypes, unless it could not run in them
-                because it shares frozen 16-bit weights. It then takes the model's.
+            dtype: The dtype of all floating-point tensors, or "model" for each tensor's dtype in
+                the model. By default the copy keeps the average's dtypes, but uses the model's if
+                shared frozen 16-bit weights would otherwise make its forward pass fail.
 
         Returns:
             An unsharded module that shares no tensor with the model or with this EMA.
@@ -345,7 +345,7 @@ class ModelEMA(nn.Module):
         with engine.weights() as averages:
             if not even_if_applied:
                 engine.refuse_while_applied()
-            to_clone = engine.forms.edited or ()  # the next use of `.ema` would change views
+            to_clone = engine.forms.edited or ()  # the next use of `.ema` would modify views
             weights = [states.weights_of(average, engine.rules, to_clone) for average in averages]
             return states.State(weights, *engine.read_counts(), engine.timing)
 
@@ -353,8 +353,8 @@ class ModelEMA(nn.Module):
         """Returns a dict of the averages' state_dicts, the update counts and the schedules.
 
         Args:
-            args: Given only by a module that holds the EMA, which gets flat keys.
-            kwargs: Likewise.
+            args: Passed only by the `state_dict` of a parent module, which gets flat keys.
+            kwargs: As for `args`.
         """
         if args or kwargs.get("destination") is not None:
             return super().state_dict(*args, **kwargs)
@@ -365,7 +365,7 @@ class ModelEMA(nn.Module):
         destination.update({prefix + key: value for key, value in flat.items()})
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        """Given a state without an EMA, one that has had no update takes the model's weights."""
+        """Loads a parent's state. If that has no EMA, an EMA without updates copies the model."""
         flat = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
         if (found := _held_ema.unflatten(flat, len(self.decays))) is None:
             if not self.updates and not any(p.is_meta for p in self.ema.parameters()):
@@ -383,20 +383,20 @@ class ModelEMA(nn.Module):
 
     @torch.jit.unused
     def forward(self, values: Any) -> Any:
-        """Passes its input on for an `nn.Sequential` that holds the EMA, and raises otherwise.
+        """Returns its input if called by a parent `nn.Sequential`, and raises otherwise.
 
         Args:
             values: The output of the last layer.
 
         Returns:
-            The same.
+            `values`, unchanged.
         """
         if not (torch.compiler.is_compiling() or is_called_from(nn.Sequential.__module__)):
-            raise TypeError("a ModelEMA is not called; write ema.ema(inputs) to run the average")
+            raise TypeError("a ModelEMA is not callable; write ema.ema(inputs) to run the average")
         return values
 
     def __getattr__(self, name: str) -> Any:
-        """The keys of the further averages in such a state are attributes too."""
+        """Resolves `ema_1`, `ema_2` and so on, so that each state_dict key is an attribute path."""
         is_average = (
             name.startswith("ema_") and name[4:].isdigit() and int(name[4:]) < len(self.decays)
         )
@@ -405,7 +405,7 @@ class ModelEMA(nn.Module):
     def load_state_dict(  # type: ignore[override]
         self, state: Mapping[str, Any], updates: int | None = None, *, strict: bool = True
     ) -> states.LoadReport:
-        """Restores a checkpoint. One that does not match raises, and changes nothing.
+        """Restores a checkpoint. If it does not match, this raises and changes nothing.
 
         Args:
             state: The result of `state_dict`, or the state_dict of a model, an `AveragedModel`,
@@ -428,7 +428,7 @@ class ModelEMA(nn.Module):
                 new = states.read(state, updates, current, engine.rules, averages[0])
                 resizable = buffer_names(slots_of(averages[0]))
             model = engine.last_model if engine.rules.trainable_only else None
-            unloaded = states.norm_layers_once_shared(state, model)
+            unloaded = states.unsaved_norm_tensors(state, model)
             kept = {name: value for name, value in current.averages[0].items() if name in unloaded}
             new = new._replace(averages=[kept | dict(each) for each in new.averages])
             if not strict:  # an averaged buffer of another shape belongs to another layer

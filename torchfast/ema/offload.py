@@ -24,7 +24,7 @@ _SMALL = 4096
 _ALIGNMENT = 256
 # The optimizers of these packages call their closure before they write any weight.
 _CLOSURE_FIRST = ("torch.optim.", "torchfast.", "timm.optim.", "bitsandbytes.")
-_all_steps = GlobalStepHook()  # any optimizer may hold some of the weights
+_all_steps = GlobalStepHook()  # global, since any optimizer may hold some of the weights
 
 
 def can_be_read_late(slot: Slot) -> bool:
@@ -105,7 +105,7 @@ class Transfer:
     def start(
         self, kernels: EmaKernels, step: EmaStep, keep_alive: object, read_late: dict[str, Tensor]
     ) -> None:
-        """Updates the parameters' averages; on the side stream if `read_late` names any."""
+        """Updates the parameters' averages, on the side stream if `read_late` is not empty."""
         overlaps = bool(read_late) and self._may_overlap
         with self.streams.on_side_stream() if overlaps else nullcontext():
             kernels.update(step, in_background=True)
@@ -116,15 +116,15 @@ class Transfer:
     def before_weights_change(self) -> None:
         """Makes the current stream wait until the weights have been read."""
         if backends.capturing(self.streams.device):
-            # A capture cannot wait for an earlier event, and has synchronised when it began. But
-            # its replays will write weights without asking, so no later update may overlap them.
-            self._may_overlap, self._versions = False, []  # a captured write has not happened
+            # A capture cannot wait for an earlier event, and synchronized when it began. But its
+            # replays will write weights without calling this, so no later update may overlap them.
+            self._may_overlap, self._versions = False, []  # captured writes have not run yet
         elif self._being_read:
             self.streams.wait_event(self._event)
             self._warn_of_early_writes()
 
     def wait(self) -> None:
-        """Makes the host wait until the averages are complete."""
+        """Synchronizes the host with the running update, if there is one."""
         if self._event is not None:
             # Starting a capture has synchronised already.
             if not backends.capturing(self.streams.device):

@@ -50,7 +50,7 @@ def save_snapshot(ema: ModelEMA, directory: _files.PathLike) -> None:
     Args:
         ema: An EMA whose schedules are all `PowerFunction`. If it is sharded, all ranks must call.
         directory: Where the files are written. A new run refuses a folder with snapshots. A resumed
-            run moves those from its present count on into a subfolder, and goes on.
+            run moves the snapshots at or after its current update count into a subfolder.
     """
     state = ema._state()
     timing = state.timing
@@ -68,7 +68,7 @@ def save_snapshot(ema: ModelEMA, directory: _files.PathLike) -> None:
     if folder not in (folders := _folders_in_use.setdefault(ema, set())):
         with _ranks.together() if is_sharded else nullcontext():
             if is_writing:
-                _claim(folder, state.updates, ema._is_resumed)
+                _prepare_folder(folder, state.updates, ema._is_resumed)
         folders.add(folder)
     for index, (gamma, weights) in enumerate(zip(gammas, state.averages, strict=True)):
         whole = {
@@ -97,8 +97,8 @@ def _is_of_another_rank(path: Path) -> bool:
     return bool(others) and _open(path).get("rank", 0) in others
 
 
-def _claim(folder: Path, updates: int, is_resumed: bool) -> None:
-    """Makes sure that this run's snapshots will neither replace others nor mix with them."""
+def _prepare_folder(folder: Path, updates: int, is_resumed: bool) -> None:
+    """Raises if the folder has another run's snapshots. On resuming, moves later ones aside."""
     in_the_way = [
         path
         for count, paths in _files_by_count(folder).items()
@@ -155,7 +155,7 @@ def synthesize(
 
 
 def _open(path: Path) -> dict[str, Any]:
-    """Loads a snapshot file without verifying it, which `_header_of` has done already."""
+    """Loads a snapshot file without verifying its checksum, which `_header_of` does."""
     return _files.load(path, _KIND, _FORMAT, mmap=True, verify=False)
 
 
@@ -173,7 +173,7 @@ def _snapshots_up_to(directory: Path, updates: int | None) -> list[_Header]:
         raise ValueError(f"there is no snapshot after {updates} updates, only after {known}")
 
     found: list[_Header] = []
-    expected = 1  # for older files, which lack the count, it is that of the previous snapshot
+    expected = 1  # older files lack the file count; they use the previous snapshot's
     for count in sorted(count for count in paths if updates is None or count <= updates):
         headers = list(map(_header_of, paths[count]))
         expected = headers[0].files or max(expected, len(headers))

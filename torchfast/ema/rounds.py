@@ -1,4 +1,4 @@
-"""Tells which step of which optimizer makes an update due."""
+"""Decides after which optimizer step the EMA updates, when a model has several optimizers."""
 
 import math
 import weakref
@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from torchfast.ops.internals import version_of
 
-# When an optimizer has taken more steps than this without an update, the missing ones are no longer
-# waited for.
+# If an optimizer takes more steps than this without an EMA update, the update stops waiting for the
+# optimizers that have not stepped.
 _PATIENCE = 16
 
 
@@ -23,11 +23,11 @@ class Member:
     """An optimizer that an EMA follows.
 
     Attributes:
-        is_attached: Whether it was given to `attach`. Any other was seen to step the model.
+        is_attached: Whether it was given to `attach`. Otherwise it was discovered by a step hook.
         is_late: Whether it steps after the required optimizers, so that the update waits for it.
         replaced_at: The round in which another optimizer last took its place.
-        partners: Those that step some of its parameters in the same iterations, and so are not
-            replaced by it.
+        partners: Optimizers that share parameters with this one but step in the same iterations,
+            so that this one does not replace them.
     """
 
     def __init__(self, optimizer: Optimizer, is_attached: bool) -> None:
@@ -35,10 +35,10 @@ class Member:
         self.parameter_ids = set(map(id, parameters_of(optimizer)))
         self.is_late, self.replaced_at = False, -math.inf
         self.partners: set[Member] = set()
-        self._noted: tuple[weakref.ref[Tensor], int] | None = None
+        self._recorded: tuple[weakref.ref[Tensor], int] | None = None
 
     @property
-    def is_gone(self) -> bool:
+    def is_freed(self) -> bool:
         return self.optimizer() is None
 
     def overlaps(self, other: "Member") -> bool:
@@ -48,28 +48,29 @@ class Member:
         gradients = (p.grad for p in parameters_of(self.optimizer()))
         return next((gradient for gradient in gradients if gradient is not None), None)
 
-    def note_gradient(self) -> None:
+    def record_gradient(self) -> None:
         gradient = self.gradient()
         is_versioned = gradient is not None and not gradient.is_inference()
-        self._noted = (weakref.ref(gradient), version_of(gradient)) if is_versioned else None  # type: ignore[arg-type]
+        self._recorded = (weakref.ref(gradient), version_of(gradient)) if is_versioned else None  # type: ignore[arg-type]
 
-    def has_noted_gradient(self, unwritten: bool = True) -> bool:
+    def has_recorded_gradient(self, unwritten: bool = True) -> bool:
         gradient = self.gradient()
-        if gradient is None or self._noted is None or self._noted[0]() is not gradient:
+        if gradient is None or self._recorded is None or self._recorded[0]() is not gradient:
             return False
-        return not unwritten or self._noted[1] == version_of(gradient)
+        return not unwritten or self._recorded[1] == version_of(gradient)
 
 
 class Rounds:
-    """A round is the steps between two updates. It ends when all required optimizers have stepped.
+    """Groups optimizer steps into rounds. The EMA updates once at the end of each round.
 
-    Those are the attached ones at first. One that steps the same parameters replaces them. Any
-    other optimizer of the model adds no update, and can only delay one until it has stepped too.
+    A round ends when all required optimizers have stepped. At first the attached optimizers are
+    required; a new optimizer of the same parameters replaces them. Any other optimizer of the
+    model causes no update, and can only delay one until it has stepped too.
 
     Attributes:
         only: The one optimizer, if there is no other. Each of its steps is then a round.
         awaited: The late optimizers that have yet to step before the last round's update.
-        steps: Those of each optimizer in this round.
+        steps: The number of steps of each optimizer in this round.
     """
 
     def __init__(self, attached: list[Member]) -> None:
@@ -82,12 +83,13 @@ class Rounds:
         self._require(attached)
 
     def add_member(self, member: Member) -> None:
-        self.members = [each for each in self.members if not each.is_gone] + [member]
+        self.members = [each for each in self.members if not each.is_freed] + [member]
         self.only = None
 
     def _require(self, members: list[Member]) -> None:
-        # The first round shows which one steps last. That then stays the same, so that a step that
-        # a scaler skips in one optimizer cannot move the updates into the middle of an iteration.
+        # The first round shows which optimizer steps last. That choice is kept, so that a step
+        # which a GradScaler skips in one optimizer cannot move the updates into the middle of an
+        # iteration.
         self.required = members
         self._last = members[0] if len(members) == 1 else None
 
@@ -96,7 +98,7 @@ class Rounds:
             self.awaited.pop().is_late = False
 
     def add_step(self, member: Member, skipped: Tensor | None) -> bool:
-        """Returns whether this step ends the round. `skipped` is None, or nonzero if it was."""
+        """Counts a step, which was skipped if `skipped` is nonzero. True if it ends the round."""
         if member in self.awaited:
             self.awaited.remove(member)
             return False
@@ -118,41 +120,44 @@ class Rounds:
         return member is self._last and all(map(self.steps.__contains__, self.required))
 
     def _place(self, member: Member) -> None:
-        rivals = [
+        overlapping = [
             each for each in self.required if each.overlaps(member) and each not in member.partners
         ]
-        replaced = [each for each in self.required if each.is_gone or each in rivals]
+        replaced = [each for each in self.required if each.is_freed or each in overlapping]
         staying = [each for each in self.required if each not in replaced]
         if replaced:
             self._require([*staying, member])
-            for other in self.members:  # it may take another part of what was replaced
+            for other in self.members:  # may take over other parameters of the replaced optimizers
                 takes_a_part = any(map(other.overlaps, replaced)) and not other.overlaps(member)
                 other.is_late = takes_a_part and other not in self.steps
             for other in replaced:
                 other.replaced_at = self._rounds
-                if self._rounds - member.replaced_at <= _PATIENCE:  # the two take turns
+                if self._rounds - member.replaced_at <= _PATIENCE:  # the two optimizers alternate
                     other.partners.add(member)
                     other.is_late = True
         elif member.is_attached:
             self._require([*staying, member])
-        else:  # it is late if its gradient was there before the last update
-            member.is_late = member.has_noted_gradient()
+        else:  # it steps late if its gradient already existed at the last update
+            member.is_late = member.has_recorded_gradient()
 
     def _find_last(self, member: Member) -> None:
-        member.note_gradient()
+        member.record_gradient()
         if all(map(self.steps.__contains__, self.required)):
-            # One that is listed later, and has new gradients, last stepped in an earlier iteration.
+            # An optimizer that is listed later and has new gradients last stepped in an earlier
+            # iteration, so it is really the last one.
             self._last = member
             for later in self.required[self.required.index(member) + 1 :]:
-                if later.gradient() is not None and not later.has_noted_gradient(unwritten=False):
+                if later.gradient() is not None and not later.has_recorded_gradient(
+                    unwritten=False
+                ):
                     self._last = later
 
     def end(self) -> Tensor | None:
-        """Returns None, or a tensor that is nonzero if all steps of the round were skipped."""
+        """Ends the round. Returns None, or a tensor that is nonzero if all steps were skipped."""
         for member in self.members:
             if member not in self.required:
-                member.note_gradient()
-                if member.is_late and not member.is_gone:
+                member.record_gradient()
+                if member.is_late and not member.is_freed:
                     self.awaited.add(member)
         self.steps.clear()
         self._rounds += 1

@@ -19,7 +19,7 @@ from torchfast.ops.rounding import convert
 Policy = Mapping[str, str] | Callable[[str, Tensor], str | None]
 AVERAGE, COPY, IGNORE = _CHOICES = "average", "copy", "ignore"
 SHARE = "share"  # the average refers to the model's own memory
-MIRROR = "mirror"  # it would be shared, but `train()` edits it; so it is copied, and not saved
+MIRROR = "mirror"  # frozen, but edited by `train()`, so copied instead of shared; not saved
 _DTYPES = (None, torch.float32, torch.float64, torch.bfloat16)
 
 
@@ -53,7 +53,7 @@ class TensorRules:
         return TensorRules(self.by_name | mirrors, self.dtype, self.trainable_only)
 
     def ignore_batch_counts(self, unpaired: Collection[str]) -> None:
-        """Freezing a BatchNorm, as timm does it, drops its count, which no output depends on."""
+        """Ignores unpaired `num_batches_tracked` buffers, which timm drops when it freezes."""
         self.by_name.update((name, IGNORE) for name in unpaired if is_batch_count(name))
 
     def of(self, name: str) -> str:
@@ -89,9 +89,10 @@ class TensorRules:
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """A new tensor object on the same memory, so that `.half()` on an average spares the model.
+    """Returns a new tensor on the same memory, so that changes to the object spare the model.
 
-    So does a quantised layer that moves the attributes of its weight when it first runs.
+    Examples are `.half()` on an average, and a quantised layer that moves the attributes of its
+    weight when it first runs.
     """
     is_ordinary = is_plain(tensor) or has_own_class(tensor)
     return of_same_class(tensor, tensor.detach()) if is_ordinary else tensor
@@ -101,7 +102,7 @@ def share_(slot: Slot, live: Slot) -> None:
     """Makes a slot of an average refer to the memory that the model's tensor has now."""
     if not has_own_class(live.tensor):
         return slot.put(_alias(live.tensor))
-    # Such a tensor's attributes go with the state of its layer, so it is kept while it can be.
+    # A quantised tensor's attributes must match its layer, so replace it only if it has moved.
     if identity(slot.tensor.detach()) != identity(live.tensor.detach()):
         alias = _alias(live.tensor)
         memo = {id(live.owner): slot.owner} | storage_copies(live.tensor, alias)
@@ -116,7 +117,8 @@ def _default_rule(slot: Slot, trainable_only: bool) -> str:
 
 
 def is_frozen_in_norm_layer(slot: Slot) -> bool:
-    """Running statistics train without gradients, and their layer's weights need their dtype."""
+    """True for a frozen tensor of a layer with running statistics. It is averaged, not shared: the
+    statistics change without gradients, and the layer's weights must have their dtype."""
     return not slot.tensor.requires_grad and getattr(slot.owner, "track_running_stats", 0) is True
 
 

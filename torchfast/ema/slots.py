@@ -1,4 +1,4 @@
-"""Finds the places where a model keeps its state, by name and through wrappers."""
+"""Lists a model's parameters and buffers with their names and owners, ignoring wrappers."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -60,7 +60,7 @@ def require_match(
         "missing": [name for name in expected if name not in found],
         "not in the average": [name for name in found if name not in expected],
         "of another shape or kind": [
-            f"{name} ({_outline(found[name])}, not {_outline(expected[name])})"
+            f"{name} ({_describe(found[name])}, not {_describe(expected[name])})"
             for name in mismatched(expected, found, resizable)
         ],
     }
@@ -93,5 +93,5 @@ def _kind(value: Any) -> str:
     return "meta " * value.is_meta + kind
 
 
-def _outline(value: Any) -> str:
+def _describe(value: Any) -> str:
     return f"{_kind(value)} {tuple(value.shape)}" if isinstance(value, Tensor) else _kind(value)

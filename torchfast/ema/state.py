@@ -99,7 +99,7 @@ def is_own(saved: Mapping[str, Any]) -> bool:
 def read(
     saved: Any, updates: int | None, current: State, rules: TensorRules, average: nn.Module
 ) -> State:
-    """Takes a state of ModelEMA, or the state_dict of a model or of an AveragedModel."""
+    """Converts a ModelEMA state, or the state_dict of a model or an AveragedModel, to a State."""
     if not isinstance(saved, Mapping):
         raise TypeError(f"the state must be a dict, not a {type(saved).__name__}")
     if is_own(saved):
@@ -120,8 +120,8 @@ def read(
     )
 
 
-def norm_layers_once_shared(saved: Mapping[str, Any], model: nn.Module | None) -> list[str]:
-    """With trainable_only, version 0.2 shared these tensors with the model, and saved none."""
+def unsaved_norm_tensors(saved: Mapping[str, Any], model: nn.Module | None) -> list[str]:
+    """Names the norm-layer tensors that `saved` lacks. With trainable_only, 0.2 saved none."""
     slots = slots_of(model) if model is not None and is_own(saved) else {}
     names = [name for name, slot in slots.items() if is_frozen_in_norm_layer(slot)]
     return names if names and saved["averages"][0].keys().isdisjoint(names) else []
@@ -175,7 +175,9 @@ def _require_no_precision_loss(expected: Mapping[str, Any], found: Any, rules: T
         saved = found.get(name)
         floats = all(isinstance(t, Tensor) and t.is_floating_point() for t in (tensor, saved))
         if floats and saved.itemsize > rules.dtype_for(tensor).itemsize:
-            raise ValueError(f"{name} would lose digits; create the EMA with dtype={saved.dtype}")
+            raise ValueError(
+                f"{name} would lose precision; create the EMA with dtype={saved.dtype}"
+            )
 
 
 def _read_plain(

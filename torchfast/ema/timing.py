@@ -1,4 +1,4 @@
-"""At which updates the averages move, and with which decays."""
+"""Decides at which updates the averages move, and with which decays."""
 
 import json
 import math
@@ -59,7 +59,7 @@ class Timing:
         return cls(decays, _checks.integer("start", start), _checks.integer("every", every, 1))
 
     def weights(self, n: int) -> Sequence[float]:
-        """`1 - decay` for each average, or nothing if they do not move at update n."""
+        """Returns `1 - decay` for each average, or () if the averages do not move at update n."""
         step = n - self.start
         if step <= 0:
             return [1.0] * len(self.decays)
@@ -101,7 +101,7 @@ class Timing:
         saved = json.loads(text)
         for own, entry in zip(self.decays, saved["decays"], strict=True):
             if entry is None and type(own) in BUILT_IN:
-                raise ValueError("it ran with a schedule of your own; pass that to ModelEMA")
+                raise ValueError("it was saved with a schedule of your own; pass that to ModelEMA")
         decays = [
             own if entry is None else _BY_NAME[entry["kind"]](**entry["options"])
             for own, entry in zip(self.decays, saved["decays"], strict=True)

@@ -38,7 +38,7 @@ def write_(model: nn.Module, pairs: list[tuple[Slot, Tensor]]) -> None:
 
 
 def _wait_for_readers(tensors: list[Tensor]) -> None:
-    """A GPU may have yet to read pinned weights, such as those that FSDP2 offloads."""
+    """Synchronizes if a weight is pinned, as under FSDP2's offload: a GPU may still read it."""
     on_host = [tensor for tensor in tensors if tensor.is_cpu and memory.is_plain(tensor)]
     if on_host and torch.cuda.is_initialized() and any(map(Tensor.is_pinned, on_host)):
         torch.cuda.synchronize()
@@ -53,7 +53,8 @@ def copy_into(
     """Overwrites `model` with `average`, which must be in its training form (see modes.py)."""
     with training_form(model, edited_by_train):
         pairs, live = pairs_of(average, model, rules), slots_of(model)
-        for name, slot in slots_of(average).items():  # another instance lacks the shared ones too
+        # Another instance also needs the shared tensors.
+        for name, slot in slots_of(average).items():
             is_shared = rules.of(name) == SHARE
             if is_shared and memory.identity(slot.tensor) != memory.identity(live[name].tensor):
                 pairs.append((live[name], slot.tensor))

@@ -1,7 +1,7 @@
-"""The cost of attention: as a call of torch's functions, and as a bare operator.
+"""The cost of attention, both for torch's attention functions and for their aten operators.
 
-Each score costs one product with a key and one with a value. The backward pass is that of this
-plain formula, without the scores that a fused kernel computes a second time.
+Each score costs one product with a key and one with a value. The backward cost follows that formula
+too, and excludes the scores that a fused kernel recomputes.
 """
 
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def scaled_dot_product(
 def flex(
     masks: Masks, query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask: Any, *_: Any
 ) -> CallCost:
-    """Besides its output, flex attention gives two statistics for each row."""
+    """The cost of flex attention, which returns its output and two statistics per row."""
     shape = _shape_of_scores(query, key, value, enable_gqa=True)
     shapes = [(*shape[:-1], value.shape[-1]), shape[:-1], shape[:-1]]
     scores = masks.allowed_by_blocks(shape, Blocks.of(mask))
@@ -99,7 +99,7 @@ _TOP_LEFT = 1  # as a `custom_mask_type`
 
 
 def operator_cost(masks: Masks, name: str, op: Any, args: Any, kwargs: Any) -> Cost:
-    """The cost of one of `OPERATORS`. They name the same arguments in several ways."""
+    """The cost of one of `OPERATORS`, whose schemas use different names for the same arguments."""
     named = named_arguments(op, args, kwargs)
 
     def given(*names: str) -> Any:

@@ -27,7 +27,7 @@ class CallCost(NamedTuple):
 
 
 def elements_of(tensor: Tensor) -> int:
-    """`numel`, but with both values of a packed pair of 4-bit floats."""
+    """Like `numel`, but counts both values of a packed pair of 4-bit floats."""
     return tensor.numel() * (2 if tensor.dtype == torch.float4_e2m1fn_x2 else 1)
 
 
@@ -36,7 +36,7 @@ def free(args: Any, kwargs: Any, output: Any) -> Cost:
 
 
 def _floats_in(values: Any) -> int:
-    """The size of the first tensor. Arithmetic on indices and masks is not counted."""
+    """The first tensor's size, or 0 for indices and masks, whose arithmetic is not counted."""
     first = operands(values)[0]
     is_number = first.is_floating_point() or first.is_complex() or first.is_quantized
     return first.numel() if is_number else 0
@@ -66,9 +66,9 @@ def grouped_product(args: Any, kwargs: Any, output: Any) -> Cost:
 
 
 def packed_product(operand: int, axis: int) -> Rule:
-    """A product with a quantised or 2:4 sparse matrix, whose stored shape does not tell its size.
+    """Makes the rule of a matmul with a quantised or 2:4 sparse matrix, whose shape is packed.
 
-    The length of the sum is taken from this axis of the plain operand.
+    The inner dimension is read from `args[operand].shape[axis]`, the operand that is not packed.
     """
     return lambda args, kwargs, output: (output.numel() * args[operand].shape[axis], 0)
 
@@ -83,7 +83,7 @@ def convolution(args: Any, kwargs: Any, output: Any) -> Cost:
 
 
 def backend_convolution(transposed: bool) -> Rule:
-    """A kernel of one backend, called directly."""
+    """Makes the rule of a backend's convolution operator, such as `cudnn_convolution`."""
     return lambda args, kwargs, output: (_convolution_macs(args[0], args[1], output, transposed), 0)
 
 
@@ -129,7 +129,7 @@ def suppression(args: Any, kwargs: Any, output: Any) -> Cost:
 
 
 def _substitution(matrix: Tensor, solution: Tensor) -> Cost:
-    """Each element of the solution takes half a row of the matrix, and one division."""
+    """The cost of a triangular solve: half a matrix row and a division per solution element."""
     return solution.numel() * (matrix.shape[-1] - 1) // 2, solution.numel()
 
 

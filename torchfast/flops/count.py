@@ -1,4 +1,4 @@
-"""count_flops."""
+"""`count_flops`, which runs a model once and totals the cost of its operators."""
 
 import warnings
 from collections import defaultdict
@@ -24,8 +24,8 @@ from torchfast.flops import masks, rules
 from torchfast.flops.costs import elements_of
 from torchfast.flops.counter import Functions, NeedsGradients, Operators, backward_roots
 from torchfast.flops.internals import backward_visible_to_modes
-from torchfast.flops.ledger import Ledger
 from torchfast.flops.report import FlopReport, Flops
+from torchfast.flops.totals import CostTotals
 
 
 @protected_run()
@@ -42,8 +42,8 @@ def count_flops(
 ) -> FlopReport:
     """Counts the work of `model(*args, **kwargs)`, for a module, its method or any function.
 
-    The model, its inputs and the random state are left as they were. One thing outside them can
-    change: a `functools.lru_cache` in which the run has left a tensor without values is emptied.
+    The model, its inputs and the random state are left as they were. The only side effect is that
+    a `functools.lru_cache` is cleared if the run has left a meta tensor in it.
 
         report = count_flops(model, tokens, backward=True, masked=True)
         print(report.model_flops, report.table())
@@ -54,8 +54,8 @@ def count_flops(
         kwargs: The keyword arguments.
         backward: Also count what autograd would do for all outputs.
         strict: Raise instead of warning if an operator has no rule, or a mask has no known values.
-        causal: Charge attention with `is_causal` only for the scores that it uses.
-        masked: Charge all attention only for the scores that its mask lets through.
+        causal: Count attention with `is_causal` only for the scores that it uses.
+        masked: Count all attention only for the scores that its mask lets through.
         method: "shapes" computes nothing, and "real" runs the model. "auto" tries them in turn.
 
     Returns:
@@ -72,7 +72,7 @@ def count_flops(
     names = {module: aliases[0] for module, aliases in named_modules(owner).items()}
     has_autograd = backward
 
-    def count(shapes: MetaRun | None) -> Ledger:
+    def count(shapes: MetaRun | None) -> CostTotals:
         nonlocal has_autograd
         try:
             return _count(
@@ -85,22 +85,22 @@ def count_flops(
     def has_meta_tensors() -> bool:
         return any(tensor.is_meta for tensor in (*all_tensors(owner), *tensors_in(example)))
 
-    def count_on_shapes() -> Ledger:
+    def count_on_shapes() -> CostTotals:
         try:
             return count(shapes)
         except Exception:
             if shapes.values or not has_meta_tensors():
                 raise
-        # The model may branch on a mask, whose values only this slower run follows.
+        # The model may branch on a mask, whose values only this slower run tracks.
         shapes.track_values()
         return count(shapes)
 
-    ledger, shapes = None, MetaRun()
+    totals, shapes = None, MetaRun()
     if masked:
         shapes.track_values()
     if method != "real":
         try:
-            ledger = count_on_shapes()
+            totals = count_on_shapes()
         except Exception as error:
             if method == "shapes":
                 raise
@@ -109,10 +109,10 @@ def count_flops(
                     f"the model cannot run on shapes alone ({error}), and its weights or inputs "
                     "are on the meta device, so it cannot run for real either"
                 ) from error
-    lacks_values = ledger and ledger.ignored_masks.keys() & {masks.NO_VALUES, masks.NO_LENGTHS}
+    lacks_values = totals and totals.ignored_masks.keys() & {masks.NO_VALUES, masks.NO_LENGTHS}
     if lacks_values and method == "auto" and not has_meta_tensors():
-        ledger = None
-    report = _report(ledger or count(None), names, "shapes" if ledger else "real")
+        totals = None
+    report = _report(totals or count(None), names, "shapes" if totals else "real")
 
     if shapes.has_leaked():
         warnings.warn(
@@ -147,11 +147,11 @@ def _count(
     backward: bool,
     causal: bool,
     masked: bool,
-) -> Ledger:
+) -> CostTotals:
     values = shapes.values if shapes else None
 
     def stand_in(tensor: Tensor) -> Tensor:
-        """It takes the gradients and version changes. `Undo` sees to writes into its memory."""
+        """Returns a substitute that takes gradients and version bumps. `Undo` reverts writes."""
         if shapes and (tensor.is_meta or not is_integral(tensor)):
             made = to_meta(tensor)
             if values and not (tensor.is_meta or isinstance(tensor, nn.Parameter)):
@@ -166,7 +166,7 @@ def _count(
         made = stand_in(tensor)
         return made.clone() if made.requires_grad else made  # a leaf cannot be changed in place
 
-    ledger = Ledger()
+    totals = CostTotals()
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(has_autograd),
@@ -174,25 +174,25 @@ def _count(
         state_restored(owner, stand_in, stand_in),
         Undo() as undo,
     ):
-        ledger.scopes.watch(owner, names, partial(ledger.forward_of, rules.user_rules()))
+        totals.scopes.watch(owner, names, partial(totals.forward_of, rules.user_rules()))
         example = example.map(argument)
-        scores = masks.Masks(causal, masked, values, ledger.ignored_masks)
-        operators = Operators(ledger, undo, shapes, scores)
-        functions = Functions(ledger, shapes, scores)
+        scores = masks.Masks(causal, masked, values, totals.ignored_masks)
+        operators = Operators(totals, undo, shapes, scores)
+        functions = Functions(totals, shapes, scores)
         with operators, functions:
             output = example.run(runnable(model))
-        if backward and not ledger.ran_backward:
+        if backward and not totals.ran_backward:
             roots, gradients = backward_roots(list(tensors_in(output)))
             with operators:
                 functions.run_backward(roots, gradients, {})
-    return ledger
+    return totals
 
 
-def _report(ledger: Ledger, names: dict[nn.Module, str], method: Any) -> FlopReport:
-    # Each row has the columns of the ledger, and then the parameters.
+def _report(totals: CostTotals, names: dict[nn.Module, str], method: Any) -> FlopReport:
+    # Each row has the four cost columns, and then the parameter count.
     by_module = {name: [0] * 5 for name in names.values()}
     by_operator: dict[str, list[int]] = defaultdict(lambda: [0] * 5)
-    for (name, operator), costs in ledger.costs.items():
+    for (name, operator), costs in totals.costs.items():
         for column, cost in enumerate(costs):
             by_module[name][column] += cost
             by_operator[operator][column] += cost
@@ -215,8 +215,8 @@ def _report(ledger: Ledger, names: dict[nn.Module, str], method: Any) -> FlopRep
     return FlopReport(
         **vars(flops(by_module[""])),
         method=method,
-        uncounted=dict(ledger.uncounted),
-        ignored_masks=dict(ledger.ignored_masks),
+        uncounted=dict(totals.uncounted),
+        ignored_masks=dict(totals.ignored_masks),
         by_module={name: flops(row) for name, row in by_module.items()},
         by_operator={name: flops(row) for name, row in ranked if any(row)},
     )

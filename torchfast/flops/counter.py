@@ -1,4 +1,4 @@
-"""Watches one run of a model: its operators, and the functions that count as a whole."""
+"""The dispatch mode and the function mode that count FLOPs during one run of a model."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -19,27 +19,29 @@ from torchfast.dry_run.meta_kernels import CACHE_SIZE, META, outline_of
 from torchfast.dry_run.on_meta import MetaRun
 from torchfast.dry_run.undo import Undo, gradients_kept
 from torchfast.flops import attention, costs, internals, recurrent, rules
-from torchfast.flops.ledger import Ledger
 from torchfast.flops.masks import Masks
+from torchfast.flops.totals import CostTotals
 
-# torch takes these apart before a mode sees them, except inside a nested tensor's own code.
+# torch decomposes these before a mode sees them, except inside a nested tensor's own code.
 _COMPOSITE = {torch.ops.aten.linear.default, torch.ops.aten.matmul.default}
 
 _backward_past_modes = _internals.transparent(torch.autograd.backward)
 
 
 class Operators(OperatorMode):
-    """Counts aten operators. With `shapes`, it also keeps them from computing."""
+    """Counts aten operators. With `shapes`, it runs them on shapes only, without computing."""
 
-    def __init__(self, ledger: Ledger, undo: Undo, shapes: MetaRun | None, masks: Masks) -> None:
+    def __init__(
+        self, totals: CostTotals, undo: Undo, shapes: MetaRun | None, masks: Masks
+    ) -> None:
         super().__init__()
-        self._ledger, self._undo, self._shapes, self._masks = ledger, undo, shapes, masks
+        self._totals, self._undo, self._shapes, self._masks = totals, undo, shapes, masks
         self._user_rules = rules.user_rules()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not self._shapes and any(x.layout == torch.jagged for x in operands(*args)):
-            return NotImplemented  # it comes back as plain operators on the packed values
+            return NotImplemented  # it is dispatched again as operators on the packed values
         if op in _COMPOSITE and not any(x.is_nested for x in operands(*args)):
             with self:
                 return op.decompose(*args, **kwargs)
@@ -50,17 +52,17 @@ class Operators(OperatorMode):
             self._shapes.run(op, args, kwargs, written) if self._shapes else op(*args, **kwargs)
         )
         self._undo.after(op, result)
-        if not self._ledger.muted:
+        if not self._totals.muted:
             self._count(op, args, kwargs, result)
         return result
 
     def _count(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         name = schema_of(op).name
         short_name = name.removeprefix("aten::").removesuffix("_")
-        if self._masks.follows_causal and not self._ledger.in_backward:
+        if self._masks.follows_causal and not self._totals.in_backward:
             self._masks.watch(short_name, result)
         if name in attention.OPERATORS and name not in self._user_rules:
-            self._ledger.book(
+            self._totals.add(
                 short_name, *attention.operator_cost(self._masks, name, op, args, kwargs)
             )
             return
@@ -72,7 +74,7 @@ class Operators(OperatorMode):
             x.layout == torch.strided and not x.is_nested for x in operands(*args)
         )
         if rule is None or not (dense or name in self._user_rules):
-            self._ledger.uncounted[name] += 1
+            self._totals.uncounted[name] += 1
         else:
             macs, elementwise = rule(args, kwargs, result)
             if (
@@ -81,17 +83,17 @@ class Operators(OperatorMode):
                 and any(x.is_complex() for x in operands(*args))
             ):
                 macs *= 4  # (a + bi)(c + di) takes four real products
-            self._ledger.book(short_name, macs, elementwise)
+            self._totals.add(short_name, macs, elementwise)
 
 
-# Functions whose operators differ by device or by mode, and the one cost that they get.
+# Functions whose operators differ by device or by mode, and so are counted as a whole.
 _DROPOUTS = "dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _WHOLE: dict[str, costs.Rule] = dict.fromkeys(_DROPOUTS.split(), costs.free)
 _WHOLE["rms_norm"] = costs.per_input
 
 
-# The most frequent functions. On shapes alone and without autograd, a call that was seen before
-# is answered from memory: its output's outline (None if in place), and what it booked.
+# The most frequent functions. In a shapes-only run without autograd, their calls are cached:
+# `_calls` has each call's output metadata (None if in place) and the costs that it recorded.
 _COMMON = {
     *(torch.conv2d, F.linear, F.batch_norm, F.layer_norm, F.relu, F.gelu, F.silu),
     *(Tensor.add, Tensor.add_, Tensor.mul),
@@ -100,19 +102,19 @@ _calls: dict[Any, tuple[Any, list[tuple[str, int, int]]]] = {}
 
 
 class NeedsGradients(BaseException):
-    """The model calls autograd in a run without it. A model's `except Exception` lets this pass."""
+    """Raised if the model calls autograd while it is off. `except Exception` does not catch it."""
 
 
 class Functions(TorchFunctionMode):
-    """Counts whole calls. Its presence also turns off the transformer's fused fast path.
+    """Counts attention, RNNs and `_WHOLE` per call. It also disables the transformer fast path.
 
-    It stays active inside attention, and in the backward pass, where checkpoints recompute.
+    The mode stays active inside attention, and in the backward pass, where checkpoints recompute.
     """
 
-    def __init__(self, ledger: Ledger, shapes: MetaRun | None, masks: Masks) -> None:
+    def __init__(self, totals: CostTotals, shapes: MetaRun | None, masks: Masks) -> None:
         super().__init__()
-        self._ledger, self._shapes, self._has_autograd = ledger, shapes, torch.is_grad_enabled()
-        self._remembers = shapes is not None and not (
+        self._totals, self._shapes, self._has_autograd = totals, shapes, torch.is_grad_enabled()
+        self._caches_calls = shapes is not None and not (
             rules.user_rules() or shapes.values or masks.follows_causal
         )
         self._selective_checkpoints = internals.SelectiveCheckpoints()
@@ -139,20 +141,20 @@ class Functions(TorchFunctionMode):
             return device
         if func is torch.tensor and self._shapes and self._shapes.values:
             return self._constant(args, kwargs)
-        if func in _COMMON and self._remembers and not torch.is_grad_enabled():
-            return self._run_remembered(func, args, kwargs)
+        if func in _COMMON and self._caches_calls and not torch.is_grad_enabled():
+            return self._run_cached(func, args, kwargs)
         name = getattr(func, "__name__", "").partition(".")[0]
-        if (name in self._fused or name in _WHOLE) and _is_torchs(func):
+        if (name in self._fused or name in _WHOLE) and _is_torch_operator(func):
             if name in self._fused:
                 return self._run_fused(name, func, args, kwargs)
-            with self._ledger.mute():
+            with self._totals.mute():
                 result = func(*args, **kwargs)
-            self._ledger.book(name, *_WHOLE[name](args, kwargs, result))
+            self._totals.add(name, *_WHOLE[name](args, kwargs, result))
             return result
         return func(*args, **kwargs)
 
     def _constant(self, args: Any, kwargs: Any) -> Tensor:
-        """`torch.tensor` on the meta device would drop its values before any operator sees them."""
+        """Runs `torch.tensor` on the CPU first, since on meta no operator would see the values."""
         if torch.device(kwargs.get("device") or "cpu") != META or kwargs.get("requires_grad"):
             return torch.tensor(*args, **kwargs)
         return torch.tensor(*args, **kwargs | {"device": "cpu"}).to(META)
@@ -164,7 +166,7 @@ class Functions(TorchFunctionMode):
             gradients = kwargs.pop("gradient", kwargs.pop("grad_tensors", None))
             return self.run_backward(operands(args[0]), gradients, kwargs)
         with self:
-            return self._ledger.run_gradient_pass(
+            return self._totals.run_gradient_pass(
                 partial(_internals.transparent(func), *args, **kwargs),
                 is_backward=False,
                 creates_graph=kwargs.get("create_graph", False),
@@ -172,23 +174,23 @@ class Functions(TorchFunctionMode):
 
     def run_backward(self, roots: list[Tensor], gradients: Any, kwargs: Any) -> None:
         # A reentrant checkpoint, which runs within another pass, reads the gradients.
-        with nullcontext() if self._ledger.in_backward else gradients_kept(roots), self:
-            self._ledger.run_gradient_pass(
+        with nullcontext() if self._totals.in_backward else gradients_kept(roots), self:
+            self._totals.run_gradient_pass(
                 partial(_backward_past_modes, roots, gradients, **kwargs),
                 is_backward=True,
                 creates_graph=kwargs.get("create_graph", False),
             )
 
-    def _run_remembered(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _run_cached(self, func: Any, args: Any, kwargs: Any) -> Any:
         key = func, outline_of(args), tuple(kwargs), outline_of(tuple(kwargs.values()))
         if (known := _calls.get(key)) is not None:
             for entry in known[1]:
-                self._ledger.book(*entry)
+                self._totals.add(*entry)
             return self._shapes.make(known[0]) if self._shapes and known[0] else args[0]
-        with self._ledger.journal() as entries:
+        with self._totals.journal() as entries:
             result = func(*args, **kwargs)
         pure = all(tensor.is_meta for tensor in operands(*args, *kwargs.values()))
-        if pure and args and not self._ledger.muted and not self._ledger.uncounted:
+        if pure and args and not self._totals.muted and not self._totals.uncounted:
             if len(_calls) >= CACHE_SIZE:
                 _calls.clear()
             _calls[key] = None if result is args[0] else outline_of(result), entries
@@ -198,12 +200,12 @@ class Functions(TorchFunctionMode):
         inputs = operands(*args, *kwargs.values())
         is_attention = name.endswith("attention")
         if not is_attention and any(tensor.is_nested for tensor in inputs):
-            self._ledger.uncounted[f"aten::{name}"] += 1
+            self._totals.uncounted[f"aten::{name}"] += 1
             return func(*args, **kwargs)
-        with self._ledger.mute():
+        with self._totals.mute():
             cost = self._fused[name](*args, **kwargs)
         if not (is_attention and self._selective_checkpoints.is_replayed(name, inputs)):
-            self._ledger.book(name, cost.macs, cost.elementwise)
+            self._totals.add(name, cost.macs, cost.elementwise)
 
         def compute() -> Any:
             if not self._shapes or inputs[0].is_nested:
@@ -214,32 +216,32 @@ class Functions(TorchFunctionMode):
             made = [torch.empty(shape, dtype=inputs[0].dtype, device=META) for shape in cost.shapes]
             return made[0] if len(made) == 1 else tuple(made)
 
-        def charge() -> None:
-            self._ledger.book(name, cost.backward_macs, 0)
+        def count_backward() -> None:
+            self._totals.add(name, cost.backward_macs, 0)
             if torch.is_grad_enabled():
-                self._ledger.uncounted[f"the double backward of {name}"] += 1
+                self._totals.uncounted[f"the double backward of {name}"] += 1
 
-        with self._ledger.mute():
-            return _AsOneNode.apply(compute, charge, *inputs)
+        with self._totals.mute():
+            return _AsOneNode.apply(compute, count_backward, *inputs)
 
 
 class _AsOneNode(torch.autograd.Function):
-    """Runs `compute` as one node of the graph, whose backward only calls `charge`."""
+    """Runs `compute` as one node of the graph, whose backward only calls `count_backward`."""
 
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Any], charge: Any, *inputs: Tensor) -> Any:
-        ctx.charge = charge
+    def forward(ctx: Any, compute: Callable[[], Any], count_backward: Any, *inputs: Tensor) -> Any:
+        ctx.count_backward = count_backward
         ctx.save_for_backward(*inputs)  # so that a checkpoint recomputes as far as it really would
         return compute()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         inputs = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
-        ctx.charge()
+        ctx.count_backward()
         return None, None, *(torch.zeros_like(x) if needed else None for x, needed in inputs)
 
 
-def _is_torchs(func: Any) -> bool:
+def _is_torch_operator(func: Any) -> bool:
     """False for another library's operator that only shares a name."""
     name = _internals.qualified_name(func, f"{getattr(func, 'namespace', 'aten')}::")
     return name.startswith(("aten::", "higher_order::"))

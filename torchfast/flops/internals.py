@@ -1,4 +1,4 @@
-"""The private parts of torch that a count needs for autograd, checkpoints and flex attention."""
+"""Wraps the private torch APIs that FLOP counting needs: autograd, checkpoints, flex attention."""
 
 import sys
 from collections import defaultdict, deque
@@ -30,16 +30,16 @@ _RECOMPUTERS = ("recompute_fn", "backward")  # without and with `use_reentrant`
 
 
 class SelectiveCheckpoints:
-    """Follows the policies of selective checkpoints for attention.
+    """Applies the policies of selective checkpointing to attention calls.
 
-    A policy chooses among operators, but a count takes attention as a whole and runs none.
+    A policy decides per operator, but attention is counted as a whole call that runs no operator.
     """
 
     def __init__(self) -> None:
         self._decisions: dict[int, deque[bool]] = defaultdict(deque)
 
     def is_replayed(self, name: str, inputs: list[Tensor]) -> bool:
-        """Whether this call only hands back a result that the forward pass has saved."""
+        """True if this call is a recomputation that only returns the forward's saved result."""
         for mode in reversed(_get_current_dispatch_mode_stack()):
             if isinstance(mode, checkpoint._CachingTorchDispatchMode):
                 self._decisions[id(mode.storage)].append(_is_saved(mode.policy_fn, name, inputs))
@@ -83,7 +83,7 @@ class Blocks(NamedTuple):
 
 @contextmanager
 def backward_visible_to_modes() -> Iterator[None]:
-    """Shows `torch.autograd.backward` to function modes, as newer versions of torch do anyway."""
+    """Makes function modes see `torch.autograd.backward`, as newer versions of torch do."""
     if "has_torch_function" in torch.autograd.backward.__code__.co_names:
         yield
         return

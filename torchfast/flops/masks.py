@@ -1,4 +1,4 @@
-"""How many of attention's scores are charged: all, the causal ones, or those that masks allow."""
+"""Counts attention scores: all of them, the causal ones, or those that a mask allows."""
 
 import math
 from collections import Counter
@@ -40,12 +40,12 @@ def band(rows: int, columns: int, lowest: int | None, highest: int | None) -> in
 
 
 def is_causal_bias(mask: Any) -> bool:
-    """Whether it is torch.nn.attention.bias's marker, whose import would load the compiler."""
+    """True for torch.nn.attention.bias.CausalBias, whose import would load the compiler."""
     return type(mask).__name__ == "CausalBias"
 
 
 class Masks:
-    """Counts scores for one run, and keeps the reasons for each mask that it could not follow."""
+    """Counts attention scores for one run, and records why any mask had to be ignored."""
 
     def __init__(
         self, causal: bool, masked: bool, values: Values | None, ignored: Counter[str]
@@ -63,7 +63,7 @@ class Masks:
     def in_window(
         self, rows: int, columns: int, diagonal: int, causal: bool, left: Any, right: Any
     ) -> int:
-        """The scores of one head. A window's side is None or negative where it is open."""
+        """Counts one head's scores in a sliding window. A None or negative side is unbounded."""
         left, right = (None if side is None or side < 0 else side for side in (left, right))
         if not self.follows_masks:
             if left is not None or right:
@@ -75,7 +75,7 @@ class Masks:
         return band(rows, columns, lowest, None if right is None else diagonal + right)
 
     def allowed(self, shape: tuple[int, ...], mask: Tensor | None, diagonal: int | None) -> int:
-        """The scores of all heads, of `shape`. With a `diagonal`, none lies above it."""
+        """Counts the scores of `shape` that `mask` allows, excluding any above `diagonal`."""
         *batch, rows, columns = shape
         if mask is not None and is_causal_bias(mask):
             is_lower_right = mask.variant.name == "LOWER_RIGHT"  # type: ignore[attr-defined]
@@ -121,7 +121,7 @@ class Masks:
         return math.prod(shape)
 
     def _count_flex(self, shape: tuple[int, ...], blocks: Blocks) -> int:
-        """As in the kernel: full blocks count whole, and `mask_mod` decides in the partial ones."""
+        """Counts as the kernel computes: full blocks entirely, and partial ones by `mask_mod`."""
         *_, rows, columns = shape
         height, width = blocks.size
         has_blocks = self.is_real(blocks.partial[0])
@@ -148,7 +148,7 @@ class Masks:
         return total * (math.prod(shape[:-2]) // (batches * heads))
 
     def watch(self, name: str, result: Any) -> None:
-        """Notices a mask between a batched product and a softmax, where it saves no work."""
+        """Detects handwritten masked attention (bmm, mask, softmax), where a mask saves no work."""
         size = result.numel() if isinstance(result, Tensor) else 0
         if name in ("bmm", "baddbmm"):
             self._scores, self._are_scores_masked = size, name == "baddbmm"
@@ -162,7 +162,7 @@ class Masks:
 
 
 def _count_in_blocks(mask: Tensor, formula: Formula | None, diagonal: int | None) -> int:
-    """Reads `mask` itself, or else its formula, a few rows at a time."""
+    """Counts the allowed cells of `mask`, or of `formula` if given, a few rows at a time."""
     *batch, rows, columns = mask.shape
     height, total = max(1, _BLOCK_ELEMENTS * rows // mask.numel()), 0
     for top in range(0, rows, height):

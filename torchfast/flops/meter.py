@@ -14,15 +14,15 @@ from torchfast.flops.report import Flops
 
 @dataclass(frozen=True)
 class Throughput:
-    """What one rank has achieved. A figure is None if the meter was not told what it needs."""
+    """One rank's throughput. A field is None if the meter lacks the peak, tokens or samples."""
 
     steps: int
     seconds: float
-    flops_per_second: float  # with what checkpoints recompute
+    flops_per_second: float  # including checkpoint recomputation
     utilisation: float | None  # the same as `hfu`
     _: KW_ONLY
     mfu: float | None = None  # the model's FLOP/s as a share of the peak
-    hfu: float | None = None  # the same with what checkpoints recompute
+    hfu: float | None = None  # the same, including checkpoint recomputation
     tokens_per_second: float | None = None
     samples_per_second: float | None = None
 
@@ -61,7 +61,7 @@ class FlopMeter:
         tokens: The number of tokens in a step.
         samples: The number of samples in a step.
         dtype: With "auto", the type in which the matrix products run.
-        device: The GPU to wait for and to look up; by default the current one.
+        device: The GPU to synchronize and to look up; by default the current one.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class FlopMeter:
         tokens: int | None = None,
         samples: int | None = None,
     ) -> None:
-        """Counts a step, of the usual size or of its own. It does not wait for the GPU."""
+        """Counts a step. The arguments override the meter's defaults. It does not synchronize."""
         model, hardware = self._per_step if cost is None else _flops_of(cost)
         sizes = {
             "tokens": self._tokens if tokens is None else _count_of("tokens", tokens),
@@ -110,7 +110,7 @@ class FlopMeter:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leaves the time of a validation or a save out. It waits for the GPU at both ends."""
+        """Excludes the block's time, such as a validation or a save. Synchronizes at both ends."""
         begin = _clock.now(self._device)
         try:
             yield
@@ -118,7 +118,7 @@ class FlopMeter:
             self._start += _clock.now(self._device) - max(begin, self._start)
 
     def read(self) -> Throughput:
-        """The rates since the last reset. It waits until the GPU has done the counted work."""
+        """Synchronizes with the GPU, and returns the rates since the last reset."""
         seconds = _clock.now(self._device) - self._start
 
         def rate(total: float) -> float:
@@ -149,7 +149,7 @@ def _count_of(name: str, count: int | None) -> int | None:
 
 
 def _flops_of(cost: Flops | float) -> tuple[float, float]:
-    """Without and with recomputation."""
+    """Returns the FLOPs without and with checkpoint recomputation."""
     if isinstance(cost, Flops):
         return cost.model_flops, cost.hardware_flops
     flops = _checks.real("the FLOPs of a step", cost)

@@ -21,7 +21,11 @@ class Gpu(NamedTuple):
     source: str
 
     def peak(self, dtype: torch.dtype, convolutions: float = 0.0) -> float | None:
-        """In float32 it follows torch's TF32 flags, of which `convolutions` have their own."""
+        """Returns the peak FLOP/s in `dtype`, or None if it is not known.
+
+        float32 follows torch's separate TF32 flags for matmuls and convolutions, weighted by
+        `convolutions`, the convolutions' share of the FLOPs.
+        """
         if dtype == torch.float32:
             products, convs = (
                 self.tf32 if self.tf32 and flags.fp32_precision == "tf32" else self.float32
@@ -82,7 +86,7 @@ def peak_of(
 
 
 def share_of_convolutions(cost: object) -> float:
-    """Of the FLOPs in a report; 0 for a bare number."""
+    """Returns the convolutions' share of a report's FLOPs, or 0 if `cost` is not a report."""
     if not isinstance(cost, FlopReport) or not cost.hardware_flops:
         return 0.0
     own = (each.hardware_flops for name, each in cost.by_operator.items() if "conv" in name)

@@ -27,14 +27,14 @@ class ProfileRow:
     """The measurements of one op on one input.
 
     Attributes:
-        name: That of the op.
-        input_shapes: Those of the input's tensors.
-        output_shapes: Those of the output's tensors.
+        name: The op's name.
+        input_shapes: The shapes of the input's tensors.
+        output_shapes: The shapes of the output's tensors.
         params: The number of the op's parameters.
-        gflops: Of the forward pass.
+        gflops: The GFLOPs of the forward pass.
         peak_bytes: The most memory that tensors take in one forward and backward pass.
         forward_ms: The median time of the forward pass.
-        backward_ms: That of the backward pass, or None if no output has a gradient.
+        backward_ms: The median time of the backward pass, or None if no output has a gradient.
         error: What the op raised, if it did.
     """
 

@@ -1,7 +1,7 @@
-"""Calls of RNNs, which torch runs as different operators on each device.
+"""The cost of torch's RNN functions, which run as different operators on each device.
 
-They are counted as whole calls, before torch chooses. Their backward cost is that of the plain,
-unrolled formula: for each product, one more of its size per operand that needs a gradient.
+So they are counted per call, not per operator. The backward cost follows the unrolled formula: each
+matmul costs one more of its size for each operand that needs a gradient.
 """
 
 import math
@@ -23,12 +23,12 @@ def _needs_grad(*values: Any) -> bool:
 def _layer_backward(
     weights: Sequence[Tensor], tokens: int, sequences: int, to_input: bool, state: Sequence[Tensor]
 ) -> int:
-    """One direction of one layer. `weights` are (ih, hh, biases..., projection if any)."""
+    """The backward MACs of one direction of one layer. `weights` are (ih, hh, biases..., proj)."""
     ih, hh, *projection = matrices = [weight for weight in weights if weight.ndim == 2]
     macs = tokens * sum(matrix.numel() for matrix in matrices if matrix.requires_grad)
     macs += tokens * ih.numel() * to_input
     if to_input or _needs_grad(weights, state):
-        # The first step of each sequence passes a gradient back only if the initial state asks.
+        # A sequence's first step propagates a gradient only if the initial state requires one.
         macs += (tokens - sequences * (not state[0].requires_grad)) * hh.numel()
         from_start = to_input or _needs_grad(weights[:-1], state)
         macs += sum((tokens - sequences * (not from_start)) * p.numel() for p in projection)
@@ -36,7 +36,7 @@ def _layer_backward(
 
 
 def _stack(kind: str, input: Tensor, *args: Any) -> CallCost:
-    """The arguments of torch.lstm and its kin: packed input has its batch sizes in second place."""
+    """The cost of a call such as torch.lstm. With packed input, `args` begins with batch sizes."""
     packed = not isinstance(args[2], bool)
     hidden, weights, bias, layers, _, _, bidirectional = args[packed : packed + 7]
     state, directions = operands(hidden), 1 + bidirectional

@@ -1,4 +1,4 @@
-"""What `count_flops` found."""
+"""The result types of `count_flops`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -15,7 +15,7 @@ class Flops:
         macs: The multiply-accumulates of the forward pass's products and convolutions.
         elementwise: The forward pass's other operations.
         backward_macs: The backward pass's multiply-accumulates, or 0 if it was not counted.
-        params: Tied parameters count once, and those of torch's quantised layers count too.
+        params: The number of parameters, with torch's quantised ones. Tied ones count once.
         recomputed_macs: The part of `backward_macs` that checkpoints repeat, selective ones too.
     """
 
@@ -27,17 +27,17 @@ class Flops:
 
     @property
     def flops(self) -> int:
-        """Of the forward pass."""
+        """The FLOPs of the forward pass, which are twice `macs`."""
         return 2 * self.macs
 
     @property
     def model_flops(self) -> int:
-        """Forward and backward, without recomputation. MFU is made from this."""
+        """The forward and backward FLOPs, without recomputation. MFU is computed from these."""
         return self.hardware_flops - 2 * self.recomputed_macs
 
     @property
     def hardware_flops(self) -> int:
-        """Forward and backward, with recomputation. HFU is made from this."""
+        """The forward and backward FLOPs, with recomputation. HFU is computed from these."""
         return 2 * (self.macs + self.backward_macs)
 
     def to_dict(self) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class FlopReport(Flops):
     """The result of `count_flops`. It has the totals under the names of `Flops`.
 
     Attributes:
-        method: Whether only "shapes" flowed, or the model had a "real" run.
+        method: "shapes" if the model ran without data, or "real" if it computed values.
         uncounted: The number of calls of each operator that has no rule.
         by_module: The cost of each module with its children. The model itself is "".
         by_operator: The cost of each operator.

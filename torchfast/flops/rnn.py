@@ -190,7 +190,7 @@ class RNNFlopMeter:
 
         Args:
             lengths: The length of each sequence. A negative length raises here if it is on the CPU,
-                and otherwise, or in compiled code, in `total`. An overflow raises there too.
+                but only in `total` on a GPU or in compiled code. An overflow raises in `total` too.
         """
         lengths = _integers("lengths", lengths)
         if lengths.is_cpu and lengths.numel() and not torch.compiler.is_compiling():
@@ -203,7 +203,7 @@ class RNNFlopMeter:
         library.add_tokens_(self._totals[lengths.device], lengths)
 
     def total(self) -> RNNFlops[int]:
-        """Returns the cost of all batches since the last reset. This waits for the GPU."""
+        """Returns the cost of all batches since the last reset. This synchronizes with the GPU."""
         tokens = 0
         for total in self._totals.values():
             count, faults = total.tolist()

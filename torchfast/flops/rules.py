@@ -1,4 +1,4 @@
-"""Which cost formula each operator has: the built-in table, and the rules of users."""
+"""Maps each operator to its cost formula: the built-in tables, and rules that users register."""
 
 import functools
 from collections import OrderedDict
@@ -14,8 +14,8 @@ from torchfast.common._internals import is_pointwise, out_of_place_name, qualifi
 from torchfast.flops import costs
 from torchfast.flops.costs import Cost, Rule
 
-# The tables go by the names of operators, without the underscore of their in-place forms. All that
-# torch tags as pointwise count per output element, and views and factories are free. Attention
+# The tables list operators by name, without the underscore of in-place variants. Unlisted operators
+# that torch tags as pointwise count per output element; views and factories are free. Attention
 # depends on masks, so its operators are in `attention.py`.
 _ATEN: dict[Rule, str] = {
     costs.product: "mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2",
@@ -186,7 +186,7 @@ def register_flop_rule(target: Any, rule: Callable[..., int | Cost]) -> Removabl
 
 
 def user_rules() -> dict[Any, Callable[..., Cost]]:
-    """By module class or operator name. A later rule replaces an earlier one."""
+    """Returns the registered rules by module class or operator name. The latest one wins."""
     return {target: functools.partial(_checked, rule) for target, rule in _user_rules.values()}
 
 

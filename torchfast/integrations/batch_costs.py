@@ -1,4 +1,4 @@
-"""The FLOPs of each batch of a run, from the few counts that a run can afford."""
+"""Estimates the FLOPs of each batch of a run from a few exact counts."""
 
 import math
 import time
@@ -28,7 +28,8 @@ class _Size(NamedTuple):
 
 
 class BatchCosts:
-    """Counts a new shape while counting takes under 1% of the time, and else scales the nearest."""
+    """Counts each new batch shape while counting takes under 1% of the time, and otherwise scales
+    the count of the nearest shape."""
 
     def __init__(self) -> None:
         self._counted: dict[bytes, dict[object, tuple[_Size, FlopReport]]] = {}
@@ -37,7 +38,8 @@ class BatchCosts:
     def of(
         self, batch: Any, trained: bytes, count: Callable[[], FlopReport]
     ) -> tuple[Work, FlopReport]:
-        """Returns the work, and the count that it rests on. `trained` says which weights are."""
+        """Returns a batch's FLOPs and the report they come from. `trained` has the `requires_grad`
+        flags of the parameters."""
         shapes = tuple(tensor.shape for tensor in tensors_in(batch))
         large = [shape for shape in shapes if len(shape) > 1] or [
             shape for shape in shapes if shape
@@ -63,7 +65,7 @@ class BatchCosts:
 
 
 def _share_within_documents(batch: Any) -> float | Tensor:
-    """Of the scores of packed rows, in which each document's positions begin again at 0.
+    """The share of attention scores that lie within documents, for packed `position_ids`.
 
     A document of n tokens has n² scores, which is the sum of 2p + 1 over its positions p.
     """

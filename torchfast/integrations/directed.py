@@ -15,39 +15,39 @@ from torchfast.ema.slots import slots_of
 
 
 class DirectedEMA:
-    """An EMA with its model. The trainer's steps decide when an update is due."""
+    """An EMA and its model, for a trainer callback whose steps decide when the EMA updates."""
 
     def __init__(self, ema: ModelEMA, model: nn.Module) -> None:
         self._ema, self._model, self._engine = ema, model, ema._engine
         self._engine.last_model = model  # an unpickled EMA has none
 
     def follow(self, optimizers: Sequence[Any]) -> None:
-        """Lets the update ride on the steps of these optimizers, where it can."""
+        """Attaches the EMA to those of the optimizers that support it."""
         self._ema.detach()
         self._ema._attach(list(filter(can_follow, optimizers)), discovers=False)
 
     def end_trainer_step(self, has_stepped: bool) -> None:
-        """Makes the update for a step of the trainer, unless an optimizer has made it."""
+        """Updates the EMA after a trainer's step, unless an optimizer's step has done so."""
         if self._ema._attachment:
             self._ema._attachment.end_trainer_step(has_stepped)
 
     @contextmanager
     def evaluating(self, optimizers: Sequence[Any], receives_buffers: bool) -> Iterator[None]:
-        """As `applied`, but leaves the training as it would be without the average."""
+        """Like `ModelEMA.applied`, but training then continues as if no average had been loaded."""
         training = Training(optimizers, receives_buffers, [])
         with ExitStack() as stack:
-            stack.callback(self.adopt, training.kept)
+            stack.callback(self.copy_to_averages, training.kept)
             stack.enter_context(self._ema._applied(0, training))
             yield
 
-    def adopt(self, names: Sequence[str]) -> None:
-        """Gives all averages the model's values of these tensors, which an evaluation has set."""
+    def copy_to_averages(self, names: Sequence[str]) -> None:
+        """Copies the named tensors, which an evaluation set, from the model into all averages."""
         if names:
             with self._engine.weights() as averages:
                 copy_from_model_(names, self._model, averages, self._engine.rules)
 
-    def settled_buffers(self) -> dict[str, Tensor]:
-        """Copies of the buffers that equal their average, as those that training leaves alone."""
+    def buffers_equal_to_average(self) -> dict[str, Tensor]:
+        """Returns copies of the buffers that equal their average, such as those never trained."""
         live = self._engine.rules.followed(slots_of(self._model))
         with self._engine.weights() as averages:
             own = slots_of(averages[0])
@@ -58,9 +58,9 @@ class DirectedEMA:
                 if not differs(slot.tensor, own[name].tensor)
             }
 
-    def adopt_changed(self, before: Mapping[str, Tensor]) -> None:
+    def copy_changed_to_averages(self, before: Mapping[str, Tensor]) -> None:
         now = slots_of(self._model)
-        self.adopt([n for n in before if n in now and differs(now[n].tensor, before[n])])
+        self.copy_to_averages([n for n in before if n in now and differs(now[n].tensor, before[n])])
 
     def live_weights(self) -> dict[str, Tensor]:
         return transfer.live_weights(self._model, self._engine.rules, self._engine.forms.edited)

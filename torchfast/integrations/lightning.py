@@ -34,25 +34,25 @@ class EMACallback(Callback):
         trainer = Trainer(callbacks=[EMACallback(decay=0.999)])
 
     A checkpoint's `state_dict` is the average, so `load_from_checkpoint` gives the weights that
-    earned its score. The live weights are stored beside it, and a resumed `fit` goes on from them.
+    were validated. The live weights are stored beside it, and a resumed `fit` continues from them.
 
 
     Args:
         optimizer_index: Of several optimizers, the only one whose steps the EMA follows. By
             default it is updated after the last that steps in a batch.
-        options: Those of `ModelEMA`.
+        options: The keyword arguments of `ModelEMA`.
     """
 
     def __init__(self, *, optimizer_index: int = -1, **options: Any) -> None:
         self._optimizer_index = _checks.integer("optimizer_index", optimizer_index, -sys.maxsize)
         self._managed = ManagedEMA(options)
-        self._loaded: dict[str, Any] | None = None  # it waits until the model has been placed
+        self._loaded: dict[str, Any] | None = None  # held until the model is on its device
         self._has_seen_checkpoint = False
         self._steps_before_batch = 0
 
     @property
     def ema(self) -> ModelEMA | None:
-        """None until training begins, or a checkpoint with an average is used."""
+        """The EMA, or None until training begins or a checkpoint with an average is loaded."""
         return self._managed.ema
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -62,15 +62,16 @@ class EMACallback(Callback):
                 "before `fit`, or the average after it"
             )
         self._loaded, self._has_seen_checkpoint = None, False
-        # No callback is asked about a checkpoint of `save_weights_only=True`.
+        # Lightning calls no callback hook for a checkpoint with `save_weights_only=True`.
         averaged = _AveragedStateDict(self._managed, trainer.strategy)
         vars(trainer.strategy)["lightning_module_state_dict"] = averaged
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._adopt_checkpoint(trainer, pl_module)  # a Tuner ends by loading the one that it saved
+        # A Tuner ends by loading the checkpoint that it saved.
+        self._apply_loaded_checkpoint(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._adopt_checkpoint(trainer, pl_module)
+        self._apply_loaded_checkpoint(trainer, pl_module)
         self._managed.start(pl_module, self._followed(trainer), trainer.strategy.model)
         self._steps_before_batch = trainer.global_step
 
@@ -85,7 +86,8 @@ class EMACallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if not self._managed.is_following:  # a finder has loaded a checkpoint during the training
+        # A Tuner's finder has loaded a checkpoint during training.
+        if not self._managed.is_following:
             self.on_train_start(trainer, pl_module)
         self._managed.before_batch(self._followed(trainer))
         self._steps_before_batch = trainer.global_step
@@ -105,10 +107,11 @@ class EMACallback(Callback):
         self._managed.stop()
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._adopt_checkpoint(trainer, pl_module)  # the module's hooks must find the live weights
+        # The module's hooks must find the live weights.
+        self._apply_loaded_checkpoint(trainer, pl_module)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._adopt_checkpoint(trainer, pl_module)
+        self._apply_loaded_checkpoint(trainer, pl_module)
         wrappers = pl_module.optimizers() if trainer.optimizers else []
         wrappers = wrappers if isinstance(wrappers, list) else [wrappers]
         self._managed.apply_average(pl_module, [*trainer.optimizers, *wrappers])
@@ -120,7 +123,7 @@ class EMACallback(Callback):
     on_test_end = on_predict_end = on_validation_end
 
     def state_dict(self) -> dict[str, Any]:
-        """A mark, by which Lightning warns if a checkpoint is resumed without this callback."""
+        """Returns a marker, so that Lightning warns of a resume without this callback."""
         return {"format": FORMAT}
 
     def on_save_checkpoint(
@@ -137,7 +140,7 @@ class EMACallback(Callback):
         self._managed.discard()
         self._loaded, self._has_seen_checkpoint = checkpoint.get(_KEY), True
 
-    def _adopt_checkpoint(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def _apply_loaded_checkpoint(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._loaded is not None:
             loaded, self._loaded = self._loaded, None
             is_evaluated = trainer.state.fn != "fit" and trainer.ckpt_path is not None
@@ -183,7 +186,7 @@ class MFUCallback(Callback):
 
     @property
     def latest(self) -> Throughput | None:
-        """What was last logged."""
+        """The `Throughput` that was last logged, if any."""
         return self._meter.latest
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

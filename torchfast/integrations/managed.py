@@ -1,4 +1,4 @@
-"""A ModelEMA whose life a framework directs: what the callbacks have in common."""
+"""Manages the lifecycle of a ModelEMA for the Lightning and transformers callbacks."""
 
 import inspect
 import warnings
@@ -18,10 +18,10 @@ KIND, FORMAT = "EMA checkpoint", 1
 
 
 class ManagedEMA:
-    """Creates the EMA once the framework has placed the model, and follows the real steps."""
+    """Creates the EMA once the framework has placed the model, and updates it after each step."""
 
     # These defaults also serve a callback that an earlier version has pickled.
-    _applied_for: Sequence[Any] = ()  # the optimizers that keep the live weights meanwhile
+    _applied_for: Sequence[Any] = ()  # the optimizers redirected to the saved live weights
     _optimizers: Sequence[Any] = ()
     _buffers_after_evaluation: Mapping[str, Tensor] = {}
     _receives_buffers = False
@@ -71,8 +71,8 @@ class ManagedEMA:
         self._optimizers, self.is_following, self._left_at = list(optimizers), True, None
 
     def before_batch(self, optimizers: Sequence[Any]) -> None:
-        """`optimizers` may differ from the last batch's."""
-        self._adopt_late_results()
+        """Prepares for a batch, and reattaches the EMA if `optimizers` have changed."""
+        self._copy_late_buffer_writes()
         if self.is_following and self._deepspeed is None and not self.follows(optimizers):
             self._optimizers = list(optimizers)
             self._directed.follow(optimizers)
@@ -81,7 +81,7 @@ class ManagedEMA:
         return list(map(id, optimizers)) == list(map(id, self._optimizers))
 
     def after_batch(self, has_stepped: bool = False) -> None:
-        """`has_stepped` is the trainer's word. A step that an optimizer reports counts anyway."""
+        """Updates the EMA if the trainer `has_stepped`, or an optimizer has reported a step."""
         if self.ema is None or not self.is_following:
             return
         if self._deepspeed is None:
@@ -93,7 +93,7 @@ class ManagedEMA:
 
     def stop(self) -> None:
         self.restore_live_weights()
-        self._adopt_late_results()
+        self._copy_late_buffer_writes()
         self._deepspeed, self._optimizers, self._receives_buffers = None, [], False
         if self.ema is not None:
             self.ema.detach()
@@ -101,14 +101,14 @@ class ManagedEMA:
             self._left_at = _samples(self._model)
         self.is_following = False
 
-    def _adopt_late_results(self) -> None:
-        """Takes the buffers that an evaluation's last hooks wrote after the average had left."""
+    def _copy_late_buffer_writes(self) -> None:
+        """Copies into the averages the buffers that hooks wrote just after an evaluation ended."""
         if self._buffers_after_evaluation and self._model is not None:
             before, self._buffers_after_evaluation = self._buffers_after_evaluation, {}
-            self._directed.adopt_changed(before)
+            self._directed.copy_changed_to_averages(before)
 
     def _warn_if_replaced(self, consequence: str) -> bool:
-        """Whether the model was given other weights after training, as by `load_state_dict`."""
+        """Warns and returns True if the weights changed after training, as by `load_state_dict`."""
         if self._left_at is None or self._model is None:
             return False
         now = _samples(self._model)
@@ -121,11 +121,11 @@ class ManagedEMA:
         return True
 
     def apply_average(self, model: nn.Module, optimizers: Sequence[Any] = ()) -> None:
-        """Does nothing for another model, such as one that was loaded from a checkpoint."""
+        """Loads the average into `model`, unless that is not the model that was averaged."""
         if self.ema is not None and self.is_for(model) and self._applied is None:
             if self._warn_if_replaced("they are used as they are, and not its average"):
                 return
-            self._adopt_late_results()
+            self._copy_late_buffer_writes()
             with ExitStack() as stack:
                 stack.enter_context(self._directed.evaluating(optimizers, self._receives_buffers))
                 self._applied, self._applied_for = stack.pop_all(), optimizers
@@ -138,17 +138,17 @@ class ManagedEMA:
                 self._left_at = _samples(self._model)
 
     def end_evaluation(self) -> None:
-        """Until the next batch, a write to a buffer still counts as a result of the evaluation."""
+        """Restores the live weights. Buffer writes until the next batch count as evaluation."""
         held_average = self._applied is not None
         self.restore_live_weights()
         if held_average and self.is_following and self._model is not None:
-            self._buffers_after_evaluation = self._directed.settled_buffers()
+            self._buffers_after_evaluation = self._directed.buffers_equal_to_average()
 
     @contextmanager
     def holding(
         self, model: nn.Module, optimizers: Sequence[Any] = (), *, average: bool
     ) -> Iterator[None]:
-        """Puts the average or the live weights into the model, and then what it held before."""
+        """Loads the average or the live weights for a `with` block, and then switches back."""
         held_average, held_for = self._applied is not None, self._applied_for
         awaits_results = bool(self._buffers_after_evaluation)
         self.apply_average(model, optimizers) if average else self.restore_live_weights()
@@ -161,7 +161,7 @@ class ManagedEMA:
                 self.end_evaluation() if awaits_results else self.restore_live_weights()
 
     def state(self, with_live_weights: bool = True) -> dict[str, Any]:
-        """What a checkpoint needs besides its model. All ranks must call this."""
+        """Returns the EMA's state and the live weights, for a checkpoint. Call it on all ranks."""
         assert self.ema is not None and self._model is not None
         with self.holding(self._model, average=False):
             ema = self.ema.state_dict()
@@ -171,7 +171,7 @@ class ManagedEMA:
         return {"kind": KIND, "format": FORMAT, "ema": ema, "live_weights": live}
 
     def load(self, model: nn.Module, state: Mapping[str, Any], *, live_weights: bool) -> ModelEMA:
-        """Makes the EMA anew from `state`. With `live_weights`, the model gets those too."""
+        """Recreates the EMA from `state`, and with `live_weights` restores the model's weights."""
         _files.require_format(state["format"], FORMAT, f"the {KIND}")
         ema = self.create(model)
         ema.load_state_dict(state["ema"])
@@ -181,7 +181,7 @@ class ManagedEMA:
 
 
 def _samples(model: nn.Module) -> list[Tensor]:
-    """A few elements of each parameter. Unlike version counters, they outlast a move or a cast."""
+    """Samples each parameter to detect changes. Unlike versions, values survive a move or cast."""
     _sharding.reshard(model)
     flat = (_sharding.local(parameter.detach()).flatten() for parameter in model.parameters())
     return [values[:: len(values) // 64 + 1].to("cpu", copy=True) for values in flat]

@@ -1,6 +1,6 @@
 """Finds what transformers does not tell a callback: its Trainer, and the checkpoint it resumes.
 
-Both are on the call stack. They are known by what they are, so no variable's name is relied on.
+Both are on the call stack. They are found by type and content, not by a variable's name.
 """
 
 import json
@@ -21,7 +21,7 @@ def _values_by_frame() -> Iterator[list[Any]]:
 
 
 def running_trainer(state: object) -> Any:
-    """The Trainer whose state this is, which a callback receives with each event."""
+    """Finds on the call stack the Trainer that owns `state`, which each callback event receives."""
     for values in _values_by_frame():
         for value in values:
             if issubclass(type(value), Trainer) and vars(value).get("state") is state:
@@ -30,7 +30,7 @@ def running_trainer(state: object) -> Any:
 
 
 def resumed_checkpoint(trainer: Any) -> Path | None:
-    """The folder that a running method of the Trainer has, and that its step count comes from."""
+    """Finds the checkpoint being resumed among the locals of the Trainer's methods, by its step."""
     for values in _values_by_frame():
         if values and values[0] is trainer:
             for folder in (v for v in values if issubclass(type(v), str | os.PathLike)):

@@ -34,11 +34,11 @@ class EMACallback(TrainerCallback):
 
         trainer = Trainer(model, args, callbacks=[EMACallback(decay=0.999)])
 
-    A checkpoint's model has the live weights, so `resume_from_checkpoint` goes on from them even
-    without this callback. The average, which earned the score, is in its folder "ema/model".
+    A checkpoint's model has the live weights, so `resume_from_checkpoint` continues from them even
+    without this callback. The average, which was evaluated, is in the subfolder "ema/model".
 
     Args:
-        options: Those of `ModelEMA`. For peft, give `trainable_only=True`.
+        options: The keyword arguments of `ModelEMA`. For peft, give `trainable_only=True`.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -48,14 +48,14 @@ class EMACallback(TrainerCallback):
 
     @property
     def ema(self) -> ModelEMA | None:
-        """None until training begins."""
+        """The EMA, or None until training begins."""
         return self._managed.ema
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._serve(running_trainer(state))
+        self._wrap_methods(running_trainer(state))
 
-    def _serve(self, trainer: Any) -> None:
-        """The Trainer has no event ahead of an evaluation or a save, so its methods are wrapped."""
+    def _wrap_methods(self, trainer: Any) -> None:
+        """Wraps the Trainer's methods, since it has no event before an evaluation or a save."""
         self._trainer = trainer
         if trainer not in self._served:
             self._served.add(trainer)
@@ -71,7 +71,7 @@ class EMACallback(TrainerCallback):
             raise ValueError(
                 "a Trainer takes one EMACallback; for several averages give it a list of decays"
             )
-        self._serve(trainer)
+        self._wrap_methods(trainer)
         if checkpoint is not None and not self._load(checkpoint, live_weights=True):
             warnings.warn(
                 f"{checkpoint} has no {_FILE}, so the EMA begins anew from the weights in it",
@@ -93,7 +93,7 @@ class EMACallback(TrainerCallback):
             self.ema.copy_to(self._trainer.model)  # FSDP and DeepSpeed have loaded the live weights
 
     def _load(self, checkpoint: Path, live_weights: bool) -> bool:
-        """False if the checkpoint has no EMA. One is then made from the model as it is."""
+        """Loads the checkpoint's EMA, or else creates one from the model and returns False."""
         if not (path := checkpoint / _FILE).exists():
             self._managed.create(self._trainer.model)
             return False
@@ -124,7 +124,7 @@ class EMACallback(TrainerCallback):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """`on_save` would be too late: by then the older checkpoints may have been deleted."""
+        """Saves the model and the average. `on_save` runs after old checkpoints are deleted."""
         folder = Path(output_dir or trainer.args.output_dir)
         is_checkpoint = folder.name == f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
         is_active = self in trainer.callback_handler.callbacks and self._managed.is_for(
@@ -171,7 +171,7 @@ class MFUCallback(TrainerCallback):
 
     @property
     def latest(self) -> Throughput | None:
-        """What was last logged."""
+        """The `Throughput` that was last logged, if any."""
         return self._meter.latest
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -187,7 +187,7 @@ class MFUCallback(TrainerCallback):
                 "pass of model(**inputs); if a step runs more than that, give it `cost=`",
                 stacklevel=2,
             )
-        # A callback is shown no batch, and gets the logs only after the reporters have had them.
+        # Wrap the methods, since a callback sees no batch, and sees logs only after the reporters.
         if trainer not in self._served:
             self._served.add(trainer)
             trainer.training_step = partial(self._training_step, trainer, trainer.training_step)
@@ -202,7 +202,7 @@ class MFUCallback(TrainerCallback):
         self, trainer: Any, method: Any, /, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         def count() -> Any:
-            model.train()  # as the step itself does; only then are checkpoints in use
+            model.train()  # as the step does; activation checkpointing needs training mode
             plain = unsharded(trainer.model)
             if not hasattr(trainer, "collect_features"):
                 return count_flops(plain, (), dict(inputs), backward=True)

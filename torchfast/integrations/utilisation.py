@@ -1,4 +1,4 @@
-"""What the MFU callbacks of all frameworks share. Whatever fails here, the run goes on."""
+"""The meter behind the MFU callbacks of all frameworks. Its failures never stop the run."""
 
 import dataclasses
 import warnings
@@ -38,7 +38,8 @@ class BatchMeter:
         self._costs = BatchCosts()
         self._knows_flops = True
         self._device, self._dtype, self._devices = device, dtype, devices
-        # Until a count says more, the filters' share of the weights stands for that of the FLOPs.
+        # Until the first count, estimate the convolutions' share of FLOPs by their share of
+        # weights.
         filters = sum(each.numel() for each in self._parameters if each.ndim > 3)
         matrices = sum(each.numel() for each in self._parameters if each.ndim > 1)
         self._share_of_filters = filters / max(matrices, 1)
@@ -61,7 +62,7 @@ class BatchMeter:
         self._is_interrupted = True
 
     def add(self, batch: Any, count: Callable[[], FlopReport]) -> None:
-        """Call it before the batch runs. The time of `count` is part of the measurement."""
+        """Adds a batch, and must be called before it runs. The time of `count` is measured too."""
         if self._is_interrupted:
             self._is_interrupted = False
             self._reset()
@@ -101,7 +102,7 @@ class BatchMeter:
         self._work = Work(0.0, 0.0)
 
     def metrics(self) -> dict[str, float]:
-        """The rates since the last call, or nothing if no batch has run. It waits for the GPU."""
+        """Synchronizes, and returns the rates since the last call, or {} if no batch has run."""
         if self._is_interrupted or not (throughput := self._meter.read()).steps:
             return {}
         model, hardware = (float(each) / throughput.seconds for each in self._work)
@@ -116,7 +117,7 @@ class BatchMeter:
 
 
 def _tokens_in(batch: Any) -> int | None:
-    """sentence-transformers has one entry for each column, such as `anchor_input_ids`."""
+    """Counts a batch's `input_ids`, or sentence-transformers' columns like `anchor_input_ids`."""
     if not isinstance(batch, Mapping):
         return None
     if isinstance(batch.get("input_ids"), Tensor):

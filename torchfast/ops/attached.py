@@ -1,4 +1,4 @@
-"""All that optimizers and EMAs know of each other."""
+"""The interface through which optimizers and attached EMAs call each other."""
 
 import weakref
 from collections.abc import Callable
@@ -13,26 +13,26 @@ from torchfast.ops.ema.update import EmaUpdate
 
 
 class AttachedEma(Protocol):
-    """What one of torchfast's optimizers calls in a step, in this order."""
+    """The methods of an EMA that a torchfast optimizer calls during a step, in this order."""
 
     lock: Any  # held from `prepare_update` to the last write
 
     def begin_step(self, optimizer: Optimizer) -> bool:
-        """Comes before the hooks and the closure. False if the EMA takes no part in this step."""
+        """Called before the hooks and the closure. False if the EMA ignores this step."""
 
     def prepare_update(self, kernels: Any, skipped: Tensor | None) -> EmaUpdate | None:
-        """Returns the update for the pass of these kernels, or None if it must come later."""
+        """Returns the update to fuse into the step of `kernels`, or None if it cannot be fused."""
 
     def before_pass(self, update: EmaUpdate) -> None:
-        """This and `after_pass` make the EMA's own writes, unless one native call makes all."""
+        """This and `after_pass` do the EMA's unfused writes, unless one native call does all."""
 
     def after_pass(self, update: EmaUpdate) -> None: ...
 
     def add_step(self, skipped: Tensor | None) -> None:
-        """Tells of a step whose pass had no update. `skipped` is None, or nonzero if it was."""
+        """Reports a step without a fused update. `skipped` is nonzero if the step was skipped."""
 
     def finish_step(self) -> None:
-        """Comes after the hooks, even if one has raised. It makes an update that is still due."""
+        """Called after the hooks, even if one raised. Runs any pending EMA update."""
 
 
 class FusingOptimizer(Optimizer):
@@ -42,7 +42,7 @@ class FusingOptimizer(Optimizer):
 
 
 def clear_scaler_attributes(optimizer: Optimizer) -> None:
-    """Removes what a GradScaler leaves if a step raises. The next step would unscale twice."""
+    """Removes the attributes that GradScaler leaves if a step raises, which would unscale twice."""
     for name in ("grad_scale", "found_inf"):
         vars(optimizer).pop(name, None)
 
@@ -81,6 +81,6 @@ class GlobalStepHook:
         return arguments
 
 
-# Shows the attached EMAs each optimizer that steps. torchfast's optimizers call it only when its
-# listeners or their own groups have changed.
+# Reports each optimizer step to the attached EMAs, so that they find new optimizers. torchfast's
+# optimizers call it only when its listeners or their own parameter groups have changed.
 discovery = GlobalStepHook()

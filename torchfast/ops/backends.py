@@ -50,7 +50,7 @@ def availability(device: torch.device) -> Loaded:
 
 
 def kernels(device: torch.device) -> "Device | None":
-    """The native kernels to use on `device`; None means the torch path."""
+    """Returns the native kernels for `device`, or None to use the pure-torch fallback."""
     if candidate := _forced.get():
         return candidate[0]
     choice = requested()
@@ -77,12 +77,12 @@ def offload_streams(device: torch.device) -> "Streams | None":
 
 
 def is_asynchronous(device: torch.device) -> bool:
-    """Whether reading a value from `device` would make the host wait for it."""
+    """True if reading a value from `device` would synchronize."""
     return device.type != "cpu"
 
 
 def can_write_into_views(device: torch.device) -> bool:
-    """Before macOS 15, MPS loses a product whose `out=` is a view."""
+    """False on MPS before macOS 15, where a matmul does not write into an `out=` view."""
     return device.type != "mps" or torch.backends.mps.is_macos_or_newer(15, 0)
 
 

@@ -3,7 +3,7 @@
 The *coefficients* are a tensor of four rows: each channel's mean, its inverse standard deviation,
 gamma times that, and beta. They are float32, or float64 if the input is.
 
-Under a dispatch mode each pass is an operator of `torch.ops.torchfast`, so that counts see it.
+Under a dispatch mode each pass is an operator of `torch.ops.torchfast`, so that the mode sees it.
 """
 
 import math
@@ -24,7 +24,7 @@ _aten, _ops = torch.ops.aten, torch.ops.torchfast
 
 
 class Activation(NamedTuple):
-    """The default is no activation."""
+    """An activation function and its parameters. The default is the identity."""
 
     kind: int = _PIECEWISE
     negative_slope: float = 1.0
@@ -38,7 +38,7 @@ class Activation(NamedTuple):
         return u if self == IDENTITY else functional.leaky_relu(u, self.negative_slope)
 
     def gradient(self, gradient: Tensor, u: Tensor) -> Tensor:
-        """That of the input `u`, from that of the output."""
+        """Returns the gradient of the input `u`, given the gradient of the output."""
         if self in _SMOOTH:
             return _SMOOTH[self][1](gradient, u)
         if self.negative_slope == 0:
@@ -76,7 +76,7 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class BatchNormAct:
-    """One call of the op, and the passes that follow from it."""
+    """One forward call of the op, with the coefficients that `apply` and `backward` reuse."""
 
     coefficients: Tensor
 
@@ -92,7 +92,7 @@ class BatchNormAct:
         return out
 
     def apply(self, x: Tensor, activation: Activation) -> Tensor:
-        """The activated values once more."""
+        """Recomputes the output of `forward` from the saved coefficients."""
         if dispatch_mode_count() or x.is_meta:
             return _ops.batch_norm_act_apply(x, self.coefficients, *activation)
         return _apply(self._kernels, x, self.coefficients, activation)

@@ -16,7 +16,7 @@ _LAYOUT: tuple[Callable[[Tensor], Any], ...] = attrgetter("dtype"), Tensor.strid
 
 
 class ModelSnapshot:
-    """What a cache has read from a model. It keeps the memory that it saw alive.
+    """Records the dicts and tensors that a cache reads from a model, and keeps them alive.
 
     The cache is made from the copies and aliases that these methods return, so cache and
     snapshot agree even if another thread is editing the model.
@@ -30,16 +30,16 @@ class ModelSnapshot:
         self.shards: list[Tensor] = []
 
     def table(self, owner: object, name: str) -> dict[str, Any]:
-        """A copy of the dict that `owner` keeps under `name`."""
+        """Records and returns a copy of the dict `owner.<name>`."""
         return self.all_items(self.item(owner.__dict__, name))
 
     def all_items(self, live: dict[str, Any]) -> dict[str, Any]:
-        """A copy of a dict, to which nothing may be added either."""
+        """Records and returns a copy of a whole dict, so that a new key counts as a change too."""
         self.dicts[id(live)] = live, dict(live), True
         return self.dicts[id(live)][1].copy()
 
     def item(self, live: dict[Any, Any], key: object) -> Any:
-        """One value of a dict, whose other items may change."""
+        """Records and returns one value of a dict. The dict's other items may change freely."""
         seen: dict[Any, Any] = self.dicts.setdefault(id(live), (live, {}, False))[1]
         return seen.setdefault(key, live[key])
 
@@ -117,8 +117,9 @@ class _Tracked(NamedTuple):
 class _PythonDetector:
     """The checks of `ChangeDetector` in Python. They use `map`, so that their loops run in C.
 
-    It follows a tensor whose `.data` was replaced, but not one that is replaced in its dict. For
-    that it must see all tensors, which it does unless there is a native detector too.
+    A tensor whose `.data` was replaced can keep the cache valid, but one replaced in its dict
+    cannot. That needs an overlap check of all tensors, so it is off if a native detector tracks
+    some of them.
     """
 
     def __init__(self, may_follow: bool) -> None:
@@ -126,14 +127,15 @@ class _PythonDetector:
         self._empty: tuple[list[Any], ...] = [], []  # the dicts and keys that hold empty tables
         self._filled: list[dict[Any, Any]] = []
         self._items: tuple[list[Any], ...] = [], [], []  # the dicts, keys and values
-        self._free_keys: tuple[list[Any], ...] = [], []  # what must contain a key, and that key
+        # containers, and the key that each must contain.
+        self._free_keys: tuple[list[Any], ...] = [], []
         self._plain: list[_Tracked] = []
-        self._tensors: list[Tensor] = []  # this and the next two are those of `_plain`
+        self._tensors: list[Tensor] = []  # this list and the next two parallel `_plain`
         self._addresses: list[int] = []
         self._layouts: list[list[Any]] = [[] for _ in _LAYOUT]
         self._spans: list[tuple[int, int, int]] = []  # made at the first move
         self._others: list[Tensor] = []
-        self._outlines: list[object] = []
+        self._other_metadata: list[object] = []
 
     def add(self, dicts: list[Any], tensors: list[_Tracked]) -> None:
         empty = {id(live) for live, seen, whole in dicts if whole and not seen}
@@ -142,7 +144,7 @@ class _PythonDetector:
                 self._filled.append(live)
                 self._size += len(seen)
             for key, value in seen.items():
-                if id(value) in empty:  # most tables are, and any other empty one would do as well
+                if id(value) in empty:  # most tables are empty, and any empty dict is equivalent
                     self._empty[0].append(live)
                     self._empty[1].append(key)
                 elif type(value) is set:
@@ -161,7 +163,7 @@ class _PythonDetector:
                     column.append(read(alias))
             else:
                 self._others.append(tensor)
-                self._outlines.append(_outline(alias))
+                self._other_metadata.append(_metadata_of(alias))
 
     def is_unchanged(self, allow_moves: bool) -> bool:
         owners, keys, values = self._items
@@ -170,7 +172,7 @@ class _PythonDetector:
             and sum(map(len, self._filled)) == self._size
             and all(map(is_, map(dict.get, owners, keys), values))
             and all(map(contains, *self._free_keys))
-            and list(map(_outline, self._others)) == self._outlines
+            and list(map(_metadata_of, self._others)) == self._other_metadata
             and [list(map(read, self._tensors)) for read in _LAYOUT] == self._layouts
         ):
             return False
@@ -181,7 +183,7 @@ class _PythonDetector:
         return allow_moves and self._may_follow and self._follow(moved)
 
     def _follow(self, moved: list[int]) -> bool:
-        """Points the aliases at their tensors' new memory, if that is like the old and unshared."""
+        """Points the aliases at moved tensors. False if a layout changed or the memory overlaps."""
         self._spans += (span(tracked.alias) for tracked in self._plain[len(self._spans) :])
         now = [self._tensors[i].detach() for i in moved]
         for i, tensor in zip(moved, now, strict=True):
@@ -208,11 +210,11 @@ def _are_alike(tensor: Tensor, alias: Tensor) -> bool:
 
 
 def _can_compare_views(tensor: Tensor, alias: Tensor) -> bool:
-    """Whether the address and the layout tell all. They do not show a conjugation or a device."""
+    """True if address and layout identify the view. They do not show conjugation or a device."""
     return alias is not tensor and alias.numel() > 0 and not (alias.is_neg() or alias.is_complex())
 
 
-def _outline(tensor: Tensor) -> object:
+def _metadata_of(tensor: Tensor) -> object:
     if is_plain(tensor):
         return identity(tensor)
     return type(tensor), tensor.shape, tensor.dtype, tensor.device

@@ -64,7 +64,7 @@ def _module() -> Loaded:
 
 
 def why_unusable() -> str:
-    """Why no CUDA device can have native kernels, if none can."""
+    """Returns the reason why no CUDA device can use the native kernels, or "" if one may."""
     if torch.version.hip:
         return "there are no kernels for ROCm"
     return _module().reason or ("" if torch.cuda.is_available() else "torch sees no CUDA device")
@@ -92,7 +92,7 @@ def connect(module: Any, host: Host) -> Loaded:
         kernels = module.Device(torch_interface(), device.index or 0, host)
         self_check.check_kernels(kernels, device)
     except torch.OutOfMemoryError:
-        raise  # it is no fault of the kernels, and a later attempt may succeed
+        raise  # not the kernels' fault, and a later attempt may succeed
     except Exception as error:  # a faulty kernel can make the ops raise any error
         reason = f"the CUDA kernels failed their self-check on {device}: {error}"
         warnings.warn(f"torchfast uses pure torch, because {reason}", RuntimeWarning, stacklevel=2)

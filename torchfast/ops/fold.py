@@ -43,7 +43,7 @@ _FAULTS = (
 
 
 def fold_(folds: Sequence[Fold]) -> None:
-    """Checks all folds, then does all of them, in one native call each per device."""
+    """Validates all folds and then applies them, with one native call for each per device."""
     written = [tensor for fold in folds for tensor in (fold.weight, fold.bias)]
     for group in memory.overlapping(written):
         raise FoldError(group[1] // 2, "the layer shares its weight or bias with an earlier one")
@@ -78,7 +78,7 @@ def fold_(folds: Sequence[Fold]) -> None:
     for table in tables:
         table.apply()
     increment_version(written)
-    torch.clear_autocast_cache()  # it would go on using its casts of the old weights
+    torch.clear_autocast_cache()  # autocast would reuse its casts of the old weights
 
 
 def _require_valid(index: int, fold: Fold) -> None:

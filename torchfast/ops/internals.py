@@ -1,4 +1,4 @@
-"""The private parts of torch that the ops need."""
+"""Wraps the private torch APIs that the ops need."""
 
 import ctypes
 import functools
@@ -20,12 +20,12 @@ fused_adam_: Any = torch._fused_adam_
 fused_adamw_: Any = torch._fused_adamw_
 fused_sgd_: Any = torch._fused_sgd_
 
-# Nothing else tells whether a tensor has been written to.
+# The version counter is the only way to tell whether a tensor was written to.
 version_of = attrgetter("_version")
 
 # The functions of csrc/bindings/shortcuts.h, in its order. The getters belong to torch's stable C
-# interface, and the other three are mangled C++ names. For ResNet-50 those three save 17% of the
-# CPU overhead of a step, 16% of that of an EMA's update, and 34% of that of `ema_update_`.
+# interface, and the other three are mangled C++ names. For ResNet-50, those three cut the CPU
+# overhead by 17% for an optimizer step, 16% for an EMA update, and 34% for `ema_update_`.
 _GETTERS = "data_ptr", "dim", "storage_size", "storage_offset", "sizes", "strides", "dtype"
 _MANGLED_BY_GCC = (
     "_ZN2at6native6is_negERKNS_6TensorE",
@@ -53,7 +53,7 @@ class TorchInterface(NamedTuple):
 
 
 def torch_interface() -> TorchInterface:
-    """The shortcuts are left out if this torch lacks one, or has another tensor object layout."""
+    """Builds the interface, without shortcuts if torch lacks one or has another tensor layout."""
     addresses = [address_of(name) for name in SHORTCUTS]
     probe = torch.Tensor()
     first_field = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value

@@ -55,7 +55,7 @@ def _ema_update_(averages: list[Tensor], tensors: list[Tensor], decay: float | T
         raise ValueError(f"decay must be one number, not a tensor of {decay.numel()}")
     weight: float | Tensor
     if isinstance(decay, Tensor) and (decay.is_cuda or backends.capturing(decay.device)):
-        weight = 1 - decay.detach().double()  # reading it would wait for the GPU
+        weight = 1 - decay.detach().double()  # reading its value would synchronize
     else:
         weight = 1 - _checks.real(
             "decay", decay.item() if isinstance(decay, Tensor) else decay, 0, 1
@@ -71,7 +71,7 @@ def _ema_update_(averages: list[Tensor], tensors: list[Tensor], decay: float | T
 
 
 def _noise_seed(averages: list[Any]) -> int | Tensor:
-    """The number of this call. A CUDA graph would repeat it, so there torch's generator is used."""
+    """Seeds the rounding by a call counter or, in a CUDA graph, which would freeze that, by RNG."""
     device = getattr(averages[0], "device", None) if averages else None
     is_captured = isinstance(device, torch.device) and backends.capturing(device)
     if is_captured and any(getattr(each, "dtype", None) in LOW_PRECISION for each in averages):

@@ -37,7 +37,7 @@ def is_compiled(name: str) -> bool:
 
 
 def load(name: str, connect: Callable[[Any], Loaded]) -> Loaded:
-    """Imports a native module and hands it to `connect`. A broken binary warns."""
+    """Imports a native module and passes it to `connect`. Warns if the binary is broken."""
     if not is_compiled(name):
         return Loaded(None, f"{name} is not compiled: {_build_note(name)}")
     try:
@@ -89,7 +89,7 @@ def _parallel_for() -> int:
 
 
 def why_serial() -> str:
-    """Why the kernels do not use torch's threads, if they do not."""
+    """Returns the reason why the kernels run single-threaded, or "" if they use torch's threads."""
     if _forked:
         return "this process was forked"
     return "" if _parallel_for() else "this torch does not export torch_parallel_for"

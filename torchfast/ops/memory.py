@@ -1,4 +1,4 @@
-"""Tells what memory tensors occupy and whether they overlap, for both backends."""
+"""Finds the memory that tensors occupy, and whether they overlap. Both backends use it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -34,21 +34,21 @@ def _extent(tensor: Tensor) -> int:
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The strides that `torch.empty_like` gives. Asking it takes longer than all other checks."""
+    """Returns the strides that `torch.empty_like` would give, avoiding that slow call if it can."""
     is_dense = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
     return (tensor if is_dense else torch.empty_like(tensor, device="meta")).stride()
 
 
 def views_like(tensors: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
-    """Consecutive parts of `flat`, which they fill, with the shapes and layouts of `tensors`."""
+    """Splits `flat` into consecutive views with the shapes and strides of `tensors`."""
     parts = zip(flat.split([tensor.numel() for tensor in tensors]), tensors, strict=True)
     return [part.as_strided(like.shape, dense_strides(like)) for part, like in parts]
 
 
 def span(tensor: Tensor) -> tuple[int, int, int]:
-    """A plain tensor's address space, its address there, and the address after its last element.
+    """Returns (address space, start address, end address) of a plain tensor's memory.
 
-    On MPS a storage's `data_ptr` is a handle and no address, so each storage is a space of its own.
+    On MPS a storage's `data_ptr` is a handle, not an address, so each storage is its own space.
     """
     base = tensor.untyped_storage().data_ptr()
     start = int(tensor.storage_offset()) * tensor.itemsize
@@ -82,7 +82,7 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 
 def identity(tensor: Tensor) -> object:
-    """Equal for two tensors exactly when they are the same view of the same memory."""
+    """Returns a key that is equal for two tensors only if they are the same view of one memory."""
     if not is_plain(tensor):
         return id(tensor)
     layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.is_conj()

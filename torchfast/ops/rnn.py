@@ -32,11 +32,11 @@ class Config(NamedTuple):
 
 
 def cost(cell: Cell, config: Config, tokens: Any) -> tuple[Any, Any]:
-    """The formula: (macs, elementwise), for numbers and for tensors alike."""
+    """Returns (macs, elementwise) of an RNN over `tokens`. It takes numbers or tensors."""
     inputs, hidden, layers, bidirectional, bias, proj = config
     directions = bidirectional + 1
     output = proj + hidden * (proj == 0)
-    # What the layers' gates read: their inputs, and their own last outputs.
+    # The total width that the layers' gates read: their inputs, and their own previous outputs.
     read = inputs + ((layers - 1) * directions + layers) * output
     units = directions * hidden
     macs = units * (cell.gates * read + layers * proj)
@@ -95,7 +95,7 @@ def _find_faults(cell: Cell, config: Config, lengths: Tensor) -> int:
     bound = largest._replace(proj_size=largest.hidden_size)
     if max(cost(cell, bound, longest)) < 2**62:
         return 0
-    # float64 tells whether a count is below 2^64; if so, its top bits are those of the wrapped one.
+    # float64 shows whether a count is below 2^64. If so, the wrapped int64's top bits are exact.
     rough = cost(cell, Config(*(tensor.cpu().double() for tensor in config)), lengths.cpu())
     macs, elementwise = cost(cell, config, lengths)
     if any((count > 1.5 * 2**63).any() for count in rough):

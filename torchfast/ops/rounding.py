@@ -20,9 +20,9 @@ def round_to_nearest(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def convert(values: Tensor, device: torch.device | str, dtype: torch.dtype) -> Tensor:
-    """Moves and casts in two calls, of which the move has the smaller dtype.
+    """Moves and casts in separate calls, so that the transfer uses the smaller dtype.
 
-    MPS has no float64, and in torch 2.14 one call from there to the CPU's float64 writes nothing.
+    MPS has no float64, and in torch 2.14 a single `to` from MPS to CPU float64 writes nothing.
     """
     if dtype.itemsize < values.itemsize:
         return round_to_nearest(values, dtype).to(device)
@@ -42,13 +42,13 @@ def mix(x: Tensor) -> Tensor:
 
 
 def noise_key(noise: int | Tensor, salt: int, stream: int) -> Tensor:
-    """Selects the noise of one step and one tensor. Each rounded array has its own `stream`."""
+    """Returns the noise seed of a step and a tensor. Each rounded array has its own `stream`."""
     count = noise if isinstance(noise, Tensor) else torch.tensor(noise, device="cpu")
     return mix(mix(mix(count.long().int()) + signed(salt)) + stream)
 
 
 def places_in(tensor: Tensor) -> Tensor:
-    """The number of each element in memory, as if the tensor were dense."""
+    """Returns each element's offset in memory, as if the tensor were dense."""
     places = torch.arange(tensor.numel(), device=tensor.device).int()
     return places.as_strided(tensor.shape, dense_strides(tensor))
 
@@ -77,7 +77,7 @@ def moment_noise(places: Tensor, step: Tensor, key: Tensor) -> Tensor:
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
-    """Rounds to 16 bits without bias, by the highest bits of `noise`; to wider dtypes, to nearest.
+    """Rounds to a 16-bit dtype without bias, using the top bits of `noise`; to others, to nearest.
 
     The noise is added to the bits that the dtype has no room for, which are then dropped.
     """

@@ -25,7 +25,7 @@ from torchfast.ops.streams import Streams
 if TYPE_CHECKING:
     from torchfast.ops._cpu import Device
 
-# Those of the weights and of the gradients.
+# Pairs of a weight dtype and a gradient dtype.
 _STEP_DTYPES = (
     *((dtype, dtype) for dtype in (torch.float32, *LOW_PRECISION)),
     (torch.bfloat16, torch.float32),
@@ -34,7 +34,7 @@ _STEP_DTYPES = (
 
 @contextmanager
 def _ordinary_torch() -> Iterator[None]:
-    """The first use of a device may be under any mode, and its verdict holds for the process."""
+    """Disables the caller's modes, since the self-check's result is kept for the whole process."""
     with unwatched(), torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -65,7 +65,7 @@ def check_kernels(kernels: "Device", device: torch.device) -> None:
 
 
 def _agree_to_rounding(found: Tensor, expected: Tensor) -> bool:
-    """A GPU sums the norm in another order and approximates roots, which tips a rare rounding."""
+    """Allows for a GPU's other summation order and approximate roots, which flip rare roundings."""
     if found.itemsize == 2:
         return int((found != expected).sum()) <= found.numel() // 500
     return torch.allclose(found, expected, rtol=1e-5, atol=1e-6)
@@ -88,7 +88,7 @@ def check_offload(kernels: "Device", streams: Streams) -> None:
 
 
 def _values(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The same on every device, and without touching the random state."""
+    """Returns test values that are the same on every device, without using the RNG."""
     return (torch.arange(count, device="cpu").double().sin() + 1.5).to(dtype).to(device)
 
 
@@ -164,7 +164,7 @@ def _optim_problem(device: torch.device) -> list[Tensor]:
 
 
 def _batch_norm_problem(device: torch.device, promoted: torch.dtype | None = None) -> list[Tensor]:
-    """Both layouts, with whole units and with single elements. Inputs are cast to `promoted`."""
+    """Runs both layouts, with vectorised and scalar sizes. Inputs are cast to `promoted`."""
     results: list[Any] = []
     shapes = (5, 8, 24), (3, 3, 7), (300, 16), (41, 3)
     activations = batch_norm.RELU6, batch_norm.SILU, batch_norm.HARDSWISH, batch_norm.GELU

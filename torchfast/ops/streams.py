@@ -27,7 +27,8 @@ class Streams:
     def on_side_stream(self) -> Iterator[None]:
         """Runs the block on a side stream, after all work now queued on the current stream."""
         self._side_stream.wait_stream(torch.cuda.current_stream(self.device))
-        # Alone, `stream` ends by selecting the caller's GPU, which would create a context there.
+        # Without the device guard, `stream` would select the caller's GPU on exit, and create a
+        # context there.
         with torch.cuda.device(self.device), torch.cuda.stream(self._side_stream):
             yield
 

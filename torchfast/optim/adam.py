@@ -137,5 +137,5 @@ class AdamW(_FusedAdam, torch.optim.AdamW):
         )
         if cautious_weight_decay:
             self._add_default("cautious_weight_decay", True)
-            adam_rule(self.defaults, is_cautious=True)  # it raises if other options are against it
+            adam_rule(self.defaults, is_cautious=True)  # raises if other options conflict
         self._configure(max_grad_norm, skip_nonfinite, moments, skip_grad_norm)

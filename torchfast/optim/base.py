@@ -17,17 +17,18 @@ from torchfast.optim.step import Stepper, whole_step
 class FusedOptimizer(FusingOptimizer):
     """The base of torchfast's optimizers, with what they add to torch's."""
 
-    # It replaces the step of the torch optimizer that follows it among the bases. A subclass
-    # chooses each group's `_rule`, and ends its constructor with `_configure`.
+    # This class replaces the `step` of the torch optimizer that follows it in the MRO. A subclass
+    # implements `_rule`, and ends its constructor with `_configure`.
 
-    # The keys of moments that a state may hold although the groups' present rules have none such.
+    # Moment keys that a state may hold even if the groups' current rules do not use them.
     _MOMENTS: ClassVar[tuple[str, ...]] = ()
 
-    # What a subclass has set the shared options to before the constructor, whose arguments count.
+    # Shared options that a subclass set before the constructor ran. The constructor's arguments
+    # win.
     _early_options: Mapping[str, Any] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """A class attribute of an option's name would hide the property."""
+        """Moves class attributes named like options aside, since they would hide the properties."""
         super().__init_subclass__(**kwargs)
         for name in shared.NAMES:
             if name in vars(cls) and not isinstance(value := vars(cls)[name], property):
@@ -61,13 +62,13 @@ class FusedOptimizer(FusingOptimizer):
         return tuple(dict.fromkeys((*self._MOMENTS, *own)))
 
     def _add_default(self, name: str, value: Any) -> None:
-        """Adds an option that torch's class lacks. While it is off, the groups stay torch's."""
+        """Adds an option that torch's class lacks. Unused options stay out of the groups."""
         self.defaults[name] = value
         for group in self.param_groups:
             group.setdefault(name, value)
 
     def _is_cautious(self, group: Mapping[str, Any]) -> bool:
-        """A loaded state of torch's lacks the option, and leaves it to the constructor."""
+        """The group's `cautious_weight_decay`, or the default, since torch's states lack it."""
         return bool(group.get("cautious_weight_decay", self.defaults.get("cautious_weight_decay")))
 
     def _configure(
@@ -85,7 +86,8 @@ class FusedOptimizer(FusingOptimizer):
         skip_limit = shared.checked_limit(skip_grad_norm, "skip_grad_norm")
         given = shared.checked_limit(max_grad_norm), bool(skip_nonfinite), skip_limit
         for name, value in zip(shared.NAMES, given, strict=True):
-            # Groups bring the option along from an earlier optimizer, and the argument replaces it.
+            # Groups reused from an earlier optimizer may carry the option; the argument overrides
+            # it.
             own = [group.get(name) for group in self.param_groups]
             brought = shared.agreed([value if each is None else each for each in own], name)
             setattr(self, name, value if shared.is_on(value) else brought)
@@ -103,8 +105,8 @@ class FusedOptimizer(FusingOptimizer):
         """Adds a parameter group, as torch's optimizers do.
 
         Args:
-            param_group: The parameters and their options. It takes those for clipping and
-                skipping from the other groups, and cannot have other values.
+            param_group: The parameters and their options. The options for clipping and
+                skipping are inherited from the other groups, and must not differ.
         """
         if hasattr(self, "_stepper") and isinstance(param_group, dict):
             for name in shared.NAMES:
@@ -115,7 +117,7 @@ class FusedOptimizer(FusingOptimizer):
                     param_group[name] = value
             if formats.OPTION in (whole := self.defaults | param_group):
                 formats.check_group(whole[formats.OPTION], whole, self._rule(whole), stacklevel=2)
-            self._stepper.shown_to = None
+            self._stepper.notified_listeners = None
         super().add_param_group(param_group)
 
     @property
@@ -173,10 +175,10 @@ class FusedOptimizer(FusingOptimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """If true, a GradScaler leaves the unscaling and the skipping to `step`.
 
-        All code around the step then sees scaled gradients. So it must be asked for, as in torch,
-        unless a scaler cannot do that work: while a graph is captured, or for float16 gradients.
+        Code around the step then sees scaled gradients, so as in torch it is opt-in, except where a
+        GradScaler cannot do that work itself: during graph capture, or for float16 gradients.
         """
-        self._stepper.has_overflowed |= internals.is_asked_by_scaler()  # until `step` is called
+        self._stepper.has_overflowed |= internals.is_asked_by_scaler()  # `step` resets it
         defaults = self.defaults
         if defaults.get("differentiable"):
             return False
@@ -194,7 +196,7 @@ class FusedOptimizer(FusingOptimizer):
         self._unscales_in_step = value
 
     def _is_step_unobserved(self) -> bool:
-        """Whether no code of the user's runs between a GradScaler and the pass."""
+        """True if no user code, such as a hook, runs between a GradScaler and the fused step."""
         return type(self).step is FusedOptimizer.step and not internals.has_user_hooks(self)
 
     @whole_step
@@ -262,12 +264,12 @@ class FusedOptimizer(FusingOptimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores the optimizer state. One that does not match raises, and changes nothing.
+        """Restores the optimizer state. If it does not match, this raises and changes nothing.
 
         Args:
             state_dict: A state of this optimizer, or of the torch optimizer of the same name. Its
-                moments are converted to the format that this optimizer has. If both have the
-                parameters' names, they pair up by name.
+                moments are converted to the format that this optimizer has. If both have
+                parameter names, the parameters are matched by name.
         """
         with saving.loading(self, self._rule, self._moment_keys()):
             super().load_state_dict(state_dict)

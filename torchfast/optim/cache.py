@@ -1,4 +1,4 @@
-"""The metadata of the tensors that an optimizer steps, and the check that it is still right."""
+"""Caches the metadata of the tensors that an optimizer steps, and detects when it is stale."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -35,7 +35,7 @@ class Entry(NamedTuple):
     group: int
 
 
-class _Covered(NamedTuple):
+class _CachedParameter(NamedTuple):
     described: Parameter
     parameter: Tensor
     shards: Shards
@@ -59,12 +59,12 @@ def _expected_gradient_dtype(parameter: Tensor) -> torch.dtype:
 
 
 class ParameterCache:
-    """Covers the parameters that are ready for a step. Another joins when it gets a gradient.
+    """Caches the parameters that are ready for a step. Others are added at their first gradient.
 
-    Until then it is neither checked nor changed, and may be lazy or offloaded.
+    Until then a parameter is neither checked nor changed, and may be lazy or offloaded.
 
     Attributes:
-        kernels: Steps the covered parameters. It is replaced when one joins.
+        kernels: Steps the cached parameters. It is rebuilt when a parameter is added.
     """
 
     kernels: StepKernels | MuonKernels
@@ -73,21 +73,21 @@ class ParameterCache:
         self._state, self._record = optimizer.state, record
         self._sizes = list(map(len, map(_parameters_of, optimizer.param_groups)))
         self._kinds, self._formats = settings.kinds, settings.formats
-        self._waiting = list(entries_of(optimizer))
-        self._all = self._waiting_parameters = [entry.parameter for entry in self._waiting]
+        self._uncached = list(entries_of(optimizer))
+        self._all = self._uncached_parameters = [entry.parameter for entry in self._uncached]
         self._all_shards = list(dict.fromkeys(map(_sharding.shard_groups, self._all))) or [()]
         self.has_hidden_shards = any(map(_sharding.is_flattened_by_fsdp1, self._all))
-        self._covered: list[_Covered] = []
+        self._cached: list[_CachedParameter] = []
         self._with_sparse_moments: list[Entry] = []
-        self.unstarted: list[Entry] = []  # those whose state has the STARTED flag
+        self.unstarted: list[Entry] = []  # the entries whose state has the STARTED flag
         self._detector = ChangeDetector()
-        # The 16-bit parameters, whose gradients may be float32, and the dtypes that those had.
+        # The 16-bit parameters, whose gradients may be float32, and their gradients' last dtypes.
         self._low_precision: list[Tensor] = []
         self._gradient_dtypes: list[torch.dtype] = []
         self._moves: dict[int, int] = {}  # the new addresses of weights, by position
 
     def check(self, optimizer: Optimizer, settings: Hyperparameters, allow_moves: bool) -> object:
-        """Returns None if the cache is stale, or else an object that keeps its memory alive."""
+        """Returns None if the cache is stale, or else an object that keeps the tensors alive."""
         groups = list(map(_parameters_of, optimizer.param_groups))
         gradients, dtypes = map(_gradient_of, self._low_precision), self._gradient_dtypes
         if not (
@@ -110,37 +110,37 @@ class ParameterCache:
         return keep_alive
 
     def has_new_grads(self) -> bool:
-        """Whether a parameter that the cache does not cover has a gradient."""
-        return any(map(is_not, map(_gradient_of, self._waiting_parameters), repeat(None)))
+        """True if a parameter that is not yet cached has a gradient."""
+        return any(map(is_not, map(_gradient_of, self._uncached_parameters), repeat(None)))
 
     def add_params(self, rules: list[Rule]) -> object:
-        """Covers the parameters with a gradient, and in a new cache all others that are ready.
+        """Adds the parameters with a gradient, and to a new cache all others that are ready.
 
         Returns an object that keeps their memory alive. If it raises, the cache must be dropped.
         """
-        gradients = list(map(_gradient_of, self._waiting_parameters))
+        gradients = list(map(_gradient_of, self._uncached_parameters))
         has_gradient = list(map(is_not, gradients, repeat(None)))
-        joining = list(compress(self._waiting, has_gradient))
+        joining = list(compress(self._uncached, has_gradient))
         for _, name, parameter, group in joining:
             states.require_steppable(self._state.get(parameter, {}), rules[group], parameter, name)
         with torch.inference_mode(False), memory.writing(inference=False):
             for entry in joining:
                 format = self._format_of(entry)
                 states.complete_(self._state, rules[entry.group], format, entry.parameter)
-        idle = [entry for entry, has in zip(self._waiting, has_gradient, strict=True) if not has]
-        if not self._covered:
+        idle = [entry for entry, has in zip(self._uncached, has_gradient, strict=True) if not has]
+        if not self._cached:
             joining += [entry for entry in idle if self._is_ready(entry, rules[entry.group])]
         joined = {entry.position for entry in joining}
-        self._waiting = [entry for entry in idle if entry.position not in joined]
-        self._waiting_parameters = [entry.parameter for entry in self._waiting]
-        snapshot = self._cover(joining, rules)
+        self._uncached = [entry for entry in idle if entry.position not in joined]
+        self._uncached_parameters = [entry.parameter for entry in self._uncached]
+        snapshot = self._add_entries(joining, rules)
 
-        parameters = [covered.described for covered in self._covered]
-        shards = [covered.shards for covered in self._covered]
-        self._stepped = [covered.parameter for covered in self._covered]
+        parameters = [cached.described for cached in self._cached]
+        shards = [cached.shards for cached in self._cached]
+        self._stepped = [cached.parameter for cached in self._cached]
         arguments = rules, shards, self._all_shards, self._record
         if any(isinstance(rule, Muon) for rule in rules):
-            vars(self).pop("kernels", None)  # which frees its scratch memory first
+            vars(self).pop("kernels", None)  # free the old scratch memory first
             with torch.inference_mode(False):
                 self.kernels = MuonKernels(parameters, self._stepped, *arguments)
         else:
@@ -169,12 +169,12 @@ class ParameterCache:
         except (TypeError, ValueError, RuntimeError):
             return False
 
-    def _cover(self, joining: list[Entry], rules: list[Rule]) -> ModelSnapshot:
+    def _add_entries(self, joining: list[Entry], rules: list[Rule]) -> ModelSnapshot:
         snapshot, setters = ModelSnapshot(), {}
         for entry in joining:
             position, _, parameter, group = entry
             state = snapshot.item(self._state, parameter) if parameter in self._state else {}
-            if (format := self._format_of(entry)) is PACKED:  # torch's keys would replace its own
+            if (format := self._format_of(entry)) is PACKED:  # watch for exp_avg being added
                 snapshot.all_items(state)
             moments = [snapshot.item(state, key) for key in format.keys(rules[group].moments)]
             steps = snapshot.item(state, states.STEP) if states.STEP in state else None
@@ -191,7 +191,9 @@ class ParameterCache:
             described = (
                 described._replace(rows=_sharding.local(rows)) if rows is not None else described
             )
-            self._covered.append(_Covered(described, parameter, _sharding.shard_groups(parameter)))
+            self._cached.append(
+                _CachedParameter(described, parameter, _sharding.shard_groups(parameter))
+            )
             if parameter.itemsize == 2:
                 self._low_precision.append(parameter)
                 self._gradient_dtypes.append(gradient_dtype)
@@ -199,20 +201,20 @@ class ParameterCache:
                 self._with_sparse_moments.append(entry)
             if started is not None:
                 self.unstarted.append(entry)
-        self._covered.sort(key=attrgetter("described.position"))
+        self._cached.sort(key=attrgetter("described.position"))
         written = {id(alias) for _, alias in snapshot.tensors.values()}
         self._detector.add(snapshot, written, setters)
         return snapshot
 
     def gradients(self) -> list[Any]:
-        """This rank's shard of each covered parameter's gradient, or None where there is none."""
+        """This rank's shard of each cached parameter's gradient, or None where there is none."""
         gradients = list(map(_gradient_of, self._stepped))
         if self._has_dtensors:
             return list(map(_sharding.local_gradient, self._stepped, gradients))
         return gradients
 
     def gradient_norms(self) -> Tensor:
-        """Each parameter's norm in the last step. With shards, all ranks must call this."""
+        """Each parameter's gradient norm in the last step. With shards, call it on all ranks."""
         squares, zero = self.kernels.squares(), self._record.new_zeros(())
         sums = [squares.get(position, zero) for position in range(len(self._all))]
         for shards in filter(None, self._all_shards):
@@ -223,23 +225,21 @@ class ParameterCache:
         return (torch.stack(sums).sqrt() * unscaling_factor(self._record)).to(self.norm_dtype)
 
     def bump_versions(self, gradients: list[Any]) -> None:
-        """Increments the weights' version counters, since the kernels write behind autograd."""
+        """Increments the weights' version counters, since the kernels bypass autograd."""
         if self._inspector:
             has_gradient = map(is_not, gradients, repeat(None))
             self._inspector.bump_versions(list(compress(self._stepped, has_gradient)))
 
-    def remove_started_flags(self, rules: list[Rule], may_wait: bool) -> None:
-        """Leaves the state as torch's is after a step, as far as the host knows its outcome."""
+    def remove_started_flags(self, rules: list[Rule], may_synchronize: bool) -> None:
+        """Removes the STARTED flags, which torch's state lacks, if the host can read them."""
         has_values = memory.is_plain(self._record)
-        if has_values and not (may_wait or host_can_read(self._record)):
+        if has_values and not (may_synchronize or host_can_read(self._record)):
             return
         unstarted, self.unstarted = self.unstarted, []
         for _, _, parameter, group in unstarted:
             state = self._state[parameter]
             if not has_values or state.get(states.STARTED, True):
                 state.pop(states.STARTED, None)
-            elif host_can_read(
-                self._record
-            ):  # on a GPU, rebuilding the cache would make a step wait
+            elif host_can_read(self._record):  # on a GPU, rebuilding the cache would synchronize
                 for key in (*rules[group].moments, states.STARTED):
                     del state[key]

@@ -1,4 +1,4 @@
-"""Converts one parameter's moments from the format that they have into another."""
+"""Converts one parameter's moments from one storage format to another."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,10 +17,10 @@ _SLICE = 1 << 20  # the elements converted at a time, since each takes 48 bytes 
 def converted(
     state: Mapping[str, Any], names: Sequence[str], format: MomentFormat, parameter: Tensor
 ) -> dict[str, Tensor]:
-    """Those of the named moments that the state has, in `format` and on the parameter's device.
+    """Returns the named moments that `state` has, in `format` and on the parameter's device.
 
     They are rounded to nearest. A tensor that needs no change is returned as it is. Moments under
-    torch's keys come before packed ones, since they can only have been put there to replace those.
+    torch's keys take precedence over packed ones, since they were put there to replace them.
     """
     device, dtype = parameter.device, format.dtype(parameter)
     moments = {name: state[name] for name in names if state.get(name) is not None}
@@ -35,7 +35,7 @@ def converted(
 
 
 def as_plain_moment(moment: Tensor, parameter: Tensor) -> Tensor:
-    """A loaded moment, sharded as its parameter is, and not quantised as torchao's are."""
+    """Dequantises a loaded moment if it is torchao's, and shards it like its parameter."""
     values = _sharding.local(moment)
     if type(values).__module__.startswith("torchao."):
         values = values.dequantize()
@@ -77,7 +77,7 @@ def _packed(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _slices(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """The same rows of this rank's shard of each tensor."""
+    """Splits this rank's shard of each tensor into matching slices of rows."""
     shards = [torch.atleast_1d(_sharding.local(each)) for each in tensors]
     rows = max(1, _SLICE // max(1, shards[0].shape[1:].numel()))
     return zip(*(shard.split(rows) for shard in shards), strict=True)

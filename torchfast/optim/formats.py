@@ -19,7 +19,7 @@ OPTION = "moments"
 FormatName = Literal["float32", "bfloat16", "packed"]
 
 # The limits of packed moments. docs/reference/optim.md has the reasons.
-_QUIET_BETA1, _LARGEST_BETA1 = 0.95, 0.99
+_WARNING_BETA1, _LARGEST_BETA1 = 0.95, 0.99
 _LEAST_EPS = 1e-12
 _LARGEST_MOMENT_RATIO = 10.6
 _INSTEAD = 'Use moments="bfloat16" for this group'
@@ -50,7 +50,7 @@ def format_of(name: object, rule: Rule) -> MomentFormat:
 
 
 def format_for(parameter: Tensor, of_group: MomentFormat) -> MomentFormat:
-    """torch has no complex bfloat16."""
+    """Returns the group's format, or float32 for a complex parameter: bfloat16 is never complex."""
     return FLOAT32 if parameter.is_complex() else of_group
 
 
@@ -63,16 +63,16 @@ def check_group(name: object, group: Mapping[str, Any], rule: Rule, stacklevel: 
         return
     if reason := _why_not_packable(rule):
         raise ValueError(f'moments="packed" {reason}. {_INSTEAD}; a packed state loads into that')
-    if (beta1 := _known(rule.beta1)) is not None and beta1 > _QUIET_BETA1 + 1e-6:
+    if (beta1 := _known(rule.beta1)) is not None and beta1 > _WARNING_BETA1 + 1e-6:
         warnings.warn(
             f'with beta1={beta1:g}, moments="packed" makes the updates noisy: the first moment '
-            f"changes by less than its precision above {_QUIET_BETA1}. {_INSTEAD}",
+            f"changes by less than its precision above {_WARNING_BETA1}. {_INSTEAD}",
             stacklevel=stacklevel + 1,
         )
 
 
 def check_step(formats: Sequence[MomentFormat], rules: Sequence[Rule]) -> None:
-    """Raises if a scheduler or a loaded state has given a packed group options that it refuses."""
+    """Raises if a scheduler or a loaded state has given a packed group unsupported options."""
     for format, rule in zip(formats, rules, strict=True):
         if format is PACKED and isinstance(rule, Adam) and (reason := _why_not_packable(rule)):
             raise ValueError(
@@ -81,7 +81,7 @@ def check_step(formats: Sequence[MomentFormat], rules: Sequence[Rule]) -> None:
 
 
 def _why_not_packable(rule: Adam) -> str:
-    """Why packed moments would give updates of the wrong size with these options, if they would."""
+    """Returns why packed moments would give wrong update sizes with these options, or ""."""
     beta1, beta2, eps = map(_known, (rule.beta1, rule.beta2, rule.eps))
     if eps is not None and eps < _LEAST_EPS * (1 - 1e-6):
         return f"cannot follow gradients below {_LEAST_EPS:g}, which eps={eps:g} is meant to keep"
@@ -100,5 +100,5 @@ def _why_not_packable(rule: Adam) -> str:
 
 
 def _known(value: Scalar) -> float | None:
-    """None for a tensor that the host would have to wait for."""
+    """Returns the value as a float, or None for a GPU tensor, whose read would synchronize."""
     return None if isinstance(value, Tensor) and not value.is_cpu else float(value)

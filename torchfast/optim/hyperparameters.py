@@ -18,8 +18,8 @@ class Hyperparameters:
     Attributes:
         rules: The update rule of each group.
         formats: The format of each group's moments.
-        kinds: Changes when the rules or formats need other tables or another state.
-        options: Those for clipping and skipping.
+        kinds: A key that changes when the rules or formats require rebuilding the cache.
+        options: The options for clipping and skipping.
     """
 
     def __init__(self, optimizer: Any) -> None:
@@ -42,7 +42,7 @@ class Hyperparameters:
         self._values = _values_of(optimizer)
 
     def refresh(self, optimizer: Any) -> bool:
-        """Takes the present learning rates. Returns False if anything else may have changed."""
+        """Updates the rules' learning rates. Returns False if anything else may have changed."""
         if self._values is None or _values_of(optimizer) != self._values:
             return False
         for rule, group in zip(self.rules, optimizer.param_groups, strict=True):
@@ -54,9 +54,9 @@ class Hyperparameters:
 
 
 def _values_of(optimizer: Any) -> bytes | None:
-    """The groups' values at any depth. None if one is an object, such as a tensor."""
+    """Serialises the groups' options for comparison. None if one is an object, such as a tensor."""
     groups = map(or_, (optimizer.defaults, *optimizer.param_groups), repeat(_NOT_COMPARED))
     try:
-        return marshal.dumps(list(groups), 2)  # later versions also write reference counts
+        return marshal.dumps(list(groups), 2)  # later marshal versions depend on reference counts
     except ValueError:
         return None

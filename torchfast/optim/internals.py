@@ -1,4 +1,4 @@
-"""The private parts of torch that the optimizers need."""
+"""Wraps the private torch APIs that the optimizers need."""
 
 import sys
 import traceback
@@ -15,7 +15,7 @@ _is_profiling = torch.autograd._profiler_enabled
 
 
 def hooks_of(optimizer: torch.optim.Optimizer) -> tuple[bool, bool]:
-    """Whether torch's wrapper of `step` has anything to do, and whether that has a post-hook."""
+    """Returns whether step hooks or the profiler are active, and whether there is a post-hook."""
     has_post_hooks = bool(
         optimizer._optimizer_step_post_hooks or _torch._global_optimizer_post_hooks
     )
@@ -33,7 +33,7 @@ def has_user_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def is_asked_by_scaler() -> bool:
-    """Whether `GradScaler.step` is the caller of the caller, directly or through a wrapper."""
+    """True if `GradScaler.step` called this function's caller, directly or through a wrapper."""
     frames = islice(traceback.walk_stack(sys._getframe(2)), 4)
     return any(frame.f_code is torch.amp.GradScaler.step.__code__ for frame, _ in frames)
 

@@ -68,7 +68,7 @@ class Lion(FusedOptimizer):
         return rules.Lion(*common, group["betas"][0], group["betas"][1], self._is_cautious(group))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores the optimizer state. One that does not match raises, and changes nothing.
+        """Restores the optimizer state. If it does not match, this raises and changes nothing.
 
         Args:
             state_dict: A state of this optimizer, or of timm's.

@@ -21,19 +21,19 @@ ONLY_A_SHARD = (
 
 
 def read(optimizer: Optimizer, name: str) -> Any:
-    """The value that all groups have, or None. It raises if they disagree."""
+    """Returns the option's value, which all groups share, or None. Raises if they disagree."""
     default = optimizer.defaults.get(name)
     values = list(map(methodcaller("get", name, default), optimizer.param_groups)) or [default]
     return values[0] if values.count(values[0]) == len(values) else agreed(values, name)
 
 
 def is_on(value: Any) -> bool:
-    """A tensor's value is not read, since it may be on a GPU."""
+    """True if an option is enabled. A tensor always counts, since reading it might synchronize."""
     return isinstance(value, Tensor) or bool(value)
 
 
 def agreed(values: list[Any], name: str) -> Any:
-    """The one value of the groups, for which None and False both mean that the option is off."""
+    """Returns the groups' common value, and raises if they differ. None and False both mean off."""
     for i, value in enumerate(values):
         if value is not values[0] and value != values[0] and (is_on(value) or is_on(values[0])):
             raise ValueError(

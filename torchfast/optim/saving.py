@@ -35,12 +35,12 @@ class _Uncast:
 
 
 def export_(saved: dict[str, Any], moment_keys: Sequence[str]) -> None:
-    """Turns a state_dict into what torch's class would have saved, but for the moments' format."""
+    """Edits a state_dict to match what torch's class would save, except for the moments' format."""
     for group in saved["param_groups"]:
         for name in filter(group.__contains__, (*shared.NAMES, formats.OPTION)):
             del group[name]
-            # torch.distributed.checkpoint's flat form looks up each key of the live groups when it
-            # loads. An empty dict is found there, and yet is neither written to a file nor read.
+            # When loading a flattened state, torch.distributed.checkpoint looks up each key of the
+            # live groups. An empty dict satisfies that lookup, and is neither written nor read.
             if is_saved_by_distributed_checkpoint():
                 group[name] = {}
         counts_on_cpu = not (group.get("fused") or group.get("capturable"))
@@ -72,9 +72,9 @@ def _exported(
         elif isinstance(moment := state.get(key), Tensor) and moment.is_sparse:
             state[key] = moment.to_dense()
     if PACKED_KEY in state and is_saved_by_distributed_checkpoint():
-        # That fills the keys that a state lacks with an optimizer's fresh moments, and torch's
-        # class would go on with those. On a number in their place it fails. The packed key comes
-        # first, so that it is the one named if the files have another format.
+        # torch.distributed.checkpoint fills missing keys with fresh moments, so torch's Adam would
+        # silently restart them. A number in their place makes that load fail. The packed key comes
+        # first, so that the error names it if the files have another format.
         state |= dict.fromkeys(Adam.moments, 0)
     elif state.keys() >= set(Adam.moments) and is_loaded_by_distributed_checkpoint():
         state[PACKED_KEY] = 0  # a broadcast reaches the other ranks only under keys that they have
@@ -93,10 +93,10 @@ def unpack_(saved: dict[str, Any], device: torch.device | str) -> None:
 
 @contextmanager
 def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -> Iterator[None]:
-    """Makes torch's `load_state_dict` check the state first, and keep what it would lose.
+    """Makes torch's `load_state_dict` validate the state first, and preserve what it would lose.
 
-    That is the options that are not saved, and the format of the moments. It would cast those to
-    the parameters' dtypes, all at once, so they bypass it. The user's own hooks see all of them.
+    torch would drop the options that are not saved, and cast all moments to the parameters' dtypes
+    at once, so the moments bypass the cast. The user's own load hooks still see all moments.
     """
     options = {name: shared.read(optimizer, name) for name in shared.NAMES}
     own_groups, own_formats = optimizer.param_groups, list[Any]()
@@ -153,7 +153,7 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
 def _without_placeholders(
     state: Mapping[str, Any], moment_keys: Sequence[str], name: str
 ) -> dict[str, Any]:
-    """Drops what stands for a missing key in torch.distributed.checkpoint: see `_exported`."""
+    """Drops the placeholders that `_exported` adds for torch.distributed.checkpoint."""
     marks = {key for key in (*moment_keys, PACKED_KEY) if type(state.get(key)) is int}
     if marks.issuperset(Adam.moments) and not isinstance(state.get(PACKED_KEY), Tensor):
         raise ValueError(
@@ -166,14 +166,14 @@ def _without_placeholders(
 
 
 def unwrap_moments_(optimizer: Optimizer) -> None:
-    """Comes in `__setstate__`, so that a subclass finds the tensors there."""
+    """Unwraps `_Uncast` moments. It runs in `__setstate__`, so that a subclass sees tensors."""
     for state in optimizer.state.values():
         if isinstance(state, dict):
             state.update({k: value.moment for k, value in state.items() if type(value) is _Uncast})
 
 
 def _rules_of(optimizer: Optimizer, groups: list[dict[str, Any]], rule_of: RuleOf) -> list[Rule]:
-    """The rules of the saved groups. It raises unless those can be the optimizer's."""
+    """Returns the rules of the saved groups, and raises if those do not match the optimizer."""
     sizes = [[len(group["params"]) for group in each] for each in (groups, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(f"the state's groups have {sizes[0]} parameters, not {sizes[1]}")

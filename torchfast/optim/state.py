@@ -1,4 +1,4 @@
-"""A parameter's optimizer state: checked, created, and brought into the form that a step needs."""
+"""Validates and creates a parameter's optimizer state, and converts it to the form a step needs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,8 +16,8 @@ from torchfast.ops.optim.walk import can_step_rows, is_rounded_stochastically
 from torchfast.optim.conversion import converted
 
 STEP = "step"
-# A flag that is 0 until new moments have seen a gradient: see `History.started`. It is in the state
-# only while the host does not know that, which is after a first step that a GPU has skipped.
+# A flag that is 0 until new moments have seen a gradient: see `History.started`. It stays in the
+# state only while the host cannot know its value, as after a first step that a GPU has skipped.
 STARTED = "started"
 ROWS = normuon.KEY
 
@@ -92,13 +92,13 @@ def require_steppable(state: Mapping[str, Any], rule: Rule, parameter: Tensor, n
 def keys_to_make(
     state: Mapping[str, Any], rule: Rule, format: MomentFormat, parameter: Tensor
 ) -> list[str]:
-    """The entries that are missing, or that have another dtype, device or layout than they need."""
+    """Returns the state keys that are missing, or have the wrong dtype, device or layout."""
     counts = rule.needs_step_count or is_rounded_stochastically(parameter, format) or STEP in state
     counters = [STEP] * counts + [STARTED] * (STARTED in state)
     keys = [key for key in counters if not _is_count_for(state.get(key), parameter)]
     keys += [ROWS] * (normalizes_rows(rule) and not _are_rows_for(state.get(ROWS), parameter))
     stored = format.keys(rule.moments)
-    if PACKED_KEY in state and not state.keys().isdisjoint(rule.moments):  # those replace it
+    if PACKED_KEY in state and not state.keys().isdisjoint(rule.moments):  # torch's keys win
         return [*keys, *stored]
     return keys + [k for k in stored if not _is_moment_for(state.get(k), rule, format, parameter)]
 
@@ -106,7 +106,7 @@ def keys_to_make(
 def complete_(
     table: dict[Tensor, Any], rule: Rule, format: MomentFormat, parameter: Tensor
 ) -> None:
-    """Makes the parameter's `keys_to_make`. If an allocation fails, its state is as it was."""
+    """Creates the entries that `keys_to_make` lists. If that fails, the state is unchanged."""
     state, entries = table.get(parameter, {}), {}
     if not (keys := keys_to_make(state, rule, format, parameter)):
         return
@@ -168,7 +168,7 @@ def _is_moment_for(
 
 
 def _made_moment(old: Tensor | None, rule: Rule, format: MomentFormat, parameter: Tensor) -> Tensor:
-    """`old` is in the format already, but may have another layout or sharding."""
+    """Creates a zero moment, or gives `old`, already in `format`, the right layout and sharding."""
     gradient, dtype = parameter.grad, format.dtype(parameter)
     old = old.to_dense() if old is not None and old.is_sparse else old
     if gradient is not None and can_step_rows(parameter, gradient, rule):

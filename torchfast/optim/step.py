@@ -1,4 +1,4 @@
-"""An optimizer's step. `Stepper.step` is all of it, and `whole_step` what stands around it.
+"""An optimizer's step: `Stepper.step` does the work, and `whole_step` adds hooks and EMAs.
 
 The kernels are reached through ops/optim/step.py and csrc/bindings/optim.h.
 """
@@ -34,11 +34,11 @@ class Stepper:
 
     Attributes:
         lock: Held during a step, hooks included.
-        is_running: Whether a step is under way, so that a further one is a `super().step()`.
+        is_running: Whether a step is under way, so that a nested call is a `super().step()`.
         may_fuse: False if a hook or a subclass may edit the weights after the pass.
-        has_written: Whether such a step has come as far as its writes.
-        shown_to: The listeners of `discovery` that have seen this optimizer.
-        awaits_scale: Whether a GradScaler was promised that the next step would unscale.
+        has_written: Whether a step that may not fuse has written the weights.
+        notified_listeners: The listeners of `discovery` that have seen this optimizer.
+        awaits_scale: Whether a GradScaler was told that the next step would unscale.
         has_overflowed: Whether a GradScaler has checked the gradients, and no step has followed.
         unclipped_norm: The gradient norm of the next step, from a trainer that clips them first.
         knows_of_clipping: Whether a trainer that clips will give `unclipped_norm`.
@@ -49,17 +49,17 @@ class Stepper:
         self.lock = threading.RLock()
         self.is_running = self.has_written = self.awaits_scale = self.has_overflowed = False
         self.sees_only_a_shard = self.knows_of_clipping = False
-        self.shown_to: object = None
+        self.notified_listeners: object = None
         self.unclipped_norm: Tensor | None = None
         self.cache: ParameterCache | None = None
         self.record: Tensor | None = None
         self.skip_flag: Tensor | None = None  # of the last step, if that could be skipped
-        self.emas: list[AttachedEma] = []  # those that `step` must tell
+        self.emas: list[AttachedEma] = []  # the EMAs that `step` must notify
         self.may_fuse = True
         self._checked_limit: object = math.inf
         self._settings: Hyperparameters | None = None
         self._norm_dtype: torch.dtype | None = None  # None if the last step took no norm
-        self._held_for_graphs: list[object] = []  # the memory that CUDA graphs replay on
+        self._held_for_graphs: list[object] = []  # keeps alive the memory that CUDA graphs use
 
     def step(self, optimizer: Any) -> None:
         # Validate. Whatever can fail does so before a weight, a moment or an average is written.
@@ -79,7 +79,7 @@ class Stepper:
         kernels: Any = cache.kernels
         step = kernels.validate(cache.gradients(), settings.rules, options)
 
-        # Take the norm. This also decides, on the parameters' device, whether to clip or skip.
+        # Compute the norm, and decide on the parameters' device whether to clip or skip.
         kernels.take_norm(step)
         self._norm_dtype = cache.norm_dtype if options.has_norm else None
         self.skip_flag = skipped = kernels.skip_flag if options.may_skip else None
@@ -105,10 +105,10 @@ class Stepper:
                         ema.add_step(skipped)
 
         if cache.unstarted and not is_capturing:
-            cache.remove_started_flags(settings.rules, may_wait=is_new)
+            cache.remove_started_flags(settings.rules, may_synchronize=is_new)
 
     def _options(self, optimizer: Any, options: StepOptions, cache: ParameterCache) -> StepOptions:
-        """Adds what a GradScaler or a trainer has found out about the gradients."""
+        """Adds a GradScaler's scale and overflow flag, or a trainer's norm, to `options`."""
         if options.has_norm and self.sees_only_a_shard:
             raise ValueError(ONLY_A_SHARD)
         if options.has_norm and cache.has_hidden_shards:
@@ -190,7 +190,7 @@ class Stepper:
 
 
 def _main_device(optimizer: Optimizer) -> torch.device:
-    """A GPU if any parameter is on one. Offloaded parameters may be on the meta device."""
+    """The device for the step record: a GPU if any parameter is on one, else the CPU, else meta."""
     parameters = (_sharding.local(entry.parameter) for entry in entries_of(optimizer))
     devices = dict.fromkeys(map(counting_device, parameters))
     return min(devices, key=lambda d: ("cuda", "cpu", "meta").index(d.type), default=backends.CPU)
@@ -199,12 +199,12 @@ def _main_device(optimizer: Optimizer) -> torch.device:
 def whole_step(step: Callable[..., Any], is_overridden: bool = False) -> Callable[..., Any]:
     """Wraps a `step` method, in place of torch's wrapper.
 
-    Only the outermost call runs the hooks and tells the EMAs, so a subclass's `super().step()`
-    counts once. However the call ends, it leaves no update of an EMA undone, and no loss scale.
+    Only the outermost call runs the hooks and notifies the EMAs, so a subclass's `super().step()`
+    counts once. Even if the step raises, pending EMA updates run and the loss scale is removed.
     """
 
-    def step_then_tell(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """For a subclass's or torch's step, which may edit the weights after the pass."""
+    def step_then_notify(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Notifies the EMAs only after the step, which may be a subclass's and edit the weights."""
         stepper = optimizer._stepper
         emas, stepper.emas = stepper.emas, []
         stepper.may_fuse = stepper.has_written = False
@@ -217,7 +217,7 @@ def whole_step(step: Callable[..., Any], is_overridden: bool = False) -> Callabl
             for ema in emas if stepper.has_written else ():
                 ema.add_step(stepper.skip_flag)
 
-    with_hooks = {each: Optimizer.profile_hook_step(each) for each in (step, step_then_tell)}
+    with_hooks = {each: Optimizer.profile_hook_step(each) for each in (step, step_then_notify)}
 
     def run(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stepper, emas = optimizer._stepper, []
@@ -228,12 +228,12 @@ def whole_step(step: Callable[..., Any], is_overridden: bool = False) -> Callabl
             inner = (
                 step
                 if is_plain and not optimizer.defaults.get("differentiable")
-                else step_then_tell
+                else step_then_notify
             )
             try:
                 stepper.is_running, stepper.has_overflowed = True, False
-                if stepper.shown_to is not discovery.listeners:
-                    stepper.shown_to = discovery.listeners
+                if stepper.notified_listeners is not discovery.listeners:
+                    stepper.notified_listeners = discovery.listeners
                     discovery(optimizer, args, kwargs)
                 for ema in optimizer._attached_emas:
                     if ema.begin_step(optimizer):

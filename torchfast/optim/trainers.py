@@ -1,4 +1,4 @@
-"""Trainers that clip the gradients before the step, which hides a large norm from the optimizer."""
+"""Detects trainers that clip gradients before the step, which would defeat `skip_grad_norm`."""
 
 import math
 import sys

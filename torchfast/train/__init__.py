@@ -1,4 +1,4 @@
-"""Described trainers: one `TrainerDesc` says how a model, optimizer, loss and data are run."""
+"""Declarative training: a `TrainerDesc` says how a model, optimizer, loss and data are run."""
 
 from torchfast.train.desc import TrainerDesc
 from torchfast.train.entry import fit

@@ -39,7 +39,7 @@ def make_counter(desc: TrainerDesc, job: Job, stack: ExitStack) -> CounterHook |
 
 
 class Parts:
-    """`job` is this worker's own copy. `stack` closes the hooks."""
+    """The objects that one worker trains with. `job` is its own copy; `stack` closes the hooks."""
 
     def __init__(
         self, desc: TrainerDesc, job: Job, shared: Shared | None, stack: ExitStack
@@ -48,7 +48,7 @@ class Parts:
         self.strategy = strategy = STRATEGIES[desc.trainer](desc, job)
         if strategy.device.type == "cuda":
             torch.cuda.set_device(strategy.device)
-        reader = (_ranks.rank(), _ranks.world_size()) if strategy.reads_apart else (0, 1)
+        reader = (_ranks.rank(), _ranks.world_size()) if strategy.splits_data else (0, 1)
         self.data = Feed(job.data, *reader, desc.seed)
         self.validation = (
             None if job.validation is None else Feed(job.validation, *reader, desc.seed)
@@ -58,8 +58,10 @@ class Parts:
         example = next(filter(None, _ranks.gather(first) if self.data.is_own else [first]), None)
         if example is None:
             raise ValueError("the data has no batches")
-        # Such as a frozen BatchNorm, in a model that is otherwise in training mode.
-        self._resting = [m for m in job.model.modules() if job.model.training and not m.training]
+        # The modules that stay in eval mode during training, such as a frozen BatchNorm.
+        self._kept_in_eval_mode = [
+            m for m in job.model.modules() if job.model.training and not m.training
+        ]
         self.set_mode(not desc.infer)
         costs = self._count(example)
         self.flops_per_sample = 2 * costs[""] / example.size if costs else None
@@ -76,7 +78,7 @@ class Parts:
         self.criterion = Criterion(desc, job.loss, self.counter)
         if shared and isinstance(strategy, Hogwild):
             counts = list(self.counter.counts.values()) if self.counter else []
-            strategy.adopt(shared, tensors_to_share(job.model, self.ema, counts))
+            strategy.use_shared_memory(shared, tensors_to_share(job.model, self.ema, counts))
         self.update = WeightUpdate(strategy, self.ema) if job.optimizer else None
         self.hooks: list[Hook] = [self.counter] if self.counter and not desc.infer else []
         self.hooks += map(stack.enter_context, self._other_hooks())
@@ -87,11 +89,11 @@ class Parts:
     def set_mode(self, training: bool) -> None:
         self._job.model.train(training)
         self.strategy.module.train(training)
-        for module in self._resting:
+        for module in self._kept_in_eval_mode:
             module.training = False
 
     def _count(self, example: Batch) -> dict[str, int]:
-        """The MACs of each module, or nothing: a model that cannot be counted can still run."""
+        """Returns each module's MACs, or {} if counting fails, which must not stop the run."""
         model, training = self._job.model, not self.desc.infer
         with ExitStack() as stack:
             make_counter(self.desc, self._job, stack)  # it may widen the tables' rows
@@ -112,7 +114,7 @@ class Parts:
         if desc.copy:
             yield CopyHook(model, **desc.copy.to_dict())
         yield from (make(model) for make in self._job.hooks)
-        if (desc.fetch or desc.debug) and (_ranks.rank() == 0 or not self.strategy.reads_apart):
+        if (desc.fetch or desc.debug) and (_ranks.rank() == 0 or not self.strategy.splits_data):
             yield FetchHook(model, desc.fetch, desc.print_period)
         if desc.dump:
             # A run may have been killed before its first checkpoint.

@@ -1,4 +1,4 @@
-"""Turns the user's data into named values, and cuts them between ranks."""
+"""Converts the user's data to batches of named values, and splits them between ranks."""
 
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -63,7 +63,7 @@ class Batch(NamedTuple):
 
 
 def _is_column(value: Any) -> bool:
-    """A tensor, an array or a list of ids, with an entry for each sample."""
+    """True for a tensor, an array or a list of ids, which has an entry for each sample."""
     if isinstance(value, list | tuple):
         return bool(value) and isinstance(value[0], str | int | float)
     return getattr(value, "ndim", 0) > 0
@@ -90,7 +90,7 @@ def seed_of(*words: object) -> int:
 
 
 class Feed:
-    """The batches of one of `ranks` readers. Unless `is_own`, all of them read the same ones."""
+    """Reads one rank's batches. Unless `is_own` is true, all ranks read the same batches."""
 
     def __init__(self, data: Any, rank: int, ranks: int, seed: int) -> None:
         sampler = getattr(data, "sampler", None)
@@ -119,7 +119,8 @@ class Feed:
         if isinstance(data, Sequence):
             yield from map(Batch.of, data)
             return
-        # Whatever the model draws, shuffling and augmentation are the same on every rank.
+        # Reseeding keeps shuffling and augmentation independent of the model's use of the RNG, and
+        # so equal on every rank.
         words = "data", self._seed, self._rank * self.is_own, epoch
         _random.seed(seed_of(words))
         data = data(self._rank, self._ranks) if callable(data) else data

@@ -1,6 +1,6 @@
-"""A run's state, through torch.distributed.checkpoint.
+"""Saves and restores a run's state with torch.distributed.checkpoint.
 
-A checkpoint is written into a hidden folder, which is renamed when all is on the disk.
+A checkpoint is written into a hidden folder, which is renamed once all files are on disk.
 """
 
 import io
@@ -23,16 +23,17 @@ from torchfast.train import folders
 from torchfast.train.strategies import Strategy
 
 _FORMAT = 2
-_APART = "stored by name"
+_STORED_BY_NAME = "stored by name"
 _DRAFT = ".torchfast-draft-"
 _NAME = re.compile(r"checkpoint-(\d+)")
 
-# A tensor's key in the checkpoint, its name in the model, and the dict and key under which it is.
+# A tensor's key in the checkpoint, its name in the model, the dict that holds it, and its key
+# there.
 _Entry = tuple[str, str, dict[str, Any], str]
 
 
 def existing(directory: str) -> list[Path]:
-    """The oldest first."""
+    """Returns the checkpoint folders in `directory`, oldest first."""
     matches = [
         (_NAME.fullmatch(path.name), path) for path in Path(directory).expanduser().glob("*")
     ]
@@ -42,8 +43,8 @@ def existing(directory: str) -> list[Path]:
 class Checkpoints:
     """Saves and restores the `state_dict`s of the model, the optimizer and the EMA.
 
-    Large tensors go by name: model/<name>, ema/<name> and optimizer/<name>/<key>. All else is in
-    one file of `torch.save` for each rank, as the bytes rank/<rank>.
+    Large tensors have the keys model/<name>, ema/<name> and optimizer/<name>/<key>. Each rank
+    serialises everything else with `torch.save`, and stores those bytes under the key rank/<rank>.
     """
 
     def __init__(self, directory: str, strategy: Strategy, ema: ModelEMA | None) -> None:
@@ -84,7 +85,7 @@ class Checkpoints:
         for stored_key, name, holder, key in entries:
             tensor, is_written_here = self._strategy.stored(name, holder[key])
             flat |= {stored_key: tensor} if is_written_here else {}
-            holder[key] = _APART
+            holder[key] = _STORED_BY_NAME
         own = {"format": _FORMAT, "layout": self._layout, "groups": self._groups, "rest": rest}
         own |= {"model": model, "optimizer": optimizer, "ema": ema}
         torch.save(storable(own), file := io.BytesIO())
@@ -116,7 +117,7 @@ class Checkpoints:
         is_verified = folders.verify_checksums(folder := found[-1])
         if not (folder / ".metadata").is_file():
             raise FileNotFoundError(
-                f"{folder} has no .metadata: it is damaged, or no checkpoint of fit"
+                f"{folder} has no .metadata: it is damaged, or was not written by fit"
             )
         index: Any = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         saved = self._read_own_part(folder, index, is_verified)
@@ -126,7 +127,7 @@ class Checkpoints:
         entries = list(self._weights(model, ema))
         for entry in self._optimizer_states(saved["optimizer"]):
             stored_key, name, state, key = entry
-            if _is_apart(state[key]):
+            if _is_stored_by_name(state[key]):
                 dtype = index[stored_key].properties.dtype
                 state[key] = torch.empty_like(self._parameters[name], dtype=dtype)
                 entries.append(entry)
@@ -138,7 +139,7 @@ class Checkpoints:
         model.update(_extra_states(saved["model"]))
         load_state(self._strategy.module, model)
         load_state(self._optimizer, saved["optimizer"])
-        if self._ema and ema:  # the schedule stays that of today's description
+        if self._ema and ema:  # the schedule comes from the current description
             ema["averages"][0].update(_extra_states(saved["ema"]["averages"][0]))
             load_state(self._ema, ema | {n: saved["ema"][n] for n in ("updates", "skipped")})
         return saved["rest"]
@@ -161,7 +162,7 @@ class Checkpoints:
         return saved
 
     def _from_format_1(self, old: dict[str, Any]) -> dict[str, Any]:
-        """That has the optimizer's state by name, and does not say which group a name is in."""
+        """Converts format 1, which keys the optimizer's state by name and has no group members."""
         if old["states"].keys() != self._parameters.keys() or len(old["groups"]) != len(
             self._groups
         ):
@@ -183,17 +184,17 @@ class Checkpoints:
         }
 
 
-def _is_apart(value: Any) -> bool:
-    return isinstance(value, str) and value == _APART
+def _is_stored_by_name(value: Any) -> bool:
+    return isinstance(value, str) and value == _STORED_BY_NAME
 
 
 def _extra_states(weights: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in weights.items() if not _is_apart(value)}
+    return {name: value for name, value in weights.items() if not _is_stored_by_name(value)}
 
 
 def read_or_write(action: Any, flat: dict[str, Tensor], folder: Path, **options: Any) -> None:
     try:
-        with warnings.catch_warnings():  # torch warns of a lone process even when told of it
+        with warnings.catch_warnings():  # torch warns of a single process even with no_dist
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
             action(flat, checkpoint_id=folder, no_dist=not _ranks.is_distributed(), **options)
     except dcp.CheckpointException as error:  # which `except Exception` would miss

@@ -1,4 +1,4 @@
-"""The loss of a part of a step, such that the parts' mean by samples is the loss of the whole."""
+"""Computes the loss of each part of a step, scaled so that their sample mean is the step's loss."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,12 +17,12 @@ class Criterion:
     def __init__(self, desc: TrainerDesc, function: Any, counter: CounterHook | None) -> None:
         self._function, self._counter, self._infers = function, counter, desc.infer
         self._raises_weights = bool(desc.counters and desc.counters.rare_below)
-        self._label_weight: Tensor | None = None  # of all the samples of the step
+        self._label_weight: Tensor | None = None  # the total weight of the step's labels
         self._samples, self._has_seen_labels = 0, False
         self._whole_target: Any = None  # set if one target holds all labels of the step
 
     def begin(self, shares: Sequence[Share], spans_ranks: bool) -> Tensor | bool:
-        """Takes this rank's part of each batch of a step. Returns whether any label counts."""
+        """Starts a step with this rank's shares. Returns whether any label has a nonzero weight."""
         weights: list[Any] = [self._weight_of(each.batch.values["target"]) for each in shares]
         self._label_weight, self._samples = None, sum(share.total for share in shares)
         if any(weight is None for weight in weights):
@@ -35,11 +35,14 @@ class Criterion:
         return self._label_weight > 0
 
     def labels_per_sample(self, dtype: torch.dtype) -> Tensor | int:
-        """The weight of the step's labels over its samples, or 1 if the loss is a plain mean."""
+        """The step's total label weight per sample, or 1 if the loss is a plain mean."""
         return 1 if self._label_weight is None else self._label_weight.to(dtype) / self._samples
 
     def _weight_of(self, target: Any) -> Tensor | None:
-        """What torch's classification losses divide by: the weights of the labels not ignored."""
+        """The divisor of a mean cross-entropy or NLL loss, or None for any other loss.
+
+        It is the total weight of the labels that are not ignored.
+        """
         function = self._function
         known = (
             isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss) and function.reduction == "mean"
@@ -49,7 +52,7 @@ class Criterion:
             return None
         ignored = getattr(function, "ignore_index", -100)
         counts = target != ignored
-        # On a GPU this would wait, so there only the first labels are checked.
+        # This check synchronizes, so on a GPU only the first batch's labels are checked.
         if ignored != -1 and (target.is_cpu or not self._has_seen_labels) and (target == -1).any():
             raise ValueError(
                 "the labels include -1, as ADE20K's do for the background; give the loss "

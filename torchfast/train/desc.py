@@ -1,4 +1,4 @@
-"""TrainerDesc."""
+"""`TrainerDesc`, the settings of a training run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -54,33 +54,34 @@ class TrainerDesc(Config):
     Args:
         trainer: The kind of parallelism.
         workers: The number of processes; by default 1, or torchrun's.
-        threads: Of each worker; by default the cores divided between the local workers.
+        threads: The threads per worker; by default the cores divided between the local workers.
         device: As for `select_device`; by default a GPU if there is one.
         devices: For "host_pipeline", one for each stage, and the CPU first.
-        schedule: That of a pipeline.
-        microbatches: A pipeline takes at most this many, in a number that divides the batch; by
-            default 4, or the number of stages if that is larger. torch 2.10 needs one for each
-            stage.
+        schedule: The pipeline's schedule, "gpipe" or "1f1b".
+        microbatches: A pipeline uses the largest number up to this that divides the batch. The
+            default is 4, or the number of stages if that is larger. torch 2.10 needs at least one
+            microbatch per stage.
         find_unused_parameters: DDP's option.
         precision: Autocast around the model and the loss. "fp16" has a `GradScaler`, which is in
             the checkpoint; all ranks and the EMA skip a step that overflows.
-        accumulate: One step on the mean over all samples of this many batches, with one exchange.
+        accumulate: The number of batches per optimizer step. The gradient is the mean over all
+            their samples, and is all-reduced once.
         max_grad_norm: Clips by the global norm, also over stages and shards. torchfast's optimizers
             do it inside their step.
         compile: Compiles the model or each stage. "sharded_tables" cannot.
         epochs: The number of passes over the data.
-        seed: Each step's random numbers follow from it, the rank and the step's number.
-        infer: One pass in eval mode, into `dump` or else `Result.outputs`.
+        seed: Each step is seeded from this, the rank and the step's number.
+        infer: Runs one pass in eval mode. The outputs go to `dump`, or else to `Result.outputs`.
         ema: `decay`, `tau`, `start` and `every`, as for `ModelEMA`.
         patience: Stops after so many epochs without a lower validation loss, or training loss if
             there is none.
         checkpoint_dir: Where to save after each epoch. The last checkpoint is kept.
-        checkpoint_period: Also saves every so many batches.
-        resume: Goes on from the checkpoint.
+        checkpoint_period: Also saves after every this many batches.
+        resume: Continues from the checkpoint in `checkpoint_dir`.
         progress: Shows a bar with samples and FLOPs a second.
         fetch: `{name: label}` of values to log, to stderr unless logging is set up.
-        print_period: The number of batches between two such lines.
-        debug: Adds the time of reading, forward, backward, the step and the EMA to them.
+        print_period: The number of batches between two log lines of `fetch` or `debug`.
+        debug: Adds the time of reading, forward, backward, the step and the EMA to those lines.
         check_nan: The names of values that must be finite before each step.
         dump: Writes values to files, as `Dump` describes.
         counters: Counts the uses of the rows of tables, as `Counters` describes.

@@ -1,4 +1,4 @@
-"""fit."""
+"""`fit`, the entry point of a training run."""
 
 import atexit
 import logging
@@ -45,14 +45,15 @@ def fit(
     Args:
         desc: How to run.
         model: A plain model, without DDP or `torch.compile`. It is not changed.
-        optimizer: One over the model's parameters. It is copied too, with its hooks.
+        optimizer: An optimizer of the model's parameters. It is copied too, with its hooks.
         loss: `loss(output, target)` gives a mean, or one value for each sample.
         data: Global batches of `(input, target)`, or a function `(rank, ranks)` that returns one
             rank's batches.
-        validation: The same, for a validation after each epoch.
-        scheduler: `scheduler(optimizer)` makes one, which steps after each step of the optimizer.
+        validation: Data in the same form, which is evaluated after each epoch.
+        scheduler: A function `scheduler(optimizer)` that makes an LR scheduler, which is stepped
+            after each optimizer step.
         hooks: Each is a function `hook(model)` that makes a `Hook`.
-        counters: Those of an earlier result, to start from.
+        counters: The `counters` of an earlier `Result`, to start from.
 
     Returns:
         The weights and their average on the CPU, the losses by epoch, and the speed.
@@ -94,7 +95,7 @@ def fit(
 
 
 def _show_log(stack: ExitStack) -> None:
-    """Values that were asked for must appear, also in a script that has not set up logging."""
+    """Logs to stderr if the script has not set up logging, so that fetched values appear."""
     log = logging.getLogger("torchfast.train")
     if not log.hasHandlers():
         handler = logging.StreamHandler()

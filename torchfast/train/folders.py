@@ -1,4 +1,4 @@
-"""A checkpoint's folder: is it shared by all ranks, is it intact, and did `fit` write it?"""
+"""Checks that a checkpoint's folder is shared by all ranks, intact, and written by `fit`."""
 
 import hashlib
 import time
@@ -13,7 +13,7 @@ _VISIBLE_WITHIN_SECONDS = 10  # a network file system may take a moment to show 
 
 
 def require_shared(folder: Path) -> None:
-    """Each rank writes a part of a checkpoint, and reads parts that others wrote."""
+    """Raises unless all ranks see `folder`, since each reads files that other ranks wrote."""
     probe = folder / _ranks.gather(f".probe-{uuid.uuid4().hex}")[0]
     try:
         with _ranks.together():
@@ -34,7 +34,7 @@ def require_shared(folder: Path) -> None:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    """Whether `fit` wrote the folder. Other libraries have the same names, but no such key."""
+    """True if `fit` wrote the folder. Other libraries use such names, but no "rank/0" key."""
     index = folder / _INDEX
     return index.is_file() and not folder.is_symlink() and b"rank/0" in index.read_bytes()
 
@@ -73,7 +73,7 @@ def verify_checksums(folder: Path) -> bool:
 
 
 def _lines(folder: Path) -> dict[str, bytes]:
-    """By file name. The ranks share the reading."""
+    """Returns each file's line for SHA256SUMS, by file name. The ranks share the hashing."""
     names = _ranks.gather(sorted(p.name for p in (*folder.glob("*.distcp"), *folder.glob(_INDEX))))
     own = {}
     with _ranks.together():

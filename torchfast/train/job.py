@@ -1,4 +1,4 @@
-"""What a user hands over, and what comes back."""
+"""The arguments of `fit`, their validation, and its result."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -45,7 +45,10 @@ class Job(NamedTuple):
                     f"that returns them, not a {type(data).__name__}"
                 )
         if not all(callable(factory) for factory in (self.scheduler or repr, *self.hooks)):
-            raise TypeError("give functions that make them: scheduler(optimizer), hook(model)")
+            raise TypeError(
+                "scheduler and hooks must be functions that make them: scheduler(optimizer), "
+                "hook(model)"
+            )
         if getattr(self.loss, "reduction", None) == "sum":
             raise ValueError('the loss must be a mean; use reduction="mean" or "none"')
         if self.counters is not None and not desc.counters:
@@ -84,7 +87,10 @@ class Job(NamedTuple):
             )
         is_divided = any(group.get("distributed") for group in outer.param_groups)
         if is_divided and desc.trainer not in ("data_parallel", "fully_sharded"):
-            raise ValueError(f"distributed=True needs equal workers, which {desc.trainer} has not")
+            raise ValueError(
+                f"distributed=True needs equal workers, unlike those of {desc.trainer}; "
+                "use data_parallel or fully_sharded"
+            )
         originals = [*self.model.modules(), *self.model.parameters(), outer, *wrapped]
         followers = [getattr(hook, "__self__", hook) for hook in hooks_of(outer)]
         followers += [e for each in (outer, *wrapped) for e in getattr(each, "_attached_emas", ())]
@@ -98,7 +104,7 @@ class Job(NamedTuple):
                 )
 
     def portable(self) -> "Job":
-        """The job in a form whose copy, or pickle, has all of the optimizer."""
+        """Returns the job with its optimizer wrapped, so that a copy or pickle keeps its hooks."""
         return self._replace(optimizer=self.optimizer and WholeOptimizer(self.optimizer))
 
     def copied(self) -> "Job":
@@ -117,14 +123,14 @@ class Result:
     """What `fit` returns.
 
     Attributes:
-        state_dict: That of the whole model, on the CPU.
-        ema_state_dict: The same for the average, if there is one.
+        state_dict: The whole model's state_dict, on the CPU.
+        ema_state_dict: The average's state_dict, if there is an EMA.
         counters: For each table, the shows and clicks of its rows, of shape (rows, 2).
         outputs: With `infer` and no `dump`, the model's output for each batch.
         losses: The mean training loss of each epoch.
         validation_losses: The validation loss after each epoch.
         samples_per_second: The speed of the training.
-        flops_per_second: The same in FLOPs, or None if the model cannot be counted.
+        flops_per_second: The speed in FLOP/s, or None if the model cannot be counted.
         ema_validation_losses: The validation loss of the average.
     """
 
@@ -139,7 +145,7 @@ class Result:
     ema_validation_losses: tuple[float, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """The figures, without the tensors."""
+        """Returns the losses and speeds, without the tensors."""
         return {
             name: getattr(self, name) for name, f in self.__dataclass_fields__.items() if f.repr
         }

@@ -26,7 +26,7 @@ from torchfast.common import _ranks, _text
 
 _GRACE_SECONDS = 8
 _REPORTED = 70  # the exit status of a worker that has sent its error, or was asked to end
-_FINISHED = "finished"  # after this message, no way of exiting can lose the result
+_FINISHED = "finished"  # a worker that has sent this counts as successful, however it exits
 _GUARD = '; if it did not start, see that fit is called under `if __name__ == "__main__":`'
 
 
@@ -40,7 +40,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def launch(work: Callable[[Any], Any], shared: Any, workers: int, backend: str) -> Any:
     """Runs `work(shared)` in a process group, and returns what it gives on rank 0.
 
-    `work` travels through a file, and may hold lambdas. `shared` holds tensors in shared memory.
+    `work` is sent through a file, and may hold lambdas. `shared` holds tensors in shared memory.
     """
     context = torch.multiprocessing.get_context("spawn")
     level = logging.getLogger("torchfast.train").getEffectiveLevel()
@@ -90,7 +90,7 @@ def _supervise(processes: list[Any], pipes: list[Any]) -> None:
             break
         if None not in codes:
             return
-    time.sleep(0.2)  # a killed worker's neighbours can notice it before this process does
+    time.sleep(0.2)  # the other workers may report a killed one before its exit code is set
     for rank, code in enumerate(process.exitcode for process in processes):
         if code and code != _REPORTED and rank not in finished:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
@@ -141,11 +141,11 @@ def _work(
             rank=rank,
             world_size=workers,
         )
-        if rank == 0:  # all have opened it, and a parent that is killed could not remove it
+        if rank == 0:  # all ranks have loaded it, and a killed parent could not delete it
             with suppress(OSError):
                 (folder / "work").unlink()
-        multiprocessing.set_start_method(None, force=True)  # the usual one, for DataLoaders
-        # Until it has freed a large block, glibc gets each middling tensor anew from the kernel.
+        multiprocessing.set_start_method(None, force=True)  # restore the default, for DataLoaders
+        # Freeing a large block raises glibc's mmap threshold, so that medium tensors reuse memory.
         torch.empty(30 << 20, dtype=torch.uint8)
         result = work(shared)
         if rank == 0:

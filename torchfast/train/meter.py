@@ -17,10 +17,11 @@ class Meter:
     def __init__(self, parts: Parts) -> None:
         self._parts, data = parts, parts.strategy.job.data
         self._bar = progress_bar(parts.desc.progress and _ranks.rank() == 0)
-        self._apart = _ranks.world_size() if parts.strategy.lock else 1  # workers that do not wait
+        # Under hogwild, each worker counts alone.
+        self._async_workers = _ranks.world_size() if parts.strategy.lock else 1
         self._batches = None
-        with suppress(TypeError):  # it has no length
-            self._batches = None if parts.data.is_own else -(-len(data) // self._apart)
+        with suppress(TypeError):  # the data has no length
+            self._batches = None if parts.data.is_own else -(-len(data) // self._async_workers)
         self._task = self._bar.add_task("")
         self._samples, self._in_epoch, self._seconds = 0.0, 0, 0.0
 
@@ -39,7 +40,7 @@ class Meter:
     def add(self, share: Share) -> None:
         self._in_epoch += share.total
         if not self._bar.disable:
-            rate = self._in_epoch * self._apart / (time.perf_counter() - self._start)
+            rate = self._in_epoch * self._async_workers / (time.perf_counter() - self._start)
             self._bar.update(
                 self._task,
                 advance=1,
@@ -47,7 +48,9 @@ class Meter:
             )
 
     def end_epoch(self) -> None:
-        self._samples += _ranks.total(self._in_epoch)[0] if self._apart > 1 else self._in_epoch
+        self._samples += (
+            _ranks.total(self._in_epoch)[0] if self._async_workers > 1 else self._in_epoch
+        )
         self._seconds += _clock.now() - self._start
 
     def rates(self) -> tuple[float, float | None]:

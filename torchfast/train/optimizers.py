@@ -29,7 +29,7 @@ def hooks_of(optimizer: Optimizer | None) -> Iterator[Callable[..., Any]]:
 
 
 class WholeOptimizer:
-    """Its copy, or its unpickled form, is the optimizer with its hooks and all its attributes.
+    """Wraps an optimizer, and becomes that optimizer with all hooks and attributes when copied.
 
     torch itself copies only the defaults, the groups and the state.
     """
@@ -61,7 +61,10 @@ def replace_parameters(
     replacements: Mapping[Any, Any],
     convert: Callable[[Tensor, Tensor], Tensor] = lambda parameter, state: state,
 ) -> None:
-    """Drops the parameters without a replacement. `convert` gets each state of their shape."""
+    """Swaps the optimizer's parameters for `replacements`, and drops those that have none.
+
+    Each state tensor of a parameter's shape is replaced by `convert(new_parameter, tensor)`.
+    """
     every = list(optimizers_in(optimizer))
     for group in {id(group): group for each in every for group in each.param_groups}.values():
         group["params"] = [replacements[old] for old in group["params"] if old in replacements]

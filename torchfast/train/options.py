@@ -1,4 +1,4 @@
-"""The tables of a TrainerDesc. Their keys are also the keyword arguments of the hooks."""
+"""The nested options of a TrainerDesc. Their keys are also the keyword arguments of the hooks."""
 
 import re
 from dataclasses import dataclass
@@ -31,16 +31,16 @@ class Dump(Config):
     Args:
         directory: Where the files go.
         fields: The names of the values in each sample's line, which also has its `id`.
-        parameters: The names of those in a line for each batch.
-        files: The number of files over which a rank deals its lines.
-        decimals: Rounds the numbers.
+        parameters: The names of the values in each batch's line.
+        files: The number of files that each rank writes to, round-robin.
+        decimals: The number of decimals to round floats to.
         mode: What happens to the files of an earlier run; "create" refuses to start beside them.
             A resumed run appends, and so repeats the batches since its checkpoint.
         tag: A part of the files' names.
         values_only: Writes a list without names.
         converter: A program and its arguments, such as `["gzip"]`, through which the lines pass.
-        interval: Keeps one sample in so many.
-        sampling: Chooses that one at random, or by a stable hash of its `id`.
+        interval: Keeps about one in this many samples.
+        sampling: Chooses the samples to keep at random, or by a stable hash of their `id`.
     """
 
     directory: str
@@ -71,7 +71,7 @@ class Counters(Config):
     """The keys of `counters`, which counts each row's shows and clicks into `Result.counters`.
 
     A sample's clicks are its "click", or else its target. Every rank holds all the counts.
-    `fit(counters=)` starts from earlier ones, as inference with `cvm` must.
+    `fit(counters=)` starts from earlier counts, which inference with `cvm` requires.
 
     Args:
         tables: The names of the tables.
@@ -101,8 +101,8 @@ class Copy(Config):
     """The keys of `copy`, which copies tables or tensors in the model, also at the end of a run.
 
     Args:
-        sources: Their names.
-        destinations: For each, the name of the one to overwrite.
+        sources: The names of the tables or tensors to copy.
+        destinations: For each source, the name of the table or tensor to overwrite.
         period: The number of batches between two copies.
         touched_only: Copies only the rows that have had a gradient since the last copy.
     """

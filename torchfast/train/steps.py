@@ -22,8 +22,8 @@ from torchfast.train.strategies.base import Backward, Share, Stopwatch
 class Position:
     epoch: int = 0
     batch: int = 0  # within the epoch
-    number: int = 0  # of all epochs
-    # This rank's sums in this epoch. They become tensors on the device, so that no step waits.
+    number: int = 0  # the batch count over all epochs
+    # This rank's sums in this epoch. They become device tensors, so that no step synchronizes.
     loss_sum: Any = 0.0
     samples: Any = 0
     losses: list[float] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Loop:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._desc, self._strategy = parts, parts.desc, parts.strategy
         self._at, self._outputs = Position(), list[Any]()
-        self._stateful: dict[str, Any] = {}  # an option without a state may change at a resume
+        self._stateful: dict[str, Any] = {}  # stateless options may change when resuming
         candidates: list[Any] = [
             *parts.hooks,
             parts.scheduler,
@@ -50,7 +50,7 @@ class Loop:
             self._at.loss_sum, self._at.samples = float(self._at.loss_sum), int(self._at.samples)
             for name, part in self._stateful.items():
                 part.load_state_dict(saved["states"][name])
-        _ranks.total(0)  # no hogwild worker may step while another still loads
+        _ranks.total(0)  # a barrier: no hogwild worker may step while another still loads
 
     def run(self) -> Result:
         parts, at = self._parts, self._at
@@ -104,10 +104,10 @@ class Loop:
                 watch = Stopwatch(desc.debug)
 
     def _begin(self, group: list[Share]) -> tuple[list[Share], Any]:
-        """Moves the batches of a step to the device, and tells whether any label counts."""
+        """Moves a step's batches to the device. Also returns whether any label has a weight."""
         strategy = self._strategy
         group = [share._replace(batch=share.batch.to(strategy.batch_device)) for share in group]
-        spans_ranks = strategy.reads_apart and not strategy.lock
+        spans_ranks = strategy.splits_data and not strategy.lock
         return group, self._parts.criterion.begin(group, spans_ranks)
 
     def _step(self, group: list[Share], watch: Stopwatch) -> None:

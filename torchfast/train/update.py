@@ -14,14 +14,16 @@ from torchfast.train.strategies import Strategy
 
 
 class WeightUpdate:
-    """With torchfast's optimizer, and all gradients in its sight, all of this is its one pass."""
+    """Unscales, clips, steps and averages, in one fused step if the optimizer is torchfast's and
+    knows of all gradients."""
 
     def __init__(self, strategy: Strategy, ema: ModelEMA | None) -> None:
         desc, optimizer = strategy.desc, strategy.job.optimizer
         self._strategy, self._optimizer, self._ema = strategy, optimizer, ema
         self._device = strategy.batch_device
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=desc.precision == "fp16")
-        self.scaler.scale(torch.ones((), device=self._device))  # not every stage has a loss
+        # Initialises it on stages without a loss.
+        self.scaler.scale(torch.ones((), device=self._device))
         self._limit: Any = desc.max_grad_norm
         self._skip_limit: Any = math.inf if self.scaler.is_enabled() else None
 
@@ -100,7 +102,7 @@ class WeightUpdate:
         factor = (self._limit / (norm + 1e-6)).clamp(max=1)  # as in `clip_grad_norm_`
         gradients = [_sharding.local(parameter.grad) for parameter in self._parameters()]
         if self._scales_in_step and all(each.dtype != torch.float64 for each in gradients):
-            # As for a GradScaler, the step divides by this float32 number while it reads them.
+            # The step divides the gradients by this float32 number, as it does for a GradScaler.
             self._optimizer.grad_scale = factor.reciprocal().float()
             self._optimizer.step()  # if it raises, it removes the attribute itself
             del self._optimizer.grad_scale

@@ -1,4 +1,4 @@
-// What an update rule is made of. A rule knows nothing of memory, dtypes, clipping or the EMA.
+// The interface of an update rule. A rule is independent of memory, dtypes, clipping and the EMA.
 //
 // It is a struct template over the type T of its arithmetic, float or double, and has:
 //   kName                    the name by which a parameter group chooses it;
@@ -43,7 +43,7 @@ constexpr bool kHasOptions = false;
 template <class Rule>
 constexpr bool kHasOptions<Rule, std::void_t<decltype(&Rule::clear_options)>> = true;
 
-// What a rule may know of a parameter's earlier steps.
+// A parameter's step count, and whether it has had a gradient before.
 struct History {
   int64_t steps;   // including this one; 0 if the parameter's steps are not counted
   float* started;  // points to 0 until the rule sets it, at the first gradient; or null

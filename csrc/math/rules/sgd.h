@@ -42,7 +42,7 @@ struct MomentumSgd {
     }
   }
 
-  // A momentum that is a tensor may be 0. As in torch, the buffer then rests.
+  // A momentum that is a tensor may be 0. As in torch, the buffer is then unchanged.
   template <class Math>
   TF_INLINE T operator()(T weight, T gradient, T* moments, Math) const {
     gradient = with_coupled_decay(gradient, weight, decay);

@@ -1,1 +1,1 @@
-"""What the EMA needs for particular libraries and frameworks. No usual update comes here."""
+"""EMA support for particular libraries and frameworks, kept off the usual update path."""

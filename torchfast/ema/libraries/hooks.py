@@ -1,4 +1,4 @@
-"""Tells an attached EMA of the steps of an optimizer that is not one of torchfast's."""
+"""Notifies an attached EMA of the steps of an optimizer that is not from torchfast."""
 
 import functools
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ class StepHooks:
         if getattr(type(optimizer).step, "hooked", False):
             self._stack.enter_context(optimizer.register_step_pre_hook(self._begin))
             self._stack.enter_context(optimizer.register_step_post_hook(self._end))
-        else:  # it skips Optimizer.__init__, as timm's Lookahead does
+        else:  # the optimizer skips Optimizer.__init__, as timm's Lookahead does
             self._wrap_step(optimizer)
 
     def _wrap_step(self, optimizer: Any) -> None:
@@ -40,7 +40,7 @@ class StepHooks:
             return result
 
         optimizer.step = MethodType(step, optimizer)
-        # An LR scheduler may wrap `step` again, so this wrapper is only disabled.
+        # An LR scheduler may wrap `step` again, so `remove` only disables this wrapper.
         self._stack.callback(active.clear)
 
     def _begin(self, optimizer: Optimizer, *_: Any) -> None:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 
 def _with_inner(optimizers: Iterable[Any]) -> list[Any]:
-    """The optimizers, and all that they hold, as wrappers do."""
+    """Returns the optimizers and, recursively, the optimizers that they wrap."""
     found = [each for each in optimizers if hasattr(each, "param_groups")]
     for each in found:
         held = (value for value in vars(each).values() if isinstance(value, Optimizer))
@@ -23,13 +23,15 @@ def _with_inner(optimizers: Iterable[Any]) -> list[Any]:
 
 
 def is_schedule_free(optimizer: Any) -> bool:
-    """Whether it has an `eval`, whose arithmetic needs the live weights on their own device."""
+    """True if the innermost optimizer has `eval`, which needs the live weights on their device."""
     return any(hasattr(each, "eval") for each in _with_inner([optimizer])[-1:])
 
 
 @contextmanager
-def standing_in(optimizers: Iterable[Any], copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Makes `eval` and `train` work on the copies. All other code sees the model's parameters."""
+def redirected_to_copies(
+    optimizers: Iterable[Any], copies: Mapping[Tensor, Tensor]
+) -> Iterator[None]:
+    """Redirects the optimizers' `eval` and `train`, and nothing else, to the parameter copies."""
     every = _with_inner(filter(is_schedule_free, optimizers))
     with ExitStack() as stack:
         for optimizer, name in product(every, ("eval", "train")):
@@ -45,7 +47,7 @@ def standing_in(optimizers: Iterable[Any], copies: Mapping[Tensor, Tensor]) -> I
 
 @contextmanager
 def _with_copies(every: list[Any], copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Gives the optimizers copies in place of their parameters, with the same state."""
+    """Temporarily replaces the optimizers' parameters with their copies, keeping the state."""
     lists = {id(g["params"]): g["params"] for each in every for g in each.param_groups}.values()
     states = {
         id(state): state for each in every if (state := getattr(each, "state", None))

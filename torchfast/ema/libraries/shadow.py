@@ -14,9 +14,9 @@ def is_shadow_state(state: object) -> bool:
 
 
 def named(state: Mapping[str, Any], model: nn.Module, others: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a state_dict for the model. `others` has the entries that are not tensors of it.
+    """Converts the state to a state_dict. `others` adds entries that are not parameters or buffers.
 
-    What those libraries do not average, they take from the live model, and so does this.
+    Tensors that those libraries do not average are taken from the live model, as they do.
     """
     _sharding.reshard(model)
     slots, shadows = slots_of(model), state["shadow_params"]

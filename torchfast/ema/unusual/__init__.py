@@ -1,1 +1,1 @@
-"""What the EMA needs for modules that do more than hold their weights and read them."""
+"""EMA support for modules with extra state, hooks, patched methods or a custom `train()`."""

@@ -1,4 +1,4 @@
-"""What modules keep besides parameters and saved buffers: extra state, and plain attributes."""
+"""Copies the extra state and the plain attributes of modules to an average."""
 
 import copy
 import enum
@@ -50,7 +50,7 @@ def copy_settings(
     vars(target).update(copy.deepcopy(changed))
     if not changed:
         return
-    # A setting may describe a cached tensor, as the length of a table of rotations does.
+    # A setting may describe a cached tensor, such as the length of a rotary embedding's table.
     tensors = {name: source._buffers.get(name) for name in non_persistent_keys(source)}
     for name, tensor in (tensors | public_attributes(source, (), exclude)).items():
         if type(tensor) is Tensor and tensor.is_leaf and not tensor.requires_grad:

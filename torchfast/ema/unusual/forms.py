@@ -1,6 +1,6 @@
-"""Takes the averages of a model whose `train()` caches or merges between their two forms.
+"""Switches averages between eval mode and training form, if `train()` caches or merges weights.
 
-They are written in their *training form*, and used in eval mode. modes.py does the switching.
+The averages are updated in their *training form* (see modes.py), and used in eval mode.
 """
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -11,7 +11,7 @@ from torchfast.ema.unusual import modes
 
 
 class AverageForms:
-    """Knows which form the averages are in.
+    """Tracks and switches the form that the averages are in.
 
     Attributes:
         edited: The names of the tensors that a change of mode writes. None if the averages have

@@ -1,4 +1,4 @@
-"""Keeps an average's code apart from the live model, beyond what copying the model achieves."""
+"""Keeps an average's copied hooks and patched methods from depending on the live model."""
 
 import builtins
 import functools
@@ -20,9 +20,9 @@ _SEARCH_LIMIT = 20_000  # objects
 
 
 class CopiedHooks:
-    """The hooks that the averages have from the model. Each goes when the model's goes.
+    """The hooks that the averages copied from the model. Each is removed when the model's is.
 
-    Trainers add hooks for the time of the training, such as the noise of NEFTune.
+    Trainers add hooks only for the duration of training, such as NEFTune's noise.
     """
 
     def __init__(
@@ -41,17 +41,18 @@ class CopiedHooks:
         for hook in [each for each in self._hooks if each[3] not in vars(each[0])[each[2]]]:
             live, copied, _, key = hook
             self._hooks.remove(hook)
-            # A hook that goes together with tensors, as pruning's does, is a part of the layer.
+            # If the layer's parameters changed too, as when pruning is removed, the copy needs its
+            # hook.
             if live._parameters.keys() == copied._parameters.keys():
                 for hooks in hook_tables(copied).values():
                     hooks.pop(key, None)
 
 
 def guard_patched_methods(average: nn.Module, model: nn.Module) -> None:
-    """Checks the first call of each patched method that may still lead to the live model.
+    """Makes a patched method of `average` raise if its first call uses the live model's tensors.
 
-    Most such methods have been rebound to the average. Whether one of the others really uses the
-    model shows only when it runs, and a program that never runs the average loses nothing.
+    Most patched methods have been rebound to the average. Whether the others use the live model
+    shows only when they run, and is harmless in a program that never runs the average.
     """
     patched = [
         (module, name, value)
@@ -71,7 +72,7 @@ def guard_patched_methods(average: nn.Module, model: nn.Module) -> None:
         if _may_lead_to(method, live - own, own):
             where = f"{type(module).__name__}.{name}"
             vars(module)[name] = _guarded(
-                method, functools.partial(_Refusing, tensors, names, where)
+                method, functools.partial(_LiveTensorGuard, tensors, names, where)
             )
 
 
@@ -96,7 +97,7 @@ def _may_lead_to(start: object, targets: set[int], barriers: set[int]) -> bool:
     return False
 
 
-class _Refusing(OperatorMode):
+class _LiveTensorGuard(OperatorMode):
     def __init__(self, tensors: Any, names: dict[int, str], where: str) -> None:
         super().__init__()
         self._tensors, self._names, self._where = tensors, names, where
@@ -114,7 +115,9 @@ class _Refusing(OperatorMode):
         return op(*args, **(kwargs or {}))
 
 
-def _guarded(method: Callable[..., Any], make_mode: Callable[[], _Refusing]) -> Callable[..., Any]:
+def _guarded(
+    method: Callable[..., Any], make_mode: Callable[[], _LiveTensorGuard]
+) -> Callable[..., Any]:
     has_passed = False
 
     @functools.wraps(method)

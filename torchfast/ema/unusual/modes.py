@@ -43,7 +43,7 @@ def mode_dependent(model: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def _without_side_effects(modules: list[nn.Module]) -> Iterator[None]:
-    """Restores what else `train()` may change: modes, `requires_grad` and the random state."""
+    """Restores the side effects of `train()`: mode flags, `requires_grad` and the RNG state."""
     below = _with_descendants(modules)
     parameters = [p for module in below for p in module._parameters.values() if p is not None]
     modes, trainable = [m.training for m in below], [p.requires_grad for p in parameters]

@@ -1,4 +1,4 @@
-"""Tells by its values whether a change of a weight may be the model's own.
+"""Infers from a weight's values whether the model's own forward pass may have changed it.
 
 Some forward passes mask, clamp or renormalise their weights in place. Inside `applied()` that is
 harmless, since the next pass does the same to the live weights. A shift or a load is not.
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def is_rounding(before: Tensor, after: Tensor) -> bool:
-    """As after a LoRA was merged and unmerged."""
+    """True if the change is only rounding error, as after merging and unmerging a LoRA."""
     return bool((after - before).abs().max() <= _tolerance(after) * before.abs().max())
 
 
@@ -23,7 +23,7 @@ def is_projection(before: Tensor, after: Tensor, live: Tensor) -> bool:
     if after.min() < after.max() and ((new == 0) | is_bound | (new == old.sign())).all():
         return True
     if _is_rescaled(before.view(1, -1), after.view(1, -1), tolerance):
-        # The training's passes have left the live weights at that norm, or it is 1.
+        # Renormalising gives either the norm that the live weights have, or a norm of 1.
         return any(abs(after.norm() / norm - 1) < 0.01 for norm in (live.norm(), 1))
     slices = ([t.movedim(axis, 0).flatten(1) for t in (before, after)] for axis in range(2))
     return after.ndim > 1 and any(_is_rescaled(a, b, tolerance) for a, b in slices)

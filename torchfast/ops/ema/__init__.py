@@ -1,1 +1,1 @@
-"""The update of averages. blend.py has its formula, and update.py applies that to a model."""
+"""The EMA update. blend.py has the formula, and update.py applies it to a list of tensors."""

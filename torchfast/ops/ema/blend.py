@@ -83,7 +83,7 @@ def blend_(
 
 
 def blend_track_(track: Track, step: EmaStep) -> None:
-    """The reference for all averages of one tensor."""
+    """Updates all averages of one tensor. This is the kernels' reference implementation."""
     for index, average in enumerate(track.averages):
         weight: float | Tensor
         noise: int | Tensor

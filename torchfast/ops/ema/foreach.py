@@ -27,10 +27,10 @@ _SGD_AS_EMA = {
 
 
 class ForeachEma:
-    """`blend_` for one average of each track.
+    """Applies `blend_` to one average of each track, in batches.
 
-    `lerp` would let a NaN into the average, and make one of an infinity. `blend_` guards against
-    that, but takes too many calls to be used for each tensor, so the tensors go in batches.
+    `lerp` would let a NaN into the average, and turn an infinity into NaN. `blend_` guards against
+    both, but launches too many operators to be called for each tensor.
     """
 
     def __init__(self, tracks: list[Track], index: int) -> None:
@@ -79,9 +79,9 @@ class ForeachEma:
 
 
 class _CheckedBatch:
-    """On the CPU. If all values are finite, as is usual, the update needs no guard.
+    """A batch on the CPU, which skips the NaN guard if all values are finite, as is usual.
 
-    The check reads the tensors into the cache, where the update finds them.
+    The check also loads the tensors into the CPU cache for the update.
     """
 
     def __init__(self, pairs: list[Pair]) -> None:
@@ -100,7 +100,7 @@ class _CheckedBatch:
 
 
 class _GatheredBatch:
-    """Blends flat copies of the tensors, since looking at their values would wait for the GPU."""
+    """A batch on a GPU, which blends flat copies, since checking the values would synchronize."""
 
     def __init__(self, pairs: list[Pair], scratch: Tensor) -> None:
         self._averages, sources = _columns(pairs)

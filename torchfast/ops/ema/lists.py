@@ -33,7 +33,7 @@ def check_pairs(averages: list[Any], tensors: list[Any]) -> None:
 
 
 def update_lists_(averages: list[Any], tensors: list[Any], step: EmaStep) -> None:
-    """Updates the usual lists in one native call, and others by device or pair by pair."""
+    """Updates the lists in one native call if possible, and else per device or pair by pair."""
     if averages and len(averages) == len(tensors) and isinstance(averages[0], Tensor):
         device = averages[0].device
         kernels = backends.kernels(device)
@@ -55,7 +55,7 @@ def update_lists_(averages: list[Any], tensors: list[Any], step: EmaStep) -> Non
 
 
 def _distinct_tracks(averages: list[Tensor], tensors: list[Tensor]) -> list[Track]:
-    """A pair that is given twice, as tied weights are in a state_dict, counts once."""
+    """Makes one track per distinct pair, so that tied weights are updated only once."""
     tracks: dict[object, Track] = {}
     for i, (average, tensor) in enumerate(zip(averages, tensors, strict=True)):
         memory.require_readable(average, f"averages[{i}]")
@@ -68,7 +68,7 @@ def _distinct_tracks(averages: list[Tensor], tensors: list[Tensor]) -> list[Trac
 
 
 def _split_by_overlap(tracks: list[Track]) -> tuple[list[Track], list[Track]]:
-    """Tracks that can run at once, and those that share written memory and must run in order."""
+    """Splits the tracks into those that can run in parallel, and those whose memory overlaps."""
     count = len(tracks)
     tensors = [track.averages[0] for track in tracks] + [track.source for track in tracks]
     overlapping = {

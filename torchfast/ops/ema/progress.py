@@ -23,7 +23,7 @@ Kind = IntEnum("Kind", "CONSTANT EXPONENTIAL RATIONAL WARMUP EQUAL POWER", start
 
 
 class Formula(NamedTuple):
-    """A schedule that the kernel knows."""
+    """A built-in decay schedule, in the form that the kernel evaluates."""
 
     kind: Kind
     decay: float = 0.0
@@ -47,7 +47,7 @@ def new(device: torch.device) -> Tensor:
 
 
 def with_step(weight: Tensor, noise: int | Tensor) -> Tensor:
-    """A progress whose step moves one average by `weight`, with this seed of the rounding noise."""
+    """Returns a progress tensor that moves one average by `weight`, with `noise` as the seed."""
     progress = weight.new_ones(_SIZE)
     progress[NOISE].fill_(noise)
     progress[WEIGHTS].copy_(weight.reshape(()))

@@ -1,4 +1,4 @@
-"""The update of a fixed list of tensors: by the kernels where they can, and else by torch."""
+"""Updates a fixed list of averages, with native kernels where possible and else with torch."""
 
 import copy
 from collections import defaultdict
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Counting(NamedTuple):
-    """How an update changes an EMA's counts: to these numbers, or else by `progress.advance_`."""
+    """An update's change to the counts: new host values or, with a `clock`, `progress.advance_`."""
 
     counts: Any  # an ema.counts.UpdateCounts
     updates: int = 0
@@ -79,7 +79,7 @@ class EmaKernels:
                 progress[NONFINITE].copy_(local[NONFINITE])
 
     def divided(self, passes: Sequence[Any]) -> "tuple[Tables, EmaKernels]":
-        """Returns the averages that each native pass of an optimizer can update, and the rest."""
+        """Splits the averages into those that each fused step can update, and the rest."""
         tables, remaining = [], dict(self.native)
         for part in passes:
             own = remaining.get(part.device)
@@ -114,9 +114,9 @@ class EmaUpdate(NamedTuple):
 
     counting: Counting | None = None
     step: EmaStep = EmaStep()
-    tables: Tables = (None,)  # the averages that move in the optimizer's pass
+    tables: Tables = (None,)  # the averages that the optimizer's kernel updates
     rest: EmaKernels | None = None  # updates all others; None if no average moves
-    # If true, one native call can make all writes, and `rest_table` is all there is to `rest`.
+    # If true, one native call can do all writes, and `rest_table` covers all of `rest`.
     is_native: bool = True
     rest_table: "_cpu.EmaTable | None" = None
     keep_alive: object = None  # holds the memory that the kernels read

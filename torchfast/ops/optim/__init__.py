@@ -1,1 +1,1 @@
-"""The step of an optimizer. rules/ has the formulas, and step.py applies them to a model."""
+"""The optimizer step. rules/ has the formulas, and step.py applies them to the parameters."""

@@ -14,7 +14,7 @@ from torchfast.ops.optim.record import FACTOR, StepOptions, host_can_read, skip_
 from torchfast.ops.optim.rules.rule import Batch, Rule
 from torchfast.ops.optim.walk import Parameter
 
-# The elements whose gradients are scaled together. On the CPU they then stay in the cache.
+# The number of gradient elements to scale at once. On the CPU, so many stay in the cache.
 _BATCH_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 25}
 
 

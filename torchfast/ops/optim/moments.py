@@ -15,7 +15,7 @@ from torchfast.ops.optim.rules import Adam
 from torchfast.ops.rounding import round_stochastically
 
 PACKED_PREFIX = "packed_moments_v"
-PACKED_KEY = f"{PACKED_PREFIX}1"  # the format's version is part of the key, which every tool keeps
+PACKED_KEY = f"{PACKED_PREFIX}1"  # the version is in the key, since all tools preserve keys
 
 
 def compute_dtype(parameter: Tensor) -> torch.dtype:
@@ -24,17 +24,17 @@ def compute_dtype(parameter: Tensor) -> torch.dtype:
 
 
 class MomentFormat:
-    """One tensor for each moment, in the dtype of the arithmetic, so that nothing is rounded."""
+    """The float32 format, and the base of the others: one unrounded tensor for each moment."""
 
     name = "float32"
     is_rounded = False
 
     def can_hold(self, moments: Sequence[str]) -> bool:
-        """Whether it suits a rule that has the moments of these names."""
+        """True if this format can store the moments with these names."""
         return bool(moments) or not self.is_rounded
 
     def keys(self, moments: Sequence[str]) -> Sequence[str]:
-        """Under which keys a parameter's optimizer state holds the moments of these names."""
+        """Returns the optimizer-state keys under which this format stores the named moments."""
         return moments
 
     def dtype(self, parameter: Tensor) -> torch.dtype:
@@ -64,7 +64,7 @@ class _BFloat16(MomentFormat):
 
     def store(self, moments: Sequence[Tensor], noise: Sequence[Tensor]) -> Sequence[Tensor]:
         stored = [round_stochastically(moments[0], torch.bfloat16, noise[0])]
-        for second in moments[1:]:  # it is a divisor, so below bfloat16's range it rounds up
+        for second in moments[1:]:  # a divisor must not become 0, so tiny values round up
             is_tiny = second.float().view(torch.int32) >> 16 == 0
             own = torch.where(is_tiny, -1, noise[1])
             stored.append(round_stochastically(second, torch.bfloat16, own))

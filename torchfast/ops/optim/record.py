@@ -1,4 +1,4 @@
-"""The first stage of a step: the gradient norm, and the decision to clip or skip.
+"""The first stage of an optimizer step: the gradient norm, and the decision to clip or skip.
 
 The *record* is a float64 tensor that holds the results. See StepRecord and StepOptions in
 csrc/math/optim.h.
@@ -73,7 +73,7 @@ def unscaling_factor(record: Tensor) -> Tensor:
 
 
 def host_can_read(tensor: Tensor) -> bool:
-    """False if a read would wait for a GPU, or if the tensor has no values, as a fake one."""
+    """False if reading `tensor` would synchronize, or if it has no data, as with a fake tensor."""
     return not backends.is_asynchronous(tensor.device) and is_plain(tensor)
 
 
@@ -97,14 +97,14 @@ def decide_(record: Tensor, options: StepOptions) -> None:
 
 
 class Squares(NamedTuple):
-    """The float64 sums of the squares of some gradients, and the numbers of those gradients."""
+    """The float64 sums of squares of some gradients, and the indices of those gradients."""
 
     numbers: list[int]
     sums: Tensor
 
 
 def sums_of_squares(gradients: Mapping[int, Tensor], record: Tensor, are_scaled: bool) -> Squares:
-    """A loss scale can take the squares past the range of float32."""
+    """Sums each gradient's squares, in float64 where a loss scale could overflow float32."""
     device = record.device
     if not host_can_read(record):
         return _sums_of_squares(gradients, device, torch.float64 if are_scaled else torch.float32)
@@ -137,6 +137,6 @@ def _sums_of_squares(
 
 
 def _suits_blas(values: Tensor) -> bool:
-    """On the CPU a dot product is twice as fast as torch's norm, and more accurate."""
+    """True if a dot product can compute the norm: on the CPU, twice as fast and more accurate."""
     is_float32 = values.is_cpu and values.dtype == torch.float32
     return bool(is_float32 and is_plain(values) and values.is_contiguous())

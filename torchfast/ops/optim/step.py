@@ -1,4 +1,4 @@
-"""The step of a fixed list of parameters: by the kernels where they can, and else by torch."""
+"""Steps a fixed list of parameters, with native kernels where possible and else with torch."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -135,7 +135,7 @@ class StepKernels:
         return ValidatedStep(gradients, rules, options, record, by_torch, rules_on_devices, whole)
 
     def take_norm(self, step: ValidatedStep) -> None:
-        """Writes the record: the norm, and whether to clip or skip."""
+        """Computes the gradient norm and the decision to clip or skip, into `step.record`."""
         record, options, self._squares_by_torch = step.record, step.options, []
         if record is None:
             return
@@ -148,7 +148,7 @@ class StepKernels:
             records.decide_(record, options)
 
     def squares(self) -> dict[int, Tensor]:
-        """By position, each parameter's part of the last norm's sum of squares, on this rank."""
+        """Maps each parameter's position to this rank's last sum of its squared gradient."""
         found: dict[int, Tensor] = {}
         for device, _, positions, table in self.native:
             taken = table.taken
@@ -162,7 +162,8 @@ class StepKernels:
 
     def write(self, step: ValidatedStep, ema: EmaStep, tables: Tables) -> None:
         """Counts the step, and writes the weights, the moments and the averages in `tables`."""
-        # torch comes first, since the kernels also average a parameter whose gradient they refused.
+        # The pure-torch part runs first: the kernels also update the averages of parameters whose
+        # gradients they rejected.
         if by_torch := step.by_torch:
             gradients, record = step.gradients, self.record
             if memory.is_plain(record) and backends.capturing(record.device):
@@ -197,10 +198,10 @@ class StepKernels:
         return torch.stack(sums).sum()
 
     def _torch_part(self, rest: list[int], gradients: list[Any], rules: list[Rule]) -> _TorchPart:
-        """Checks and groups the pure-torch parameters, again only if their gradients' metadata or
-        the kinds of hyperparameter change."""
+        """Validates and groups the parameters that pure torch steps. The result is cached until the
+        gradients' metadata or the hyperparameters' types change."""
         parameters, takes = self._parameters, [rule.has_fused_operator for rule in rules]
-        key = rest, _outlines([gradients[i] for i in rest]), takes
+        key = rest, _gradient_metadata([gradients[i] for i in rest]), takes
         if self._by_torch is None or self._by_torch.key != key:
             for i in rest:
                 _require_steppable(parameters[i], gradients[i], rules[parameters[i].group])
@@ -217,7 +218,7 @@ class StepKernels:
 
 
 def _sharing_memory(parameters: Sequence[Parameter]) -> set[int]:
-    """The parameters that must be stepped one after the other, such as one that is listed twice."""
+    """The indices of parameters whose memory overlaps, which must be stepped one at a time."""
     owned = [
         (i, tensor)
         for i, p in enumerate(parameters)
@@ -227,7 +228,7 @@ def _sharing_memory(parameters: Sequence[Parameter]) -> set[int]:
     return {owned[k][0] for group in memory.overlapping([t for _, t in owned]) for k in group}
 
 
-def _outlines(gradients: list[Tensor]) -> list[Any]:
+def _gradient_metadata(gradients: list[Tensor]) -> list[Any]:
     """The gradient metadata that `_require_steppable` and ForeachStep depend on.
 
     With `map`, the loops run in C.

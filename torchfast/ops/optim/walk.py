@@ -1,7 +1,7 @@
 """Steps one parameter of any layout in pure torch: loads it, applies the rule, and stores it.
 
-See `prepare` and ElementStep in csrc/math/optim.h. Nothing here waits for a GPU, except
-that torch does so to sum the repeated rows of a sparse gradient.
+See `prepare` and ElementStep in csrc/math/optim.h. Nothing here synchronizes, except when torch
+coalesces a sparse gradient.
 """
 
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class Parameter(NamedTuple):
 
 
 def is_rounded_stochastically(weights: Tensor, format: MomentFormat) -> bool:
-    """If so, the parameter needs a step count, which seeds the noise."""
+    """True if weights or moments have 16 bits. Their rounding noise is seeded by a step count."""
     return weights.itemsize == 2 or format.is_rounded
 
 
@@ -105,7 +105,7 @@ def step_(parameter: Parameter, gradient: Tensor, rule: Rule, record: Tensor) ->
 
 
 def _counted(steps: Tensor, needs_noise: bool) -> Tensor:
-    """Where the noise matters, a count too large for adding 1 moves on to the next float."""
+    """Adds 1 to the count. From 2^24 on it moves to the next float, if it seeds the noise."""
     following = steps.nextafter(torch.full_like(steps, _LARGEST)) if needs_noise else steps
     return torch.where(steps < _EXACT_STEPS, steps + 1, following)
 
@@ -133,7 +133,7 @@ def _rounded(
 
 
 class _Rows:
-    """The rows of `weights` that any of some sparse tensors names.
+    """The union of the rows of `weights` that occur in some sparse tensors.
 
     Attributes:
         index: Selects those rows.
@@ -158,7 +158,7 @@ class _Rows:
 
     @property
     def places(self) -> Tensor:
-        """The number of each selected element in the memory of the weights."""
+        """The memory offset of each selected element within the weights."""
         strides, rank = memory.dense_strides(self._weights), len(self.index)
         places: Tensor = sum(i * stride for i, stride in zip(self.index, strides, strict=False))  # type: ignore[assignment]
         for size, stride in zip(self._weights.shape[rank:], strides[rank:], strict=True):

@@ -1,1 +1,1 @@
-"""Options, as hooks that a hand-written loop can call too."""
+"""The hooks that implement a TrainerDesc's options. A hand-written loop can call them too."""

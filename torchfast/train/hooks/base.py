@@ -1,4 +1,4 @@
-"""What a hook is, and how it finds values by name."""
+"""The base classes of hooks, and the lookup of values by name."""
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager, ExitStack
@@ -26,7 +26,8 @@ class Step:
     size: int  # the samples on this rank; 0 if it has run out of data, and runs a dummy batch
     total: int | None = None  # the samples of the optimizer's step, on all ranks and in all batches
     seconds: dict[str, float] = field(default_factory=dict)
-    lock: AbstractContextManager[Any] | None = None  # of workers that share memory, and do not wait
+    # Set if workers share memory and run unsynchronised.
+    lock: AbstractContextManager[Any] | None = None
 
 
 class Hook:
@@ -36,22 +37,22 @@ class Hook:
         self._stack = ExitStack()
 
     def before_batch(self, step: Step) -> None:
-        """Before the forward pass."""
+        """Called before the forward pass."""
 
     def before_step(self, step: Step) -> None:
-        """Before the optimizer's step. The gradients are unscaled, but not yet clipped."""
+        """Called before the optimizer's step. The gradients are unscaled, but not yet clipped."""
 
     def after_step(self, step: Step) -> None:
-        """After the optimizer's step."""
+        """Called after the optimizer's step."""
 
     def after_accumulation(self, step: Step) -> None:
-        """In place of those two, after a batch whose gradient is kept for a later step."""
+        """Replaces `before_step` and `after_step` for a batch that only accumulates gradients."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes what `state_dict` returned."""
+        """Restores what `state_dict` returned."""
 
     def __enter__(self: Self) -> Self:
         return self
@@ -61,7 +62,10 @@ class Hook:
 
 
 class ReadingHook(Hook):
-    """A name is one of `step.values`, a module (its output), a tensor, or `<parameter>.grad`."""
+    """A hook that reads values by name.
+
+    A name is a key of `step.values`, a module (for its output), a tensor, or `<parameter>.grad`.
+    """
 
     def __init__(self, model: nn.Module, names: Collection[str]) -> None:
         super().__init__()
@@ -95,7 +99,7 @@ class ReadingHook(Hook):
             self._outputs[name] += [t.detach().clone() for t in tensors_in(output)][:1]
 
     def _read(self, step: Step) -> dict[str, Any]:
-        """The values that this rank has."""
+        """Returns the named values that exist on this rank."""
         self._listening = False
         found = {name: self._value(name, step) for name in self._names}
         return {name: value for name, value in found.items() if value is not None}

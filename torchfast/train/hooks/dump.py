@@ -19,7 +19,7 @@ from torchfast.train.options import Dump
 
 
 class DumpHook(ReadingHook):
-    """A line for each sample with `fields`, and one for each batch with `parameters`.
+    """Writes a JSON line per sample with its `fields`, and one per batch with `parameters`.
 
     The options are those of a TrainerDesc's `dump`. `seed` selects the random sample.
     """
@@ -27,7 +27,9 @@ class DumpHook(ReadingHook):
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
         self._options = dump = Dump(**options)
         if dump.converter and not shutil.which(dump.converter[0]):
-            raise FileNotFoundError(f"the converter {dump.converter[0]!r} is no program")
+            raise FileNotFoundError(
+                f"the converter {dump.converter[0]!r} was not found; install it, or give its path"
+            )
         super().__init__(model, [*dump.fields, *dump.parameters])
         self._seed, self._written = seed, 0
         self._files: list[IO[bytes]] = []
@@ -49,7 +51,7 @@ class DumpHook(ReadingHook):
         return found
 
     def _open(self) -> None:
-        """At the first batch, so that a run that cannot start overwrites nothing."""
+        """Opens the files, at the first batch, so that a failed start overwrites nothing."""
         dump = self._options
         self._folder.mkdir(parents=True, exist_ok=True)
         for old in self._earlier_files() if dump.mode == "overwrite" else ():

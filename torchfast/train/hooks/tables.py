@@ -26,7 +26,7 @@ def tables_of(model: nn.Module, names: Collection[str] | None = None) -> dict[st
 
 
 class CounterHook(Hook):
-    """Counts the shows and clicks of each row, in `counts[table]`, of shape (rows, 2).
+    """Counts each row's shows (lookups) and clicks, in `counts[table]` of shape (rows, 2).
 
     A sample's clicks are its "click", or else its "target". The options are those of a
     TrainerDesc's `counters`. A batch sees the counts of the batches before it.
@@ -42,17 +42,17 @@ class CounterHook(Hook):
             name: torch.zeros(t.num_embeddings, 2, dtype=torch.int64, device="cpu")
             for name, t in tables.items()
         }
-        self._shown: list[tuple[str, Tensor, Tensor]] = []  # a table, rows, and each one's sample
+        self._shown: list[tuple[str, Tensor, Tensor]] = []  # table, rows, and each row's sample
         self._size: int | None = None
         for name, table in tables.items():
             self._stack.enter_context(
-                table.register_forward_hook(partial(self._see, name), with_kwargs=True)
+                table.register_forward_hook(partial(self._on_lookup, name), with_kwargs=True)
             )
 
     def before_batch(self, step: Step) -> None:
         self._shown, self._size = [], step.size
 
-    def _see(self, name: str, table: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+    def _on_lookup(self, name: str, table: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
         given = dict(zip(("input", "offsets"), args, strict=False)) | kwargs
         rows = given["input"].cpu().long()
         if self._size and table.training:
@@ -157,7 +157,7 @@ class CopyHook(Hook):
                 )
             if copy.touched_only and not (source.requires_grad and source.ndim):
                 raise ValueError(
-                    f"touched_only needs rows with gradients, which {names[0]} has not"
+                    f"touched_only needs rows with gradients, but {names[0]} is frozen or a scalar"
                 )
             self._pairs.append((source, destination))
             self._touched.append(source.new_zeros(source.shape[:1], dtype=torch.bool))

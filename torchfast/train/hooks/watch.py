@@ -1,4 +1,4 @@
-"""Hooks that look at values: to log them, and to stop at a NaN."""
+"""Hooks that log values, and that stop the run at a NaN."""
 
 import logging
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What the loop asks of a strategy, answered for one process."""
+"""The base class of the strategies, which implements training in a single process."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -31,7 +31,7 @@ class Backward(NamedTuple):
 
     scale: Callable[[Tensor], Tensor]  # the GradScaler's
     samples: int  # in all batches of the step, on all ranks
-    is_last: bool  # of the step's batches, so that the ranks exchange their gradients
+    is_last: bool  # true for the step's last batch, which all-reduces the gradients
 
 
 class Stopwatch:
@@ -48,9 +48,9 @@ class Stopwatch:
 
 
 class Strategy:
-    reads_apart = True  # whether the ranks see different samples
+    splits_data = True  # whether the ranks see different samples
     splits_weights = False  # whether the ranks hold different weights
-    hides_gradients = False  # whether they do so without the optimizer knowing, as it does of FSDP
+    hides_gradients = False  # whether the optimizer cannot tell that weights are split
 
     def __init__(self, desc: TrainerDesc, job: Job) -> None:
         self.desc, self.job = desc, job
@@ -68,16 +68,17 @@ class Strategy:
         self._example = example
         self._runner = self._distribute()
         if self.desc.compile:
-            # The compiler gives up at DDP's wrapper and FSDP's hooks, so it begins inside them.
+            # torch.compile breaks its graph at DDP's wrapper and FSDP's hooks, so compile inside
+            # them.
             for part in _sharding.fsdp_modules(self.module) or [self.module]:
                 part.forward = torch.compile(part.forward)
 
     def _distribute(self) -> nn.Module:
-        """The module on its device, inside whatever exchanges its gradients."""
+        """Moves the module to its device, and returns it inside any wrapper such as DDP."""
         return self.module.to(self.device)
 
     def is_split(self, parameter: Tensor) -> bool:
-        """Whether no other rank holds these values."""
+        """True if only this rank holds the values of `parameter`."""
         return False
 
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
@@ -87,19 +88,19 @@ class Strategy:
         )
 
     def evaluating(self) -> AbstractContextManager[Any]:
-        """Around a pass over data without gradients."""
+        """Returns the context in which a validation runs."""
         return nullcontext()
 
     def shares(self, batches: Iterator[Batch], are_own: bool) -> Iterator[Share]:
         return (Share(batch, batch.size, batch.size) for batch in batches)
 
     def prepare(self, batch: Batch, criterion: Criterion) -> None:
-        """Does what the hooks must not see, before they are told of the batch."""
+        """Does any setup for a batch that the hooks must not see. It runs before `before_batch`."""
 
     def run(
         self, share: Share, criterion: Criterion, watch: Stopwatch, backward: Backward | None
     ) -> dict[str, Any]:
-        """The forward pass, and in training the backward pass. Returns the values that it adds."""
+        """Runs the forward pass, and in training the backward pass. Returns output and loss."""
         with self.autocast(self.device):
             output = share.batch.example.run(self._runner)
             loss = criterion(output, share.batch.values)
@@ -115,14 +116,14 @@ class Strategy:
         return 1
 
     def averaged(self, ema: ModelEMA) -> AbstractContextManager[Any]:
-        """The model has the average's weights for a block. All workers enter it."""
+        """Loads the average into the model for a `with` block, which all workers must enter."""
         return ema.applied()
 
     def average(self, ema: ModelEMA) -> None:
         ema.update()
 
     def stored(self, name: str, tensor: Tensor) -> tuple[Tensor, bool]:
-        """A tensor or its optimizer state as it is saved, and whether this rank writes it."""
+        """Returns a weight or optimizer state as it is saved, and whether this rank writes it."""
         return tensor, _ranks.rank() == 0
 
     def whole(self, module: nn.Module) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from torchfast.train.strategies.data_parallel import DataParallel
 
 class FullySharded(DataParallel):
     def _distribute(self) -> nn.Module:
-        """The model reaches its device block by block, so that it need never fit there whole."""
+        """Shards the model block by block, so that it never has to fit on one device whole."""
         if sparse_tables(self.module):
             raise ValueError("fully_sharded cannot honour sparse gradients; use sharded_tables")
         if _ranks.world_size() == 1:
@@ -47,7 +47,7 @@ class FullySharded(DataParallel):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Every rank takes rank 0's statistics, as under DDP, since only those are saved."""
+        """Broadcasts rank 0's buffers first, as DDP does, since only those are saved."""
         for buffer in self.module.buffers() if self.splits_weights else ():
             dist.broadcast(sent := buffer.to(_ranks.transfer_device(buffer.device)).contiguous(), 0)
             buffer.copy_(sent)
@@ -59,7 +59,7 @@ class FullySharded(DataParallel):
 
 
 def _blocks_of(module: nn.Module, uses: Counter[Any]) -> Iterator[nn.Module]:
-    """The outermost items of lists and sequences that have layers, and share no parameter."""
+    """Yields the blocks to shard: non-leaf items of lists and Sequentials with no outside ties."""
     for child in module.children():
         own = Counter(p for _, p in child.named_parameters(remove_duplicate=False))
         is_item = isinstance(module, nn.ModuleList | nn.Sequential)

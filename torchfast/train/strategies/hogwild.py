@@ -40,7 +40,7 @@ class Hogwild(Strategy):
     def device_of(desc: TrainerDesc, local_rank: int) -> torch.device:
         return torch.device("cpu")
 
-    def adopt(self, shared: Shared, own: list[Tensor]) -> None:
+    def use_shared_memory(self, shared: Shared, own: list[Tensor]) -> None:
         self._shared, self.lock = shared, shared.lock
         for tensor, common in zip(own, shared.tensors, strict=True):
             tensor.data = common
@@ -51,7 +51,7 @@ class Hogwild(Strategy):
 
     @contextmanager
     def averaged(self, ema: ModelEMA) -> Iterator[None]:
-        """The weights are shared, so one worker exchanges them while the others wait."""
+        """Rank 0 loads the average into the shared weights, while the others wait at a barrier."""
         with ema.applied() if _ranks.rank() == 0 else nullcontext():
             _ranks.total(0)
             yield

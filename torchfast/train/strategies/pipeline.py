@@ -15,18 +15,18 @@ from torchfast.train.optimizers import replace_parameters
 from torchfast.train.strategies.base import Backward, Criterion, Share, Stopwatch, Strategy
 from torchfast.train.strategies.stages import split
 
-_MICROBATCHES, _REMEMBERED = 4, 8
+_MICROBATCHES, _CACHED_SCHEDULES = 4, 8
 
 
 class _Stage(nn.Module):
-    """Takes and gives its tensors on the device on which they travel between the ranks."""
+    """A pipeline stage whose inputs and outputs are on the device used for communication."""
 
     def __init__(self, layers: Any, strategy: Strategy) -> None:
         super().__init__()
         self.layers, self.strategy, self.watch = layers, strategy, Stopwatch(False)
 
     def forward(self, *received: Tensor) -> Any:
-        self.watch.lap("backward")  # and waiting
+        self.watch.lap("backward")  # includes waiting for other stages
         device, sent_on = self.strategy.device, self.strategy.batch_device
         inputs = tuple(x.to(device, copy=True) for x in received)  # a layer may write to them
         with self.strategy.autocast(device):
@@ -36,7 +36,7 @@ class _Stage(nn.Module):
 
 
 class Pipeline(Strategy):
-    reads_apart = False
+    splits_data = False
 
     def place(self, example: Batch, costs: dict[str, int]) -> None:
         model = self.job.model
@@ -62,7 +62,7 @@ class Pipeline(Strategy):
         return self.splits_weights
 
     def prepare(self, batch: Batch, criterion: Criterion) -> None:
-        """A stage's shapes are fixed, so each shape of batch gets a schedule of its own."""
+        """Selects the schedule for this batch's shape, since a stage's shapes are fixed."""
         if _ranks.world_size() == 1:
             return
         args = batch.example.args
@@ -70,7 +70,7 @@ class Pipeline(Strategy):
             raise TypeError("the input of a pipeline must be one tensor")
         key = self.module.training, args[0].shape, args[0].dtype
         if key not in self._schedules:
-            if len(self._schedules) == _REMEMBERED:
+            if len(self._schedules) == _CACHED_SCHEDULES:
                 del self._schedules[next(iter(self._schedules))]
             self._schedules[key] = self._new_schedule(batch, criterion)
         self._schedule = self._schedules[key]
@@ -118,11 +118,11 @@ class Pipeline(Strategy):
         (schedule, parts), self._batch, self._stage.watch = self._schedule, share.batch, watch
         self._losses: list[Tensor] = []
         self._backward: Any = backward
-        # torch cuts a target only if it is one tensor, so it gets the microbatches' numbers.
+        # torch splits only a plain tensor target, so pass the microbatches' indices as the target.
         extras = {"target": torch.arange(parts)} if backward else {}
         output = schedule.step(*share.batch.example.args[: _ranks.rank() == 0], **extras)
         watch.lap("backward")
-        if not self._is_last:  # the batch's values are the last rank's to report
+        if not self._is_last:  # only the last rank reports the batch's values
             return dict.fromkeys({"output", "loss", *share.batch.values} - {"id"})
         if backward:
             return {"output": output, "loss": torch.stack(self._losses).mean()}
@@ -138,14 +138,14 @@ class Pipeline(Strategy):
 
 
 class HostPipeline(Pipeline):
-    """What passes between the stages goes through the CPU."""
+    """A pipeline whose stages communicate through the CPU."""
 
     def _preferred_transfer_device(self) -> torch.device:
         return torch.device("cpu")
 
     @staticmethod
     def device_of(desc: TrainerDesc, local_rank: int) -> torch.device:
-        """The first stage of all is on the CPU."""
+        """Returns this stage's device. The first stage is on the CPU."""
         rank = _ranks.rank()
         if desc.devices:
             return device_of_rank(desc.devices[rank], local_rank)

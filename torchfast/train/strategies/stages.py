@@ -10,7 +10,7 @@ from torchfast.common._contents import all_tensors
 
 
 def split(model: nn.Module, costs: dict[str, int], count: int) -> list[list[str]]:
-    """The layers of each stage, with the least sum of squared costs. Tied layers stay together."""
+    """Returns each stage's layer names, with balanced costs. Tied layers stay together."""
     if type(model).forward is not nn.Sequential.forward:
         raise TypeError(f"a pipeline needs an nn.Sequential, not a {type(model).__name__}")
     names = list(model._modules)

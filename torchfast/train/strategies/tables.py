@@ -1,4 +1,4 @@
-"""Embedding tables that are too large for one accelerator: on the host, or cut by row."""
+"""Embedding tables that are too large for one GPU: kept on the host, or sharded by row."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -22,7 +22,10 @@ def _untied_tables(model: nn.Module) -> dict[str, Any]:
     tables = tables_of(model)
     for name, table in tables.items():
         if sum(any(p is table.weight for p in m.parameters(False)) for m in model.modules()) != 1:
-            raise ValueError(f"the weight of {name} is tied or computed, so it cannot live apart")
+            raise ValueError(
+                f"the weight of {name} is tied or computed, so it cannot be sharded "
+                "or kept on the CPU"
+            )
     return tables
 
 
@@ -46,10 +49,11 @@ def _to_device(device: torch.device, table: nn.Module, args: Any, output: Tensor
 
 
 class ShardedTables(DataParallel):
-    """Each rank holds a run of each table's rows, as DTensor's `Shard(0)` cuts them.
+    """Each rank holds a contiguous range of each table's rows, as with DTensor's `Shard(0)`.
 
     The lookups are all-to-all exchanges of the rows in use, and the weight is a plain shard:
-    DTensor's own embedding gives every rank a dense gradient of the whole table, and has no bags.
+    DTensor's own embedding gives every rank a dense gradient of the whole table, and no
+    EmbeddingBag.
     """
 
     def place(self, example: Batch, costs: dict[str, int]) -> None:
@@ -96,7 +100,10 @@ class ShardedTables(DataParallel):
     ) -> dict[str, Any]:
         with ExitStack() as stack:
             for name, table in self._tables.items():
-                table.is_idle, vars(table)["weight"] = not share.size, _Withheld(name, table.weight)
+                table.is_idle, vars(table)["weight"] = (
+                    not share.size,
+                    _ShardGuard(name, table.weight),
+                )
                 stack.callback(vars(table).pop, "weight")
             return super().run(share, criterion, watch, backward)
 
@@ -112,8 +119,8 @@ class ShardedTables(DataParallel):
         ), True
 
 
-class _Withheld:
-    """Stands for a shard while the model runs, which would take it for the whole table."""
+class _ShardGuard:
+    """Replaces a sharded weight during the forward pass, and raises if the model reads it."""
 
     def __init__(self, name: str, shard: Tensor) -> None:
         self.name, self.shard, self.dtype, self.device = name, shard, shard.dtype, shard.device
@@ -159,7 +166,8 @@ def _look_up(
     ids, places = input.long().unique(return_inverse=True)
     if len(ids) and not 0 <= ids[0] <= ids[-1] < table.num_embeddings:
         raise IndexError(
-            f"the ids {int(ids[0])} to {int(ids[-1])} leave a table of {table.num_embeddings} rows"
+            f"the ids {int(ids[0])} to {int(ids[-1])} are out of range for a table "
+            f"of {table.num_embeddings} rows"
         )
     each, ones = _rows_each(table), [1] * _ranks.world_size()
     wanted = ids[:0] if table.is_idle else ids

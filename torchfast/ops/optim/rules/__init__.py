@@ -8,7 +8,7 @@ from torchfast.ops.optim.rules.sgd import MomentumSgd, Sgd
 
 __all__ = ["Adam", "AmsGrad", "History", "Lion", "MomentumSgd", "Muon", "MuonUpdate", "Rule", "Sgd"]
 
-# One of each rule that has a kernel. A GPU must match torch on these before it is used.
+# One instance of each rule that has a kernel, for the self-check that a GPU must pass.
 EXAMPLES: list[Rule] = [
     Adam(0.25, 0.5, False, beta1=0.5, beta2=0.75, eps=1e-8, decoupled_weight_decay=True),
     Sgd(0.25, 0.5, False),

@@ -39,7 +39,7 @@ class MatrixOptions(NamedTuple):
     distributed: bool = False
 
     def stack_axes(self, ndim: int) -> int:
-        """How many of a parameter's first axes only number its matrices."""
+        """The number of leading axes of a parameter that index its stacked matrices."""
         return ndim - 2 if self.stacked else 0
 
     def input_axes(self, ndim: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""What an update rule is made of. The reference for csrc/math/rules/rule.h."""
+"""The base class and helpers of the update rules. The reference for csrc/math/rules/rule.h."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _NUMBERS = {float, int, bool}
 
 
 class History(NamedTuple):
-    """What a rule may know of a parameter's earlier steps."""
+    """A parameter's step count, and whether it has had a gradient before."""
 
     steps: Tensor | None  # including this one
     started: Tensor | None  # 0 until the rule sets it, at the first gradient
@@ -33,15 +33,15 @@ class Batch(NamedTuple):
 class Rule:
     """An update rule with the hyperparameters of one parameter group, which are its fields.
 
-    The kernels use their rule of the same `name`, and read the fields by their names. If they have
-    none, torch steps the group.
+    The kernels select their rule by `name`, and read the fields by name. If no kernel has that
+    name, the group is stepped in pure torch.
     """
 
     name: ClassVar[str]
     moments: ClassVar[tuple[str, ...]] = ()  # their keys in a parameter's optimizer state
     needs_step_count: ClassVar[bool] = False
     takes_sparse_gradients: ClassVar[bool] = False
-    structured_fields: ClassVar[tuple[str, ...]] = ()  # those that are no numbers: see `kind`
+    structured_fields: ClassVar[tuple[str, ...]] = ()  # non-numeric fields: see `kind`
 
     lr: Scalar
     weight_decay: Scalar
@@ -60,7 +60,7 @@ class Rule:
 
     @property
     def kind(self) -> object:
-        """The optimizer's cache is rebuilt when this changes."""
+        """A key for the rule's structure. The optimizer's cache is rebuilt when it changes."""
         return type(self)
 
     @property
@@ -90,7 +90,7 @@ class Rule:
         return dataclasses.replace(self, **{k: moved(v, device) for k, v in tensors.items()})  # type: ignore[arg-type]
 
     def has_only_numbers_but_lr(self) -> bool:
-        """torch's fused operators accept a tensor only for the learning rate."""
+        """True if no field but `lr` is a tensor, as torch's fused operators require."""
         return not any(isinstance(v, Tensor) for name, v in vars(self).items() if name != "lr")
 
     def _convert_to_numbers(self) -> None:
@@ -115,7 +115,7 @@ def moved(value: Tensor, device: torch.device) -> Scalar:
 
 
 def is_zero(value: Scalar) -> bool:
-    """False for any tensor, whose value may be on a GPU."""
+    """True for the number 0. False for any tensor, since reading it might synchronize."""
     return not isinstance(value, Tensor) and value == 0
 
 

@@ -55,7 +55,7 @@ class MomentumSgd(Rule):
             history.started.add_(self.momentum != 0).clamp_(max=1)
         buffer = times(self.momentum, moments[0]) + times(1 - dampening, gradient)
         direction = gradient + times(self.momentum, buffer) if self.nesterov else buffer
-        if isinstance(self.momentum, Tensor):  # it may be 0. As in torch, the buffer then rests
+        if isinstance(self.momentum, Tensor):  # if it is 0, the buffer is unchanged, as in torch
             buffer = torch.where(self.momentum != 0, buffer, moments[0])
             direction = torch.where(self.momentum != 0, direction, gradient)
         return weight - times(self.lr, direction), [buffer]
@@ -66,7 +66,7 @@ class MomentumSgd(Rule):
 
     @property
     def has_fused_operator(self) -> bool:
-        """torch's operator cannot read from the device whether a buffer is new."""
+        """False with dampening: torch's operator cannot read the `started` flag on the device."""
         return self.has_only_numbers_but_lr() and not self.needs_started_flag
 
     def apply_fused(self, batch: Batch) -> None:

@@ -1,4 +1,4 @@
-"""Books each cost to a module and an operator."""
+"""Accumulates costs by module and operator."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ class _GradientPass(NamedTuple):
     open_modules: int  # the number of forward calls that were under way when it began
 
 
-class Ledger:
+class CostTotals:
     def __init__(self) -> None:
         self.costs: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0, 0])
         self.uncounted = Counter[str]()
@@ -33,7 +33,7 @@ class Ledger:
         self._journal: list[tuple[str, int, int]] | None = None
         self.scopes = ModuleScopes()
 
-    def book(self, operator: str, macs: int, elementwise: int) -> None:
+    def add(self, operator: str, macs: int, elementwise: int) -> None:
         if self.muted or not (macs or elementwise):
             return
         if self._journal is not None:
@@ -66,11 +66,11 @@ class Ledger:
             self._pass = outer
 
     def _is_recomputing(self, current: _GradientPass) -> bool:
-        """Whether forward code runs inside the pass, by torch's checkpoint or by another's."""
+        """True if forward code is being rerun in the pass, by torch's or a custom checkpoint."""
         return (
             len(self.scopes.stack) > current.open_modules
             or (torch.is_grad_enabled() and not current.creates_graph)
-            or is_called_by_checkpoint(Ledger.run_gradient_pass.__code__)
+            or is_called_by_checkpoint(CostTotals.run_gradient_pass.__code__)
         )
 
     @contextmanager
@@ -100,5 +100,5 @@ class Ledger:
         with self.mute():
             output = forward(*args, **kwargs)
             cost = rule(module, args, kwargs, output)
-        self.book(type(module).__name__, *cost)
+        self.add(type(module).__name__, *cost)
         return output
