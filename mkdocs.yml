@@ -21,9 +21,9 @@ plugins:
 markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight, toc: { permalink: true }]
 validation: { omitted_files: warn, absolute_links: warn, unrecognized_links: warn, anchors: warn }
 nav:
-  - Start: [index.md, install.md, tutorial.md, upgrading.md, migrating.md]
+  - Start: [index.md, install.md, tutorial.md, migrating.md]
   - Train: [conv-training.md, optim.md, moments.md, muon.md, ema.md, loop.md, train.md, data.md]
-  - Frameworks: [lightning.md, transformers.md, accelerate.md]
+  - Frameworks: [ultralytics.md, timm.md, lightning.md, transformers.md, accelerate.md]
   - Deploy: [fold.md, deploy.md]
   - Count: [memory.md, flops.md, mfu.md, graph.md]
   - Reference:
@@ -31,7 +31,7 @@ nav:
       - EMA: reference/ema.md
       - Folding: reference/fold.md
       - Counts: reference/counts.md
-      - Callbacks: reference/callbacks.md
+      - Frameworks: reference/callbacks.md
       - The loop: reference/loop.md
       - Trainers: reference/train.md
       - Data: reference/data.md

@@ -1,4 +1,4 @@
-"""`race` times torchfast and its peers in turn, so that all meet the same machine."""
+"""`race` times torchfast and its baselines in turn, so that all meet the same machine."""
 
 import statistics
 import time
@@ -45,28 +45,37 @@ def instruction_set():
 
 @pytest.fixture
 def race(benchmark):
-    """`must` and `aim` refer to the fastest peer. `prepare` runs before every call.
+    """`must` and `aim` refer to the fastest baseline. `prepare` runs before every call.
 
-    With `share`, the peer is a larger piece of work, and no alternative.
+    With `share`, the baseline is a larger piece of work, and no alternative.
     """
 
     def run(
-        work, ours, peers, *, must=None, aim=None, rounds=40, prepare=None, moved=None, share=False
+        work,
+        ours,
+        baselines,
+        *,
+        must=None,
+        aim=None,
+        rounds=40,
+        prepare=None,
+        moved=None,
+        share=False,
     ):
         prepare = synchronized(prepare or (lambda: None))
-        times = {name: [] for name in peers}
+        times = {name: [] for name in baselines}
 
-        def time_peers():
-            for name, peer in peers.items():
+        def time_baselines():
+            for name, baseline in baselines.items():
                 prepare()
-                times[name].append(seconds(synchronized(peer)))
+                times[name].append(seconds(synchronized(baseline)))
             prepare()
 
-        benchmark.pedantic(synchronized(ours), setup=time_peers, rounds=rounds, warmup_rounds=2)
+        benchmark.pedantic(synchronized(ours), setup=time_baselines, rounds=rounds, warmup_rounds=2)
         medians = {name: statistics.median(values[2:]) for name, values in times.items()}
         ranked = dict(sorted(medians.items(), key=lambda item: item[1]))
         benchmark.extra_info.update(
-            work=work, peers=ranked, must=must, aim=aim, moved=moved, share=share
+            work=work, baselines=ranked, must=must, aim=aim, moved=moved, share=share
         )
 
     return run

@@ -24,7 +24,7 @@ ELEMENTS_PER_THREAD = 32  # kBlockElements over kThreads, in optim.cu
 STEP_TYPES = re.compile(
     r"Pass<.*ElementStep<([\w:]+), ([\w:]+), \S+Adam<float>, \S+?::(\w+)Moments"
 )
-NAMES = {"float": "float32", "Wide": "float32"}
+NAMES = {"float": "float32", "Full": "float32"}
 
 
 class Instruction(NamedTuple):

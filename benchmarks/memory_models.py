@@ -35,7 +35,6 @@ class Case(NamedTuple):
     autocast: torch.dtype | None = None
     accumulate: int = 1
     has_ema: bool = False
-    limit: float = 0.05
 
 
 def language_model(kind, is_checkpointed=False, lora=None, dtype=torch.float32, **sizes):
@@ -92,9 +91,9 @@ def text(kind, optimizer=None, sizes=DECODER, model=(), **options):
     return Case(make, tokens, optimizer or on_all(torch.optim.AdamW), **options)
 
 
-def vision(make, name, optimizer=None, batch=images, model=(), limit=0.1, **options):
+def vision(make, name, optimizer=None, batch=images, model=(), **options):
     optimizer = optimizer or on_all(torch.optim.SGD, momentum=0.9)
-    return Case(partial(make, name, **dict(model)), batch, optimizer, limit=limit, **options)
+    return Case(partial(make, name, **dict(model)), batch, optimizer, **options)
 
 
 LLAMA, BF16 = "LlamaForCausalLM", torch.bfloat16
@@ -142,13 +141,10 @@ CASES = {
         "vit_b_32",
         on_all(torch.optim.AdamW, foreach=True),
         model={"image_size": 64},
-        limit=0.05,
     ),
-    "Swin-T": vision(vision_model, "swin_t", batch=partial(images, 112, 4), limit=0.05),
+    "Swin-T": vision(vision_model, "swin_t", batch=partial(images, 112, 4)),
     "ResNet-50": vision(vision_model, "resnet50"),
-    "ResNet-18, inference": Case(
-        partial(vision_model, "resnet18"), partial(images, 224), None, limit=0.1
-    ),
+    "ResNet-18, inference": Case(partial(vision_model, "resnet18"), partial(images, 224), None),
     "MobileNetV3-small": vision(vision_model, "mobilenet_v3_small", batch=partial(images, 128, 16)),
     "EfficientNet-B0": vision(timm_model, "efficientnet_b0"),
     "ConvNeXt-Atto": vision(timm_model, "convnext_atto", batch=partial(images, 128)),
@@ -209,7 +205,7 @@ def main():
             print(f"| {name} | needs {error.name} | |")
             continue
         print(f"| {name} | {real / 2**20:,.1f} | {counted / real - 1:+.1%} |", flush=True)
-        has_failed |= abs(counted / real - 1) > CASES[name].limit
+        has_failed |= abs(counted / real - 1) > 0.01
     sys.exit(has_failed)
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
-from workloads import DECAY, build, foreach_peer
+from workloads import DECAY, build, foreach_baseline
 
 import torchfast
 
@@ -42,9 +42,9 @@ def our_step(model):
     return optimizer.step
 
 
-def peer_step(model, optimizers, without_casts):
+def baseline_step(model, optimizers, without_casts):
     """On the CPU the cast to bfloat16 is left out, so that all sides multiply in float32."""
-    parameters, [average] = list(model.parameters()), foreach_peer(model).values()
+    parameters, [average] = list(model.parameters()), foreach_baseline(model).values()
 
     def step():
         clip_grad_norm_(parameters, 1, foreach=True)
@@ -58,7 +58,7 @@ def peer_step(model, optimizers, without_casts):
 
 def torch_step(model):
     muon, adamw = torch.optim.Muon(model[0], 1e-5), torch.optim.AdamW(model[1], 1e-5, fused=True)
-    return peer_step(
+    return baseline_step(
         model, [muon, adamw], mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.float)
     )
 
@@ -68,7 +68,7 @@ def timm_step(model):
 
     in_float32 = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
     groups = [{"params": model[0]}, {"params": model[1], "use_fallback": True}]
-    return peer_step(
+    return baseline_step(
         model,
         [muon.Muon(groups, 1e-5, nesterov=True)],
         mock.patch.object(muon, "zeropower_via_newtonschulz", in_float32),

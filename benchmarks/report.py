@@ -2,43 +2,40 @@
 
 import argparse
 import json
+import math
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# The rows of the manual, by job: the work, and a part of the name of its peer.
-FUSED, USUAL, LERP = "clip, fused step", "default AdamW", "`_foreach_lerp_`"
+# The rows of the manual, by job: the work, and a part of the name of its baseline.
+FUSED, LERP = "clip, fused step", "`_foreach_lerp_`"
 BFLOAT16 = "AdamW step, ResNet-50, AVX2, bfloat16 weights"
 LLAMA = "`count_flops`, Llama-3-8B with backward on meta, first call"
+TRAINED = "MobileNetV2", "EfficientNet-B0", "yolo11n", "ResNet-50", "ViT-Ti"
 JOBS = {
-    "Training a conv net": [
-        *(
-            (f"`fuse_for_training_`, {name}, 16 x 224 x 224", "plain")
-            for name in ("yolo11n", "MobileNetV2", "ResNet-50")
-        ),
-        ("host time under `fuse_for_training_`, ResNet-50", "plain"),
-        ("host time under `fuse_for_training_`, ResNet-50, frozen statistics", "plain"),
+    "A whole training step": [
+        *((f"whole training step, {name}, 16 x 224 x 224", "plain") for name in TRAINED),
+        ("training step without `fuse_for_training_`, ResNet-50, 4 x 112 x 112", FUSED),
+        ("CPU overhead under `fuse_for_training_`, ResNet-50", "plain"),
+        ("CPU overhead under `fuse_for_training_`, ResNet-50, frozen statistics", "plain"),
     ],
     "A step with clipping and an EMA": [
         ("AdamW step, MobileNetV3-small", FUSED),
         ("AdamW step, ResNet-50", FUSED),
-        ("AdamW step, ResNet-50", USUAL),
         ("SGD step, ResNet-50", FUSED),
         (f'{BFLOAT16}, `"float32"` moments', FUSED),
         (f'{BFLOAT16}, `"bfloat16"` moments', FUSED),
         (f'{BFLOAT16}, `"packed"` moments', FUSED),
-        ('AdamW step, 25M bfloat16 weights, `"packed"` moments', "bitsandbytes"),
         ("Muon step with float32 products, GPT-2 small", "torch's Muon"),
-        ("host time of 1 AdamW step, ResNet-50", FUSED),
-        ("host time of a Muon step, GPT-2 small", "torch's Muon"),
+        ("CPU overhead of 1 AdamW step, ResNet-50", FUSED),
+        ("CPU overhead of a Muon step, GPT-2 small", "torch's Muon"),
         ("AdamW step on the torch backend, ResNet-50", FUSED),
-        ("whole training step, ResNet-50, 4 x 112 x 112", FUSED),
     ],
     "An EMA by itself": [
         ("EMA, ResNet-50", LERP),
-        ("EMA, ResNet-50", "timm"),
-        ("host time of `update`, ResNet-50", LERP),
+        ("CPU overhead of `update`, ResNet-50", LERP),
     ],
     "Inference": [
         ("reparameterized mobileone_s0, one image", "unfolded"),
@@ -49,13 +46,13 @@ JOBS = {
         ("`fuse_model`, ResNet-50", "torch.fx"),
     ],
     "Counts": [
-        ("`count_memory`, Llama-3-8B, first call", "MemTracker"),
+        ("`count_memory`, two layers of Llama-3-8B, first call", "MemTracker"),
         (LLAMA, "FlopCounterMode"),
         ("`count_flops`, ResNet-50, batch 1", "thop"),
     ],
 }
-_, STEPS, _, INFERENCE, COUNTS = JOBS.values()
-HEADLINE = [*STEPS[1:3], STEPS[6], INFERENCE[0], *COUNTS[:2]]
+WHOLE, STEPS, EMA, INFERENCE, COUNTS = JOBS.values()
+HEADLINE = [STEPS[1], STEPS[5], STEPS[6], WHOLE[5], EMA[0], COUNTS[1]]
 
 
 def verdict(ratio, must, aim):
@@ -65,25 +62,29 @@ def verdict(ratio, must, aim):
     return goal if ratio >= must else f"**missed** {goal}"
 
 
-def milliseconds(seconds):
-    return f"{1e3 * seconds:.3g}" if seconds < 1 else f"{1e3 * seconds:,.0f}"
+def rounded(value, digits):
+    value = float(f"{value:.{digits}g}")
+    return f"{value:,.{max(digits - 1 - math.floor(math.log10(value)), 0)}f}"
 
 
-def rows(results):
+def rows(results, digits=3):
+    runs = Counter()
     for result in results["benchmarks"]:
         info = result["extra_info"]
-        ours = info.get("seconds", result["stats"]["median"])
-        for position, (peer, theirs) in enumerate(info["peers"].items()):
+        ours, work = info.get("seconds", result["stats"]["median"]), info["work"]
+        runs[work] += 1
+        for position, (baseline, theirs) in enumerate(info["baselines"].items()):
             yield {
-                "Work": info["work"],
-                "ms": milliseconds(ours),
+                "Work": work + f" (run {runs[work]})" * (runs[work] > 1),
+                "ms": rounded(1e3 * ours, digits),
                 "GB/s": f"{info['moved'] / ours / 1e9:.0f}" if info["moved"] else "",
-                "Peer": peer,
-                "Peer ms": milliseconds(theirs),
+                "Baseline": baseline,
+                "Baseline ms": rounded(1e3 * theirs, digits),
                 "Speed-up": f"a share of {ours / theirs:.1%}"
                 if info.get("share")
-                else f"{theirs / ours:,.2f}x",
+                else f"{rounded(theirs / ours, digits)}x",
                 "Target": verdict(theirs / ours, info["must"], info["aim"]) * (position == 0),
+                "less_memory": info.get("less_memory"),
             }
 
 
@@ -91,28 +92,37 @@ def setting(results):
     machine, setup = results["machine_info"], results["machine_info"]["torchfast"]
     return (
         f"{setup.get('gpu') or machine['cpu']['brand_raw']}, {setup['threads']} threads, "
-        f"{setup['isa']}, torch {setup['torch']}, Python {machine['python_version']}. "
+        f"{setup['isa'].upper()}, torch {setup['torch']}, Python {machine['python_version']}. "
         f"`Tensor.copy_` moves {setup['copy'] / 1e9:.0f} GB/s there."
     )
 
 
 def table(body, columns):
-    rule = ["---" if name in ("Work", "Peer", "Target") else "---:" for name in columns]
+    rule = ["---" if name in ("Work", "Baseline", "Target") else "---:" for name in columns]
     lines = [columns, rule, *([row[name] for name in columns] for row in body)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def markdown(results):
     body = list(rows(results))
-    return f"{setting(results)}\n\n{table(body, list(body[0]))}"
+    return f"{setting(results)}\n\n{table(body, list(body[0])[:-1])}"
+
+
+def found(results, wanted):
+    every = list(rows(results, digits=2))
+    return [
+        next(
+            row
+            for row in every
+            if row["Work"].partition(" (run")[0] == work and name in row["Baseline"]
+        )
+        for work, name in wanted
+    ]
 
 
 def chosen(results, wanted):
-    body = [
-        next(row for row in rows(results) if row["Work"] == work and peer in row["Peer"])
-        for work, peer in wanted
-    ]
-    return table(body, ["Work", "ms", "Peer", "Speed-up"])
+    body = [row | {"Work": row["Work"].partition(" (run")[0]} for row in found(results, wanted)]
+    return table(body, ["Work", "ms", "Baseline", "Speed-up"])
 
 
 def fill(page, text, mark="results"):
@@ -124,18 +134,27 @@ def chart(results, path):
     import matplotlib
     from matplotlib.figure import Figure
 
-    targets = [row for row in rows(results) if row["Target"]][::-1]
-    ratios = [float(row["Speed-up"][:-1].replace(",", "")) for row in targets]
-    labels = [f"{row['Work']}  vs  {row['Peer']}".replace("`", "") for row in targets]
-    figure = Figure(figsize=(12, 0.3 * len(targets) + 0.8), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#2a7ab9" if ratio >= 1 else "#c4622d" for ratio in ratios]
-    bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.bar_label(bars, [row["Speed-up"] for row in targets], padding=3, fontsize=9)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel="speed-up over the peer")
-    axes.set_xlim(min(*ratios, 1) / 4, 8 * max(ratios))
-    axes.spines[["top", "right"]].set_visible(False)
+    trained, folded = found(results, WHOLE[:5]), found(results, [INFERENCE[0], INFERENCE[4]])
+    speeds = [[float(row["Speed-up"][:-1]) for row in each] for each in (trained, folded)]
+    panels = (
+        ("Training: times less peak memory", TRAINED, [row["less_memory"] for row in trained]),
+        ("Training: times faster", TRAINED, speeds[0]),
+        ("Inference: times faster", ("MobileOne-S0", "ResNet-50"), speeds[1]),
+    )
+    figure = Figure(figsize=(10, 3.1), layout="constrained")
+    for axes, (title, names, gains) in zip(figure.subplots(1, 3), panels, strict=True):
+        bars = axes.barh(names, gains, color="#2a7ab9", height=0.65)
+        axes.bar_label(bars, [f"{rounded(gain, 2)}x" for gain in gains], padding=3)
+        axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
+        axes.set(xlim=(0, 1.25 * max(gains)), ylim=(len(TRAINED) - 0.5, -0.5), xticks=[1])
+        axes.set_title(title, fontsize=11, loc="left")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel(
+        "Against plain PyTorch in eager mode and float32. Training: a whole step with clipping, "
+        "AdamW and an EMA, on 16 images of 224 x 224.\nInference: one image, after fuse_model. "
+        + setting(results).partition(" `")[0],
+        fontsize=9,
+    )
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "torchfast"}):
         figure.savefig(path, metadata={"Date": None})
 
@@ -151,9 +170,12 @@ def main():
     if options.docs:
         jobs = (f"## {job}\n\n{chosen(results, wanted)}" for job, wanted in JOBS.items())
         fill(ROOT / "docs/performance.md", "\n\n".join([setting(results), *jobs]))
-        fill(ROOT / "README.md", chosen(results, HEADLINE))
+        fill(
+            ROOT / "README.md",
+            f"{chosen(results, HEADLINE)}\n\n{setting(results).partition(' `')[0]}",
+        )
         fill(ROOT / "benchmarks/README.md", text)
-        chart(results, ROOT / "benchmarks/speed.svg")
+        chart(results, ROOT / "docs/gains.svg")
         if shutil.which("nvcc"):
             import machine_code
 

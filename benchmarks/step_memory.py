@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 from allocator import steady_peak
-from steps import eight_bit_steps, our_step, torch_step, with_gradients
+from steps import eight_bit_steps, our_step, step_of, torch_step, with_gradients
 from torch import nn
 
 PARAMETERS = 24 * 1024 * 1024
@@ -25,6 +25,7 @@ def whole_step(dtype, make_update):
 
 if __name__ == "__main__":
     forms = [("torch's fused AdamW", torch.float32, torch_step)]
+    forms += [(forms[0][0], torch.bfloat16, partial(step_of, torch.optim.AdamW, fused=True))]
     forms += [(name, torch.bfloat16, step) for name, step in eight_bit_steps().items()]
     forms += [
         (f'`moments="{moments}"`', dtype, partial(our_step, moments=moments))

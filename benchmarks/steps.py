@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 from torch.nn.utils import clip_grad_norm_
-from workloads import DECAY, foreach_peer
+from workloads import DECAY, foreach_baseline
 
 import torchfast
 
@@ -31,7 +31,7 @@ def our_step(model, kind="AdamW", **options):
 
 def torch_step(model, kind="AdamW", has_ema=True, fused=True):
     """On cached lists, and with torch's multi-tensor clipping."""
-    parameters, [average] = list(model.parameters()), foreach_peer(model).values()
+    parameters, [average] = list(model.parameters()), foreach_baseline(model).values()
     optimizer = getattr(torch.optim, kind)(parameters, **OPTIONS[kind], fused=fused)
 
     def step():
@@ -56,30 +56,32 @@ def race_step(race, work, make_model, kind="AdamW", **options):
     race(work, our_step(ours, kind), {FASTEST: torch_step(theirs, kind)}, **options)
 
 
-def race_narrow_step(race, name, make_model, moments, **options):
-    """Ours has bfloat16 weights, and the peer the float32 ones that torch needs to be as exact."""
+def race_16_bit_step(race, name, make_model, moments, **options):
+    """Ours has bfloat16 weights, and the baseline float32 ones, which it needs to be as exact."""
     ours = our_step(with_gradients(make_model().bfloat16()), moments=moments)
     work = f'AdamW step, {name}, bfloat16 weights, `"{moments}"` moments'
     race(work, ours, {f"{FASTEST}, float32": torch_step(with_gradients(make_model()))}, **options)
+
+
+def step_of(kind, model, **options):
+    """With a float32 average, whatever the dtype of the weights."""
+    parameters = list(model.parameters())
+    optimizer, weights = kind(parameters, 1e-5, **options), [p.detach() for p in parameters]
+    averages = [each.float() for each in weights]
+
+    def step():
+        clip_grad_norm_(parameters, 1, foreach=True)
+        optimizer.step()
+        torch._foreach_mul_(averages, DECAY)
+        torch._foreach_add_(averages, weights, alpha=1 - DECAY)
+
+    return step
 
 
 def eight_bit_steps():
     """What makes the step of each 8-bit AdamW for a model, with clipping and a float32 average."""
     import bitsandbytes
     import torchao.optim
-
-    def step_of(kind, model, **options):
-        parameters = list(model.parameters())
-        optimizer, weights = kind(parameters, 1e-5, **options), [p.detach() for p in parameters]
-        averages = [each.float() for each in weights]
-
-        def step():
-            clip_grad_norm_(parameters, 1, foreach=True)
-            optimizer.step()
-            torch._foreach_mul_(averages, DECAY)
-            torch._foreach_add_(averages, weights, alpha=1 - DECAY)
-
-        return step
 
     return {
         "bitsandbytes' `AdamW8bit`": partial(step_of, bitsandbytes.optim.AdamW8bit),

@@ -14,5 +14,5 @@ def test_forward_and_backward(race, name):
 @pytest.mark.parametrize("name", ["MobileNetV2", "ResNet-50", "ResNet-50, frozen statistics"])
 def test_host_time(race, name):
     plain, fused = with_tiny_tensors(name)
-    work = f"host time under `fuse_for_training_`, {name}"
+    work = f"CPU overhead under `fuse_for_training_`, {name}"
     race(work, fused, {"the plain model": plain}, must=0.6667, aim=1, rounds=50)

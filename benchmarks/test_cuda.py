@@ -2,9 +2,9 @@ import conv_training
 import muon_steps
 import pytest
 import torch
-from steps import race_narrow_step, race_step
+from steps import race_16_bit_step, race_step
 from torch import nn
-from workloads import DECAY, build, conv_bn_pairs, floats, foreach_peer, race_pairs, race_update
+from workloads import DECAY, build, conv_bn_pairs, floats, foreach_baseline, race_pairs, race_update
 
 import torchfast
 
@@ -20,14 +20,17 @@ def test_update_reaches_the_copy_bandwidth(race, name):
     model = billion() if name == "1B parameters" else build(name).cuda()
     source = torch.ones(sum(tensor.numel() for tensor in floats(model)) * 3 // 2, device="cuda")
     target = source.clone()
-    peers = {"`copy_` of as many bytes": lambda: target.copy_(source), **foreach_peer(model)}
-    race_update(race, f"EMA, {name}", model, peers, must=0.9)
+    baselines = {
+        "`copy_` of as many bytes": lambda: target.copy_(source),
+        **foreach_baseline(model),
+    }
+    race_update(race, f"EMA, {name}", model, baselines, must=0.9)
 
 
 @pytest.mark.parametrize(("name", "must"), [("MobileNetV3-small", 3), ("ResNet-50", 1.5)])
 def test_update(race, name, must):
     model = build(name).cuda()
-    race_update(race, f"EMA, {name}", model, foreach_peer(model), must=must, rounds=300)
+    race_update(race, f"EMA, {name}", model, foreach_baseline(model), must=must, rounds=300)
 
 
 def test_fuse_pairs(race):
@@ -65,14 +68,14 @@ def test_step(race, name, must, aim):
 
 
 def test_packed_step(race):
-    race_narrow_step(race, "1B parameters", billion, "packed", must=2.2, aim=2.8, rounds=50)
+    race_16_bit_step(race, "1B parameters", billion, "packed", must=2.2, aim=2.8, rounds=50)
 
 
 @pytest.mark.parametrize("name", ["GPT-2 small", "ResNet-50"])
 def test_muon_step(race, name):
     ours, theirs = (muon_steps.weights_of(name, "cuda") for _ in range(2))
-    peers = {muon_steps.TORCHS: muon_steps.torch_step(theirs)}
-    race(f"Muon step, {name}", muon_steps.our_step(ours), peers, must=1.5, aim=2.5)
+    baselines = {muon_steps.TORCHS: muon_steps.torch_step(theirs)}
+    race(f"Muon step, {name}", muon_steps.our_step(ours), baselines, must=1.5, aim=2.5)
 
 
 @pytest.mark.parametrize("variant", ["bfloat16 autocast", "contiguous"])

@@ -70,8 +70,8 @@ def albumentations_pipeline():
     return sample
 
 
-@pytest.mark.parametrize("peer", ["torchvision on PIL", "albumentations"])
-def test_training_sample(race, peer):
+@pytest.mark.parametrize("baseline", ["torchvision on PIL", "albumentations"])
+def test_training_sample(race, baseline):
     root = Path(os.environ.get("ADE20K_DIR", Path(__file__).parents[2] / "shared/ade20k-sample"))
     if not root.is_dir():
         pytest.skip("set ADE20K_DIR to a folder with ADE20K's validation files")
@@ -79,11 +79,11 @@ def test_training_sample(race, peer):
     cv2.setNumThreads(1)
     source, transform = Folder(root, "val"), TrainTransform()
     files = [(source.images[i], source._masks[i]) for i in range(3)] * ROUNDS
-    theirs = torchvision_sample if peer != "albumentations" else albumentations_pipeline()
+    theirs = torchvision_sample if baseline != "albumentations" else albumentations_pipeline()
     race(
         f"{len(files)} ADE20K training samples, one thread",
         lambda: [transform(*source[i % 3]) for i in range(len(files))],
-        {peer: lambda: [theirs(*pair) for pair in files]},
-        must=None if peer == "albumentations" else 3,
+        {baseline: lambda: [theirs(*pair) for pair in files]},
+        must=None if baseline == "albumentations" else 3,
         rounds=12,
     )

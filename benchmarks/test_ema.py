@@ -5,7 +5,7 @@ import torch
 from timm.utils import ModelEmaV3
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from workloads import DECAY, build, drift, floats, foreach_peer, race_update
+from workloads import DECAY, build, drift, floats, foreach_baseline, race_update
 
 import torchfast
 
@@ -13,7 +13,7 @@ TARGETS = {"MobileNetV3-small": (1.6, 2.2), "ResNet-50": (1.3, 1.6), "ViT-B/16":
 NEAR_READING = 0.8  # at most 25% longer
 
 
-def library_peers(model):
+def library_baselines(model):
     timm_ema = ModelEmaV3(model, DECAY)
     averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(DECAY), use_buffers=True)
     looped = copy.deepcopy(model)
@@ -33,13 +33,15 @@ def library_peers(model):
 def test_update(race, name):
     model, (must, aim) = build(name), TARGETS[name]
     rounds = 400 if name == "MobileNetV3-small" else 60
-    race_update(race, f"EMA, {name}", model, foreach_peer(model), must=must, aim=aim, rounds=rounds)
+    race_update(
+        race, f"EMA, {name}", model, foreach_baseline(model), must=must, aim=aim, rounds=rounds
+    )
 
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_update_beside_libraries(race, name):
     model = build(name)
-    race_update(race, f"EMA, {name}", model, library_peers(model), rounds=20)
+    race_update(race, f"EMA, {name}", model, library_baselines(model), rounds=20)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_update_without_the_extension(race, name, must, aim):
     model, work = build(name), f"EMA on the torch backend, {name}"
     rounds = 400 if name == "MobileNetV3-small" else 60
     with torchfast.use_backend("torch"):
-        race_update(race, work, model, foreach_peer(model), must=must, aim=aim, rounds=rounds)
+        race_update(race, work, model, foreach_baseline(model), must=must, aim=aim, rounds=rounds)
 
 
 def reading(nbytes):
@@ -61,27 +63,27 @@ def reading(nbytes):
 @pytest.mark.parametrize("name", ["ResNet-50", "ViT-B/16"])
 def test_update_beside_the_memory_limit(race, name):
     model = build(name)
-    peers = reading(2 * sum(tensor.nbytes for tensor in floats(model)))
-    race_update(race, f"EMA, {name}", model, peers, must=NEAR_READING)
+    baselines = reading(2 * sum(tensor.nbytes for tensor in floats(model)))
+    race_update(race, f"EMA, {name}", model, baselines, must=NEAR_READING)
 
 
 @pytest.mark.parametrize("count", [3, 10])
 def test_update_grows_linearly(race, count):
     model = nn.ModuleList(build("ResNet-50") for _ in range(count))
-    race_update(race, f"EMA, {count} x ResNet-50", model, foreach_peer(model), rounds=15)
+    race_update(race, f"EMA, {count} x ResNet-50", model, foreach_baseline(model), rounds=15)
 
 
 def test_two_averages(race):
     model = build("ResNet-50")
-    lerps = [*foreach_peer(model).values(), *foreach_peer(model).values()]
+    lerps = [*foreach_baseline(model).values(), *foreach_baseline(model).values()]
     ema = torchfast.ModelEMA(model, [DECAY, 0.99], tau=0)
-    peers = {"`_foreach_lerp_` twice": lambda: [lerp() for lerp in lerps]}
+    baselines = {"`_foreach_lerp_` twice": lambda: [lerp() for lerp in lerps]}
     drift(model)
     moved = 5 * sum(tensor.nbytes for tensor in floats(model))
     race(
         "two averages, ResNet-50",
         ema.update,
-        peers | reading(moved * 3 // 5),
+        baselines | reading(moved * 3 // 5),
         must=NEAR_READING,
         moved=moved,
     )
@@ -126,8 +128,8 @@ def test_stochastic_rounding(race):
     timm_ema = ModelEmaV3(model, DECAY, dtype=torch.bfloat16, stochastic_rounding=True)
     ema = torchfast.ModelEMA(model, DECAY, tau=0, dtype=torch.bfloat16)
     drift(model)
-    peers = {"timm `ModelEmaV3`": lambda: timm_ema.update(model)}
-    race("stochastic rounding, ResNet-50", ema.update, peers, must=4, rounds=20)
+    baselines = {"timm `ModelEmaV3`": lambda: timm_ema.update(model)}
+    race("stochastic rounding, ResNet-50", ema.update, baselines, must=4, rounds=20)
 
 
 @pytest.mark.parametrize("batch", [2, 16])

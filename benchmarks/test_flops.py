@@ -27,8 +27,8 @@ def test_a_million_rnn_configurations(race):
 
 
 def race_count(race, name, model, x, **options):
-    peers = {"ultralytics-thop": lambda: thop.profile(model, (x,), verbose=False)}
-    race(f"`count_flops`, {name}", lambda: torchfast.count_flops(model, x), peers, **options)
+    baselines = {"ultralytics-thop": lambda: thop.profile(model, (x,), verbose=False)}
+    race(f"`count_flops`, {name}", lambda: torchfast.count_flops(model, x), baselines, **options)
 
 
 def test_count_a_large_lstm(race):
@@ -92,8 +92,9 @@ def test_count_memory_of_llama(race):
 
     def parts():
         sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+        config = transformers.LlamaConfig(num_hidden_layers=2, **sizes)
         with torch.device("meta"):
-            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+            model = transformers.LlamaForCausalLM(config)
         return model, torch.zeros(1, 8192, dtype=torch.long)
 
     model, tokens = parts()
@@ -112,9 +113,9 @@ def test_count_memory_of_llama(race):
                     optimizer.step(), optimizer.zero_grad(), tracker.reset_mod_stats()
 
     race(
-        "`count_memory`, Llama-3-8B, first call",
+        "`count_memory`, two layers of Llama-3-8B, first call",
         lambda: torchfast.count_memory(model, tokens, {"labels": tokens}, **options),
         {"`MemTracker` on fake tensors": tracked},
         prepare=forget_shapes,
-        rounds=1,
+        rounds=5,
     )

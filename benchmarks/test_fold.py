@@ -64,9 +64,9 @@ def branched(name):
 def test_reparameterized_inference(race, name):
     model, x, merged = branched(name)
     own = timm.utils.reparameterize_model(model)
-    peers = {"timm's `reparameterize_model`": lambda: own(x), "unfolded": lambda: model(x)}
+    baselines = {"timm's `reparameterize_model`": lambda: own(x), "unfolded": lambda: model(x)}
     with torch.inference_mode():
-        race(f"reparameterized {name}, one image", lambda: merged(x), peers, must=0.91, aim=1)
+        race(f"reparameterized {name}, one image", lambda: merged(x), baselines, must=0.91, aim=1)
 
 
 @pytest.mark.parametrize("name", BRANCHED)
@@ -91,6 +91,6 @@ def test_reparameterized_inference_under_inductor(race, name):
     model, x, merged = branched(name)
     torch.compiler.reset()
     with torch._inductor.config.patch(freezing=True):  # without it, Inductor folds nothing
-        ours, peer = (torch.compile(each) for each in (merged, model))
+        ours, baseline = (torch.compile(each) for each in (merged, model))
         work = f"reparameterized {name} under `torch.compile`"
-        race(work, lambda: ours(x), {"unfolded, compiled with freezing": lambda: peer(x)})
+        race(work, lambda: ours(x), {"unfolded, compiled with freezing": lambda: baseline(x)})

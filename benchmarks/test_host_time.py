@@ -7,7 +7,7 @@ from workloads import (
     build,
     conv_bn_pairs,
     floats,
-    foreach_peer,
+    foreach_baseline,
     race_fresh_pairs,
     with_one_element_tensors,
 )
@@ -20,8 +20,8 @@ each_tree = pytest.mark.parametrize("name", ["MobileNetV3-small", "ResNet-50"])
 @each_tree
 def test_update(race, name):
     model = with_one_element_tensors(build(name))
-    ema, work = torchfast.ModelEMA(model), f"host time of `update`, {name}"
-    race(work, ema.update, foreach_peer(model), must=2, aim=3, rounds=2000)
+    ema, work = torchfast.ModelEMA(model), f"CPU overhead of `update`, {name}"
+    race(work, ema.update, foreach_baseline(model), must=2, aim=3, rounds=2000)
 
 
 @each_tree
@@ -30,9 +30,9 @@ def test_update_of_lists(race, name):
     sources = floats(model)
     averages = [tensor.clone() for tensor in sources]
     race(
-        f"host time of `ema_update_`, {name}",
+        f"CPU overhead of `ema_update_`, {name}",
         lambda: torchfast.ema_update_(averages, sources, DECAY),
-        foreach_peer(model),
+        foreach_baseline(model),
         must=1,
         aim=2,
         rounds=2000,
@@ -45,7 +45,7 @@ def test_update_after_a_buffer_was_reassigned(race):
     for model in (steady, changing):
         model.register_buffer("centre", torch.zeros(1))
     race(
-        "host time of `update` after a buffer was reassigned",
+        "CPU overhead of `update` after a buffer was reassigned",
         torchfast.ModelEMA(changing).update,
         {"a steady `update`": torchfast.ModelEMA(steady).update},
         prepare=lambda: setattr(changing, "centre", changing.centre + 1),
@@ -56,4 +56,4 @@ def test_update_after_a_buffer_was_reassigned(race):
 
 def test_fuse_pairs(race):
     count = len(conv_bn_pairs(build("ResNet-50")))
-    race_fresh_pairs(race, "host time of `fuse_pairs_`, ResNet-50", count, must=4, rounds=200)
+    race_fresh_pairs(race, "CPU overhead of `fuse_pairs_`, ResNet-50", count, must=4, rounds=200)

@@ -10,7 +10,7 @@ each_model = pytest.mark.parametrize("name", ["GPT-2 small", "ResNet-50"])
 def test_host_time(race, name):
     """Each side of a matrix is a 64th as long, so that a step costs little but its calls."""
     ours, theirs = (weights_of(name, shrunk_by=64) for _ in range(2))
-    work = f"host time of a Muon step, {name}"
+    work = f"CPU overhead of a Muon step, {name}"
     race(work, our_step(ours), {TORCHS: torch_step(theirs)}, must=3, aim=6, rounds=100)
 
 

@@ -11,7 +11,7 @@ from steps import (
     users_step,
     with_gradients,
 )
-from workloads import build, foreach_peer, with_one_element_tensors
+from workloads import build, foreach_baseline, with_one_element_tensors
 
 import torchfast
 
@@ -59,19 +59,19 @@ def test_packed_step_beside_8_bit_optimizers(race):
         return with_gradients(torch.nn.ModuleList(layers).bfloat16())
 
     ours = our_step(model(), moments="packed")
-    peers = {f"clip, {name}, EMA": make(model()) for name, make in eight_bit_steps().items()}
-    race('AdamW step, 25M bfloat16 weights, `"packed"` moments', ours, peers, rounds=5)
+    baselines = {f"clip, {name}, EMA": make(model()) for name, make in eight_bit_steps().items()}
+    race('AdamW step, 25M bfloat16 weights, `"packed"` moments', ours, baselines, rounds=5)
 
 
 @pytest.mark.parametrize(("steps", "rounds"), [(1, 500), (20, 50)])
 def test_host_time(race, steps, rounds):
-    """A single step finds the caches as its much longer peer left them; a series does not."""
+    """A single step finds the caches as its much longer baseline left them; a series does not."""
     ours, theirs = (with_gradients(with_one_element_tensors(build("ResNet-50"))) for _ in range(2))
     series = [
         lambda step=step: [step() for _ in range(steps)]
         for step in (our_step(ours), torch_step(theirs))
     ]
-    work = f"host time of {steps} AdamW step{'s in a row' * (steps > 1)}, ResNet-50"
+    work = f"CPU overhead of {steps} AdamW step{'s in a row' * (steps > 1)}, ResNet-50"
     race(work, series[0], {FASTEST: series[1]}, must=6, aim=12, rounds=rounds)
 
 
@@ -118,10 +118,10 @@ def test_lion(race):
     from timm.optim import Lion
 
     ours, theirs = (with_gradients(build("ResNet-50")) for _ in range(2))
-    optimizer, [average] = Lion(theirs.parameters(), 1e-5), foreach_peer(theirs).values()
+    optimizer, [average] = Lion(theirs.parameters(), 1e-5), foreach_baseline(theirs).values()
     parameters = list(theirs.parameters())
 
-    def peer():
+    def baseline():
         torch.nn.utils.clip_grad_norm_(parameters, 1, foreach=True)
         optimizer.step()
         average()
@@ -129,7 +129,7 @@ def test_lion(race):
     race(
         "Lion step, ResNet-50",
         our_step(ours, "Lion"),
-        {"clip, timm's Lion, `_foreach_lerp_`": peer},
+        {"clip, timm's Lion, `_foreach_lerp_`": baseline},
     )
 
 
@@ -146,17 +146,17 @@ def test_step_beside_other_forms(race, name):
     def model():
         return with_gradients(build(name))
 
-    peers = {
+    baselines = {
         "clip, default AdamW, timm's EMA": users_step(model()),
         "clip and fused AdamW, no EMA": torch_step(model(), has_ema=False),
     }
-    race(f"AdamW step, {name}", our_step(model()), peers, rounds=30)
+    race(f"AdamW step, {name}", our_step(model()), baselines, rounds=30)
 
 
 def test_step_beside_the_compiler(race):
     ours, theirs = (with_gradients(build("ResNet-50")) for _ in range(2))
-    peers = {"the three under `torch.compile`": torch.compile(torch_step(theirs, fused=None))}
-    race("AdamW step, ResNet-50", our_step(ours), peers, rounds=20)
+    baselines = {"the three under `torch.compile`": torch.compile(torch_step(theirs, fused=None))}
+    race("AdamW step, ResNet-50", our_step(ours), baselines, rounds=20)
 
 
 def test_whole_training_step(race):
@@ -166,8 +166,13 @@ def test_whole_training_step(race):
         step = make_step(model := build("ResNet-50"), **options)
         return lambda: (model.zero_grad(), model(images).square().mean().backward(), step())
 
-    peers = {
+    baselines = {
         FASTEST: training(torch_step),
         "the same without an EMA": training(torch_step, has_ema=False),
     }
-    race("whole training step, ResNet-50, 4 x 112 x 112", training(our_step), peers, rounds=15)
+    race(
+        "training step without `fuse_for_training_`, ResNet-50, 4 x 112 x 112",
+        training(our_step),
+        baselines,
+        rounds=15,
+    )

@@ -12,13 +12,18 @@ import torchfast
 from torchfast.train import TrainerDesc, fit
 
 
-def race_reported(benchmark, work, ours, peer_name, peer, *, must, rounds):
+def race_reported(benchmark, work, ours, baseline_name, baseline, *, must, rounds):
     """As `race`, for calls that return their own time, which leaves out their set-up."""
     times = []
-    benchmark.pedantic(lambda: times.append((peer(), ours())), rounds=rounds)
+    benchmark.pedantic(lambda: times.append((baseline(), ours())), rounds=rounds)
     theirs, seconds = map(statistics.median, zip(*times, strict=True))
     benchmark.extra_info.update(
-        work=work, seconds=seconds, peers={peer_name: theirs}, must=must, aim=None, moved=None
+        work=work,
+        seconds=seconds,
+        baselines={baseline_name: theirs},
+        must=must,
+        aim=None,
+        moved=None,
     )
 
 

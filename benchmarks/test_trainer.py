@@ -28,5 +28,5 @@ def test_clipping_and_step(race, tmp_path):
 
         return step
 
-    peers = {"the stock Trainer's, without an EMA": step_of(False)}
-    race("Trainer's clipping and step with an EMA, MiniLM-L6", step_of(True), peers, must=1)
+    baselines = {"the stock Trainer's, without an EMA": step_of(False)}
+    race("Trainer's clipping and step with an EMA, MiniLM-L6", step_of(True), baselines, must=1)

@@ -32,7 +32,7 @@ def with_random_statistics(model):
 
 
 def with_one_element_tensors(model):
-    """The same tree with nothing to compute, so that a call costs only its host time."""
+    """The same tree with nothing to compute, so that a call costs only its CPU overhead."""
     for tensor in model.state_dict(keep_vars=True).values():
         tensor.data = tensor.new_ones([1] * tensor.ndim)
     return model
@@ -57,16 +57,16 @@ def conv_bn_pairs(model):
     ]
 
 
-def foreach_peer(model):
+def foreach_baseline(model):
     sources = floats(model)
     averages = [tensor.clone() for tensor in sources]
     return {"`_foreach_lerp_`": lambda: torch._foreach_lerp_(averages, sources, 1 - DECAY)}
 
 
-def race_update(race, work, model, peers, **options):
+def race_update(race, work, model, baselines, **options):
     ema = torchfast.ModelEMA(model, DECAY, tau=0)
     drift(model)
-    race(work, ema.update, peers, moved=3 * sum(t.nbytes for t in floats(model)), **options)
+    race(work, ema.update, baselines, moved=3 * sum(t.nbytes for t in floats(model)), **options)
 
 
 def race_pairs(race, work, pairs, **options):
@@ -98,5 +98,5 @@ def _race_folds(race, work, pairs, **options):
             statistics = bn.running_mean, bn.running_var, bn.eps, bn.weight, bn.bias
             conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
 
-    peers = {"`fuse_conv_bn_weights` loop": loop}
-    race(work, lambda: torchfast.fuse_pairs_(pairs), peers, **options)
+    baselines = {"`fuse_conv_bn_weights` loop": loop}
+    race(work, lambda: torchfast.fuse_pairs_(pairs), baselines, **options)

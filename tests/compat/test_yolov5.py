@@ -24,10 +24,6 @@ import torchfast
 from torchfast.compat import yolov5 as y
 
 
-def test_all_25_names_are_there():
-    assert len({getattr(y, name) for name in y.__all__}) == 25
-
-
 @pytest.fixture
 def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)

@@ -111,8 +111,8 @@ def test_the_count_of_a_meta_model_is_within_a_percent_of_the_real_peak(
 @pytest.mark.parametrize("name", memory_models.CASES)
 def test_public_architectures(name):
     pytest.importorskip("peft"), pytest.importorskip("timm")
-    counted, real = memory_models.counted_and_real(case := memory_models.CASES[name])
-    assert counted == pytest.approx(real, rel=case.limit)
+    counted, real = memory_models.counted_and_real(memory_models.CASES[name])
+    assert counted == pytest.approx(real, rel=0.01)
 
 
 def test_the_parts_of_a_small_step_by_hand():

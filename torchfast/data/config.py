@@ -8,7 +8,6 @@ import torch
 from torchfast.common import _checks
 from torchfast.data import ade20k
 from torchfast.data.loader import Loader
-from torchfast.data.sizes import MAX_SIDE as MAX_SIDE
 from torchfast.data.sizes import Sizes
 from torchfast.data.synthetic import Synthetic
 
