@@ -50,3 +50,14 @@ def test_the_cosine_schedule_is_that_of_byol_and_is_saved(device, skip_nonfinite
     with pytest.warns(UserWarning, match="Cosine"):
         (other := ModelEMA(model)).load_state_dict(ema.state_dict())
     assert other.decay == ema.decay
+
+
+def test_update_bn_casts_the_batches_of_a_16_bit_model():
+    ema, batch = (
+        ModelEMA(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).bfloat16()),
+        torch.randn(8, 4),
+    )
+    ema.update_bn([batch.bfloat16()])
+    torch.testing.assert_close(
+        ema.ema[1].running_mean, ema.ema[0](batch.bfloat16().float()).mean(0)
+    )

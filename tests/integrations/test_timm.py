@@ -70,3 +70,12 @@ def test_muon_takes_its_groups_from_a_function():
     model = timm.create_model("test_resnet")
     optimizer = timm.optim.create_optimizer_v2(model, "torchfast-muon", **options)
     assert {group["rule"] for group in optimizer.param_groups} == {"muon", "adamw"}
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, torch.nn.DataParallel])
+def test_the_checkpoints_of_a_wrapped_model_load_both_ways(wrap):
+    ours, theirs = ModelEmaV3(wrap(conv_net())), timm.utils.ModelEmaV3(wrap(conv_net()))
+    saved = copy.deepcopy(ours.state_dict())
+    ours.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    theirs.load_state_dict(saved)

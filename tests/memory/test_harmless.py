@@ -143,3 +143,14 @@ def test_largest_batch_allocates_no_batch_and_no_report_changes_a_seeded_run():
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     """)
     assert int(output) < 50_000
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_backward_hooks_and_the_hooks_of_an_outer_module_have_kept_stays():
+    outer, x, kept = nn.Sequential(nn.Linear(512, 512)), torch.randn(512, 512).requires_grad_(), {}
+    outer.features = {}
+    outer[0].register_forward_hook(lambda _, __, output: outer.features.update(last=output))
+    outer[0].register_full_backward_hook(lambda _, __, gradients: kept.update(last=gradients[0]))
+    outer(x).square().sum().backward()
+    count_memory(outer[0], x, optimizer=torch.optim.SGD(outer.parameters()))
+    torch.testing.assert_close(kept["last"], 2 * outer.features["last"])

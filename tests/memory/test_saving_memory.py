@@ -187,3 +187,29 @@ def test_checks_for_finite_values_need_no_guess():
 
     report = count_memory(checking, torch.empty(2**20, device="meta"))
     assert report.method == "shapes" and "all values are finite" in report.notes[0]
+
+
+def test_a_wrapper_never_steps_its_real_optimizer(process_group):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model, x = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 300)), torch.randn(4, 300)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+    model(x).sum().backward()
+    report = count_memory(model, x, optimizer=optimizer)
+    assert not optimizer.optim.state and "ZeroRedundancyOptimizer" in str(report)
+    assert report.optimizer_state == pytest.approx(2 * report.weights, rel=0.01)
+
+
+def test_an_optimizer_that_reads_values_makes_no_guess():
+    optimizer = torch.optim.Adafactor((model := layers()).parameters())
+    assert count_memory(model, torch.ones(2, 512), optimizer=optimizer).method == "shapes"
+
+
+def test_the_backward_pass_of_gather_scatters_in_place():
+    class Gathering(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x).T * x[0]).gather(1, torch.zeros(8, 1, dtype=torch.long))
+
+    make = partial(Gathering, 512, 512)
+    report, real = counted_and_real(make, sgd, lambda: (torch.ones(512, 512),))
+    assert report.peak == pytest.approx(real, rel=0.01)

@@ -143,7 +143,7 @@ def test_gate_and_up_are_split_along_the_outputs(name, options, has_known_layout
 def test_a_split_leaves_loras_first_factor_whole():
     peft = pytest.importorskip("peft")
     model, *example = language("gpt2", n_layer=2, n_embd=32, n_head=4)()
-    config = peft.LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True)
+    config = peft.LoraConfig(r=8, target_modules="all-linear", fan_in_fan_out=True)
     model = peft.get_peft_model(model, config)
     for given in (example, ()):
         found = {
@@ -151,4 +151,4 @@ def test_a_split_leaves_loras_first_factor_whole():
             for group in muon_groups(model, *given, split={"*.c_attn": 3})
             for name, _ in group["params"]
         }
-        assert found == {("lora_A", "muon", None), ("lora_B", "muon", 3)}
+        assert found == {("lora_A", "muon", None), ("lora_B", "muon", 3), ("lora_B", "muon", None)}

@@ -160,7 +160,8 @@ class Run:
         if self.checkpointing and getattr(model, "_supports_gradient_checkpointing", False):
             model.enable_gradient_checkpointing()  # of diffusers
         elif self.checkpointing and getattr(model, "supports_gradient_checkpointing", False):
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(model, "activation_checkpointing_enable", None)  # its newer name
+            (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
         elif self.checkpointing:
             for block in blocks_in(model):
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)

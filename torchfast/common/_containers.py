@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchfast.common._internals import forward_hooks_of
+from torchfast.common._internals import hooks_of
 from torchfast.common._reach import Parts, parts_of, reachable
 from torchfast.common._rebinding import globals_used_by
 
@@ -50,9 +50,9 @@ def nested_tables(modules: list[nn.Module], roots: Parts | None = None) -> Itera
 
 @contextmanager
 def variables_of_hooks_restored(modules: list[nn.Module]) -> Iterator[None]:
-    """Restores where forward hooks keep results: their closures, globals and objects."""
+    """Restores where hooks keep results: their closures, globals and objects."""
     functions, values = [], []
-    waiting = list(forward_hooks_of(modules))
+    waiting = list(hooks_of(modules))
     for hook in waiting:  # grows on the way
         if isinstance(hook, functools.partial):
             waiting.append(hook.func)
@@ -73,7 +73,7 @@ def variables_of_hooks_restored(modules: list[nn.Module]) -> Iterator[None]:
         for name, value in globals_used_by(function).items():
             variables.append((functools.partial(function.__globals__.__setitem__, name), value))
     values += [value for _, value in variables]
-    opaque = nn.Module, Tensor, type, ModuleType, FunctionType
+    opaque = Tensor, type, ModuleType, FunctionType
     values += [vars(v) for v in values if hasattr(v, "__dict__") and not isinstance(v, opaque)]
     saved = [(table, table.copy()) for table in nested_tables([], enumerate(values))]
     try:

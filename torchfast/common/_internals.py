@@ -12,6 +12,7 @@ import traceback
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -85,13 +86,11 @@ def leave_out_of_ddp(model: torch.nn.Module, names: list[str]) -> None:
     vars(model)["_ddp_params_and_buffers_to_ignore"] = names
 
 
-def forward_hooks_of(modules: list[torch.nn.Module]) -> list[Any]:
-    """The modules' forward hooks and pre-hooks, and the global ones."""
-    home = torch.nn.modules.module
-    tables = [home._global_forward_hooks, home._global_forward_pre_hooks]
-    tables += [
-        table for m in modules for table in (m._forward_hooks, m._forward_pre_hooks) if table
-    ]
+def hooks_of(modules: list[torch.nn.Module]) -> list[Any]:
+    """The modules' forward and backward hooks and pre-hooks, and the global ones."""
+    names = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    tables = [getattr(torch.nn.modules.module, f"_global{name}") for name in names]
+    tables += filter(None, chain.from_iterable(map(operator.attrgetter(*names), modules)))
     return [hook for table in tables for hook in table.values()]
 
 

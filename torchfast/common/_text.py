@@ -65,4 +65,6 @@ def some(names: Collection[str], limit: int = 8) -> str:
 
 def brief(error: BaseException) -> str:
     """An error in one line."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    first, *rest = str(error).strip().splitlines() or [""]
+    reason = f" {rest[0].strip()}" if rest and first.endswith(":") else ""
+    return f"{type(error).__name__}: {first}{reason}"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torchfast import ModelEMA, optim
 from torchfast.common._contents import all_tensors
 from torchfast.common._internals import tree_map_only
+from torchfast.common._wrappers import unwrap
 
 __all__ = ["ModelEmaV3", "register_optimizers"]
 
@@ -77,9 +78,21 @@ class ModelEmaV3(nn.Module):
                 "leave stochastic_rounding on, or give dtype=torch.float32"
             )
         self._casts_inputs = dtypes == {torch.float16} and not dtype
+        path = next(name for name, module in model.named_modules() if module is unwrap(model))
+        self._wrappers = path and f"{path}."
         self._decay, policy = _NextDecay(), _copying_buffers if exclude_buffers else None
         ema = ModelEMA(model, self._decay, policy=policy, dtype=dtype, device=device)
         self._ema, self.module = [ema], ema.ema  # the list keeps the EMA out of the state_dict
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns timm's keys, which name any wrapper that the model had, such as `_orig_mod`."""
+        state, own = super().state_dict(*args, **kwargs), kwargs.get("prefix", "") + "module."
+        _rename_(state, own, own + self._wrappers)
+        return state
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        _rename_(state, f"{prefix}module.{self._wrappers}", f"{prefix}module.")
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def get_decay(self, step: int | None = None) -> float:
         """Returns the decay of a step, or without one `decay`."""
@@ -113,6 +126,11 @@ class ModelEmaV3(nn.Module):
                 Tensor, lambda x: x.float() if x.dtype is torch.float16 else x, (args, kwargs)
             )
         return self.module(*args, **kwargs)
+
+
+def _rename_(state: dict[str, Any], old: str, new: str) -> None:
+    keys = [key for key in state if key.startswith(old) and old != new]
+    state.update({new + key.removeprefix(old): state.pop(key) for key in keys})
 
 
 def _copying_buffers(name: str, tensor: Tensor) -> str | None:

@@ -304,7 +304,7 @@ class ModelEMA(nn.Module):
 
         Args:
             loader: The batches: tensors, tuples that begin with the input, or dicts of keyword
-                arguments. They are moved to the average's device.
+                arguments. They are converted to the average's device and dtype.
             index: Which average.
             forward: Runs the average on a batch of another form.
         """

@@ -26,6 +26,13 @@ def recompute_(
         return
     old = [dict(norm._buffers) for norm in norms]
     device, settings = norms[0].running_mean.device, [(n.training, n.momentum) for n in norms]
+    dtype = next(
+        (p for p in model.parameters() if p.is_floating_point()), old[0]["running_mean"]
+    ).dtype
+
+    def converted(tensor: Tensor) -> Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
     try:
         with torch.no_grad():
             for norm in norms:
@@ -35,7 +42,7 @@ def recompute_(
                 norm.reset_running_stats()
                 norm.training, norm.momentum = True, None  # the plain mean over the batches
             for batch in batches:
-                forward(model, tree_map_only(Tensor, lambda tensor: tensor.to(device), batch))
+                forward(model, tree_map_only(Tensor, converted, batch))
             if not any(norm.num_batches_tracked for norm in norms):
                 raise ValueError("no BatchNorm has run; the loader may be empty or exhausted")
             with SignalsHeld():

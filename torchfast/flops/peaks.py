@@ -68,6 +68,7 @@ _ASK = "give the dense FLOP/s of one device as a number, such as peak=312e12"
 
 
 def gpu_named(name: str) -> Gpu | None:
+    name = re.sub(r"(?i)(?<=RTX)(?=\d)", " ", name)
     matches = (gpu for gpu in _GPUS if re.fullmatch(_MAKER + gpu.name, name, re.IGNORECASE))
     return next(matches, None)
 

@@ -60,15 +60,16 @@ def largest_batch(
 
     example = Example.of(args, kwargs)
     length, is_list = _batch_size(example)
-    certain_peak(first := count(example))
     resized = _with_lists_resized if is_list else _with_tensors_resized
+    start = max(length, 2)  # a BatchNorm needs two samples
+    certain_peak(first := count(example if length > 1 else resized(example, 1, start, True)))
 
     def peak_of(size: int) -> int:
-        if size == length:
+        if size == start:
             return first.peak
         return certain_peak(count(resized(example, length, size, first.method == "real")))
 
-    return largest_fitting(peak_of, budget, length)
+    return largest_fitting(peak_of, budget, start)
 
 
 def certain_peak(report: MemoryReport) -> int:

@@ -11,9 +11,11 @@ from torchfast.common import _checks, _text
 from torchfast.common._running import Example, protected_run
 from torchfast.dry_run.running import best_run
 from torchfast.ema import ModelEMA
+from torchfast.memory.optimizers import innermost
 from torchfast.memory.report import MemoryReport, report_of
 from torchfast.memory.step import Options, Step
-from torchfast.optim import unwrap
+
+_STATELESS_WRAPPERS = "accelerate.", "lightning.", "pytorch_lightning."
 
 
 @protected_run()
@@ -84,8 +86,9 @@ def count_memory(
     if method not in ("auto", "shapes", "real"):
         raise ValueError(f"method is {method!r}; it must be auto, shapes or real")
     listed: Any = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+    given = [each for each in listed if each is not None]
     options = Options(
-        optimizers=[unwrap(each) for each in listed if each is not None],
+        optimizers=[inner for each in given for inner in innermost(each)],
         mp_policy=mp_policy,
         ema=ema or False,
         autocast=autocast,
@@ -96,6 +99,9 @@ def count_memory(
         has_buckets=ddp is True,
     )
     step = Step(model, Example.of(args, kwargs), options)
+    for wrapper in (type(each) for each in given if each not in options.optimizers):
+        if not wrapper.__module__.startswith(_STATELESS_WRAPPERS):
+            step.not_followed.add(f"any memory that the wrapper {wrapper.__name__} keeps itself")
     timeline, is_real = best_run(step.run, step.owner, step.example, method)
     guesses = timeline.run.guesses
     notes = [f"Guessed: the values that the model reads in {_text.some(guesses.guessed)}."]

@@ -1,5 +1,7 @@
 """The state and the scratch memory of an optimizer, and the averages of an EMA."""
 
+import copy
+import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchfast.common._contents import all_tensors
+from torchfast.common._reach import plain_items, reachable
 from torchfast.dry_run.meta_kernels import CPU
 from torchfast.dry_run.stand_ins import stored_tensors
 from torchfast.ema import ModelEMA
@@ -17,9 +20,21 @@ from torchfast.ops.optim.muon import rounds
 from torchfast.ops.optim.muon.normuon import state_shape
 from torchfast.ops.optim.muon.spread import first_of_row_shards
 from torchfast.ops.optim.rules import Muon
-from torchfast.optim import formats
+from torchfast.optim import formats, unwrap
 from torchfast.optim.base import FusedOptimizer
 from torchfast.optim.state import normalizes_rows
+
+_MUTABLE = list, dict, set, random.Random, torch.Generator
+
+
+def innermost(optimizer: Any, seen: tuple[Any, ...] = ()) -> list[Optimizer]:
+    """The optimizers inside any wrappers. A copy of a wrapper would step the real ones."""
+    if isinstance(optimizer := unwrap(optimizer), FusedOptimizer):
+        return [optimizer]
+    seen, attributes = (*seen, optimizer), vars(optimizer).values()
+    held = (each for _, _, each in reachable(enumerate(attributes), plain_items, 1))
+    inner = [each for each in held if isinstance(each, Optimizer) and each not in seen]
+    return [found for each in inner for found in innermost(each, seen)] or [optimizer]
 
 
 def count_step(
@@ -57,14 +72,17 @@ def _without_state(optimizer: Any, stand_ins: Mapping[Tensor, Tensor], device: s
     stateless = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name != "step":
-            vars(stateless)[name] = type(value)() if name.endswith("_hooks") else value
+            own = copy.copy(value) if isinstance(value, _MUTABLE) else value
+            vars(stateless)[name] = type(value)() if name.endswith("_hooks") else own
     stateless.state, stateless.param_groups = defaultdict(dict), []
     for group in optimizer.param_groups:
-        own = group | {"params": [stand_ins[parameter] for parameter in group["params"]]}
+        options = group | {"params": [stand_ins[parameter] for parameter in group["params"]]}
         is_unset = group.get("foreach", False) is None and not group.get("fused")
         if is_unset and device == "cuda" and not isinstance(optimizer, torch.optim.Adafactor):
-            own["foreach"] = True  # torch's choice there, whose temporaries span all parameters
-        stateless.param_groups.append(own | ({"capturable": False} if "capturable" in own else {}))
+            options["foreach"] = True  # torch's choice there, whose temporaries span all parameters
+        stateless.param_groups.append(
+            options | ({"capturable": False} if "capturable" in options else {})
+        )
     return stateless
 
 

@@ -214,8 +214,10 @@ class _Pass:
                 shards = {whole: self._shard(whole) for whole in stand_ins.values()}
             names = {shard: names[whole] for whole, shard in shards.items()}
             stand_ins = {given: shards[whole] for given, whole in stand_ins.items()}
+        guessed = timeline.run.guesses.guessed.copy()  # Adafactor reads norms, which set no size
         for optimizer in step.options.optimizers:
             optimizers.count_step(optimizer, stand_ins, names, timeline, step.device, step.shards)
+        timeline.run.guesses.guessed = guessed
 
     def _shard(self, whole: Tensor) -> Tensor:
         """The timeline has its memory already."""

@@ -15,6 +15,7 @@ from torchfast.memory import measured
 from torchfast.memory.scratch import promoted_copies, scratch_bytes
 
 _CUDA_BLOCK = 512  # torch's CUDA allocator rounds each request up to this
+_IN_PLACE_WITHOUT_A_MODE = "add", "scatter_add", "index_add", "index_put", "scatter"
 _KNOWN_HOOKS = "torch.utils.checkpoint", "torchfast.fold.training.saving"
 
 
@@ -53,7 +54,7 @@ class Timeline(Allocations):
     def _record(self, op: Any, args: Any, result: Any, made: list[Tensor]) -> None:
         super()._record(op, args, result, made)
         now, (_, module, name) = len(self.moments) - 1, self.moments[-1]
-        if name == "add" and self.phase == "backward" and args[0]._base is None:
+        if name in _IN_PLACE_WITHOUT_A_MODE and self.phase == "backward" and args[0]._base is None:
             same_size = self.blocks[-1].bytes
             self._summands = [b for b in self.blocks_of(args[:1]) if b.bytes == same_size]
         if (scratch := scratch_bytes(op, args, result, self._device)) is None:

@@ -24,6 +24,7 @@ from torchfast.dry_run.scopes import ModuleScopes
 from torchfast.dry_run.stand_ins import StandIns
 from torchfast.dry_run.undo import Undo
 from torchfast.optim.grouping import axes, roles
+from torchfast.optim.grouping.by_class import declared_outputs
 from torchfast.optim.grouping.roles import Role
 
 # For each product, the position of its first factor.
@@ -43,6 +44,7 @@ class _Weight:
     tensor: Tensor
     path: list[str]
     bit: int
+    is_declared_output: bool
     uses: set[Role] = field(default_factory=set)
     interleaves: int = 1
 
@@ -117,7 +119,8 @@ class _Observer(OperatorMode):
             bits = reduce(or_, (weight.bit for weight, _ in used))
             for weight, role in used:
                 weight.uses.update([role] if role else [])
-                counts = -1 if weight.tensor.requires_grad else self._members[self._part_of[weight]]
+                follows_all = weight.tensor.requires_grad or weight.is_declared_output
+                counts = -1 if follows_all else self._members[self._part_of[weight]]
                 self.followed |= upstream & counts & ~bits
             return _Origin((), upstream | bits, bits, True, is_input)
         made_of = []
@@ -184,11 +187,12 @@ def observed_roles(model: Any, example: Example) -> Mapping[Tensor, Role]:
     owner = owner_of(model, example)
     names = {module: each[0] for module, each in named_modules(owner).items()}
     originals = dict(zip(owner.parameters(), given.parameters(), strict=True))
+    outputs = {p for layer in declared_outputs(owner) for p in layer.parameters()}
 
     def observe(run: CpuRun, stand_ins: StandIns) -> dict[Tensor, Role]:
         paths: Any = {p: name.split(".") for m, name in names.items() for p in m.parameters(False)}
         weights = {
-            original: _Weight(stand_ins[own], paths[stand_ins[own]], 1 << index)
+            original: _Weight(stand_ins[own], paths[stand_ins[own]], 1 << index, own in outputs)
             for index, (own, original) in enumerate(originals.items())
         }
         inputs = example.map(stand_ins.of_input)
