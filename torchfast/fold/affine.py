@@ -12,7 +12,10 @@ Weights = tuple[Tensor, Tensor]  # a layer's weight and bias, in float64 on the 
 
 
 class Affine(NamedTuple):
-    """A scale and a shift per channel, in the form that the fold kernel takes."""
+    """A per-channel scale and shift, stored as BatchNorm statistics, gamma and beta.
+
+    The native kernel that folds a BatchNorm into a layer takes this form.
+    """
 
     mean: Tensor
     var: Tensor
@@ -51,7 +54,10 @@ class Affine(NamedTuple):
         return Affine.of(scale[channels].where(chosen, 1), shift[channels].where(chosen, 0))
 
     def shifting(self, channels: Tensor) -> "Affine":
-        """Keeps the shift only where the mask `channels` is true, so that a sum gets it once."""
+        """Returns a copy whose shift is zero wherever the boolean mask `channels` is false.
+
+        When a BatchNorm is folded into the terms of a sum, only one term may get the shift.
+        """
         scale, shift = self.scale_and_shift()
         return Affine.of(scale, shift.where(channels, 0))
 
@@ -75,9 +81,10 @@ def to_float64(tensor: Tensor) -> Tensor:
 
 
 def exact_weights(layer: nn.Module, exact: Mapping[nn.Module, Weights]) -> Weights:
-    """Returns a layer's weight and bias in float64.
+    """Returns a layer's weight and bias in float64 on the CPU. A missing bias becomes zeros.
 
-    `exact` holds the unrounded weights of merged layers, so that a fold rounds them only once.
+    `exact` maps each layer that was made by merging others to its unrounded weights. These are
+    returned if present, so that folding a BatchNorm into such a layer rounds only once.
     """
     if layer in exact:
         return exact[layer]
@@ -86,7 +93,11 @@ def exact_weights(layer: nn.Module, exact: Mapping[nn.Module, Weights]) -> Weigh
 
 
 def absorb(layer: Any, weights: Weights, before: Affine | None, after: Affine | None) -> Weights:
-    """The weights of `after(layer(before(x)))`, for a Linear or a convolution."""
+    """Returns the weight and bias with which a Linear or conv computes `after(layer(before(x)))`.
+
+    `weights` is the layer's current weight and bias. `before` and `after` are each a per-channel
+    scale and shift, or None. The conv must not be transposed.
+    """
     assert not transposed_groups(layer)
     weight, bias = weights
     rows = weight.reshape(len(weight), -1)

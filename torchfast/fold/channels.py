@@ -64,9 +64,10 @@ def is_sum(step: RecordedStep) -> bool:
 
 
 def upstream(value: Value, passes: Passes) -> tuple[list[RecordedStep | None], set[RecordedStep]]:
-    """Walks back from `value` across the steps that `passes` accepts.
+    """Walks back from the recorded tensor `value` through operations for which `passes` is true.
 
-    Returns the steps at which the walk stopped (None for an input), and the steps that it crossed.
+    Returns the operations at which the walk stopped (None for a tensor that no operation made, such
+    as an input), and the operations that it crossed.
     """
     found, between, seen, pending = [], set(), {value}, [value]
     while pending:
@@ -82,9 +83,10 @@ def upstream(value: Value, passes: Passes) -> tuple[list[RecordedStep | None], s
 
 @dataclass
 class Region:
-    """The values that derive from some seed values through steps that a BatchNorm can cross.
+    """Some recorded tensors, and all derived from them by operations that a BatchNorm can cross.
 
-    `passed` holds those steps, and `readers` all other steps that read one of the values.
+    A BatchNorm can be moved across operations such as `view` or `cat`. `passed` holds those
+    operations, and `readers` all others that read one of the tensors in `values`.
     """
 
     values: list[Value]
@@ -110,10 +112,11 @@ class Region:
         add: Callable[[RecordedStep, Tensor, Tensor], Tensor] | None = None,
         unlabelled: int = UNLABELLED,
     ) -> Callable[[Value], Tensor]:
-        """Returns a function that gives the integer label of each element of a value.
+        """Tracks where channels end up, by replaying the region's operations on integer labels.
 
-        `seeds` gives each seed's channel axis and a label per channel. `add` labels the result of a
-        sum, and `unlabelled` is the label of elements that come from no seed.
+        `seeds` maps each starting tensor to its channel axis and a label per channel, `add`
+        computes the labels of a sum, and elements that come from no seed get `unlabelled`. Returns
+        a function that maps a recorded tensor to the labels of its elements.
         """
         known = {
             value: numbers.int().view(-1, *[1] * (len(value.shape) - axis - 1))

@@ -14,7 +14,11 @@ from torchfast.fold.report import Merged
 def store_(
     record: Record, names: Mapping[nn.Module, str], excluded: Collection[nn.Module]
 ) -> dict[nn.Module, Merged]:
-    """Replaces the computed weight of each called layer by a stored one. Returns report rows."""
+    """Makes layers store the weight that a parametrization or hook, such as weight norm, computes.
+
+    Covers each conv and Linear that the recorded run called, unless it is `excluded`. Returns a
+    report row for each changed layer.
+    """
     rows: dict[nn.Module, Merged] = {}
     for layer, (call, *_) in record.calls.items():
         if not (isinstance(layer, probe.LAYERS) and is_computed(layer)) or layer in excluded:

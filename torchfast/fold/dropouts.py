@@ -29,7 +29,10 @@ def is_dropout(module: nn.Module) -> bool:
 
 @contextmanager
 def marked(dropouts: Iterable[nn.Module]) -> Iterator[None]:
-    """Temporarily adds a no-op hook to each dropout, since no fold or merge crosses a hook."""
+    """Keeps BatchNorm folds and layer merges from crossing `dropouts` while the context is open.
+
+    Each dropout gets a no-op forward hook, since no fold or merge crosses a hook.
+    """
     with ExitStack() as stack:
         for dropout in dropouts:
             stack.enter_context(dropout.register_forward_hook(_mark))

@@ -19,7 +19,10 @@ _TENSORS = ("weight", "bias", "running_mean", "running_var")
 
 
 def restore_modules_(program: fx.GraphModule) -> list[nn.Module]:
-    """Replaces layer and BatchNorm operators by module calls, and returns those modules."""
+    """Turns an exported graph's conv, linear and batch_norm operators back into module calls.
+
+    Returns the restored modules, which can then be folded.
+    """
     graph, restored = copy.deepcopy(program.graph), {}
     for node in list(graph.nodes):
         is_operator = node.op == "call_function" and hasattr(node.target, "overloadpacket")
@@ -73,7 +76,11 @@ def remove_identities_(program: fx.GraphModule) -> None:
 
 
 def _owner_of(nodes: dict[str, Any]) -> str | None:
-    """Returns the path of the module that holds all `nodes` under their usual names, or None."""
+    """Returns the path of the one submodule whose attributes all `nodes` read, or None.
+
+    `nodes` maps an operator's argument names, such as "weight", to fx nodes. Each node must read
+    the attribute of that same name.
+    """
     owners = {
         str(node.target).removesuffix(f".{name}")
         if node.op == "get_attr" and str(node.target).endswith(f".{name}")
@@ -84,7 +91,7 @@ def _owner_of(nodes: dict[str, Any]) -> str | None:
 
 
 def _first_result(node: fx.Node) -> fx.Node | None:
-    """Returns the node of the operator's first result, or None unless only that one is used."""
+    """Returns the fx node of an operator's first output, or None unless only that one is used."""
     if len(schema_of(node.target).returns) == 1:
         return node
     used = [user for user in node.users if user.users or user.target is not operator.getitem]

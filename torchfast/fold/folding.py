@@ -22,7 +22,10 @@ from torchfast.fold.verify import to_eval_mode, verify_example
 
 
 class Request(NamedTuple):
-    """What to fold. `excluded` gives, by name, the reason for each module that must not change."""
+    """The settings of a `fuse_model` call: example inputs, exclusions and `reparameterize`.
+
+    `excluded` maps the name of each module that must not change to the reason.
+    """
 
     examples: list[Example]
     excluded: Mapping[str, str]
@@ -30,7 +33,10 @@ class Request(NamedTuple):
 
 
 class Folding:
-    """Folds `model` in place. If `model` is a copy, `original` is the model it was copied from."""
+    """Folds the BatchNorms of `model` into its layers, in place, when `fold` is called.
+
+    If `model` is a copy, `original` is the model it was copied from, whose weights it must not use.
+    """
 
     def __init__(self, model: Any, request: Request, original: Any = None) -> None:
         self._examples, excluded, self._reparameterize = request
@@ -76,9 +82,11 @@ class Folding:
     def fold(
         self, expected: FoldReport | None = None, unstorable: Mapping[str, str] = {}
     ) -> FoldReport:
-        """Plans and applies the folds, planning again if a module cannot store its new weights.
+        """Folds the model's BatchNorms and returns the report.
 
-        For an in-place fold, `expected` and `unstorable` are the results of the trial on a copy.
+        If a module cannot store its new weights, the folds are planned again without it. When the
+        folds were first tried on a copy, `expected` is the copy's report, which must be matched,
+        and `unstorable` gives by name why modules of the copy could not store their weights.
         """
         with dropouts.marked(self._dropouts):
             self._expected = self._run()
@@ -143,7 +151,10 @@ class Folding:
             self._merger.add_what_only_all_merges(self._record_for_all(left), left)
 
     def _add_stored_rows(self, rows: dict[nn.Module, Merged]) -> None:
-        """Keeps the report rows of layers that got new weights, and records the model again."""
+        """Saves `rows`, the report entries of layers that got new weights, for the final report.
+
+        If there are any, the model has changed, so its run on the examples is recorded again.
+        """
         if rows:
             self._stored |= rows
             self._name_modules()
@@ -171,7 +182,7 @@ class Folding:
         )
 
     def _merges(self) -> tuple[Merged, ...]:
-        """The merged layers, in the order of the model's modules."""
+        """Returns the report's rows for the merged layers, in the order of the model's modules."""
         merged = self._stored | (self._merger.merged if self._merger else {})
         return tuple(merged[module] for module in self._names if module in merged)
 

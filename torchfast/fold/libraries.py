@@ -24,10 +24,10 @@ _CANNOT_SAVE = (
 def disable_folding_methods_(
     model: nn.Module, changed: Collection[nn.Module], dropped: Collection[str]
 ) -> None:
-    """Turns a library's own folding methods into no-ops on modules that contain a `changed` one.
+    """Makes methods such as timm's `fuse` no-ops on modules that contain a `changed` module.
 
     Most of these methods assume that a conv before a BatchNorm has no bias, but folding adds one.
-    The top-level model's `fuse` still removes the `dropped` submodules.
+    The top-level model's `fuse` still sets the submodules at the paths in `dropped` to None.
     """
     kinds = {type(module) for module in model.modules()}
     methods = {kind: [name for name in _FOLDING_METHODS if hasattr(kind, name)] for kind in kinds}
@@ -94,7 +94,10 @@ def _runs_without(model: nn.Module, dropped: list[str], example: Example) -> boo
 
 
 def refuse_save_pretrained_(model: nn.Module, changed: Collection[nn.Module]) -> None:
-    """Makes `save_pretrained` raise on each module that contains a `changed` one."""
+    """Makes `save_pretrained` raise on each module that contains a module `changed` by folding.
+
+    `from_pretrained` would build the unfolded architecture, which the saved weights do not fit.
+    """
     kinds = {kind for kind in set(map(type, model.modules())) if hasattr(kind, "save_pretrained")}
     for module in model.modules() if kinds else ():
         if type(module) in kinds and any(part in changed for part in module.modules()):

@@ -30,11 +30,17 @@ _MERGED_KEY = re.compile(r"(.*\.)?merged(_\d+)?\.weight")
 
 class _PlanOfAnyVersion(Plan):
     def _require_any_length(self, *args: Any) -> None:
-        """Skips the check: 0.1 states may hold folds that need an axis of length 0 or 1."""
+        """Skips the check that a fold stays correct when an axis of length 0 or 1 grows.
+
+        A `state_dict` saved by torchfast 0.1 may hold folds that fail this check.
+        """
 
 
 class Loading(Folding):
-    """Restructures `model` in place for `state`. `mismatch` describes what still does not fit."""
+    """Restructures an unfolded `model` in place to fit `state`, a folded model's `state_dict`.
+
+    `mismatch` describes what still does not fit, and `load` copies the values in.
+    """
 
     def __init__(self, model: nn.Module, request: Request, state: Mapping[str, Any]) -> None:
         super().__init__(model, request)
@@ -66,7 +72,7 @@ class Loading(Folding):
         self.mismatch = mismatch(model, with_tied_keys(model, state))
 
     def _kept_modules(self) -> set[nn.Module]:
-        """The modules that have a tensor of their own in the state."""
+        """Returns the modules with a parameter or buffer of their own in the saved `state_dict`."""
         owners = {re.sub(r"\.(parametrizations\..*|[^.]*)$", "", f".{key}") for key in self.state}
         aliases = named_modules(self.model).items()
         return {
@@ -87,7 +93,11 @@ class Loading(Folding):
         return removed
 
     def _add_absorbed_tensors(self) -> set[nn.Module]:
-        """Adds the biases and stored weights that folding created. Returns the changed modules."""
+        """Adds the weights and biases that the folded `state_dict` has and the model lacks.
+
+        A missing tensor is created as zeros, and a parametrized weight becomes a plain parameter.
+        Returns the changed modules.
+        """
         changed = set()
         for module, name in self._names.items():
             if not (
@@ -109,7 +119,10 @@ class Loading(Folding):
         load_state(self.model, with_tied_keys(self.model, self.state))
 
     def parts_of_unsaved_merges(self) -> set[str]:
-        """Returns the modules of each merge that the state lacks, for the caller to exclude."""
+        """Returns the names of modules merged here into a layer that the saved `state_dict` lacks.
+
+        The caller excludes these modules from merging, and tries again.
+        """
         known = set(self._names.values())
         merges = (m for m in self.report.merged if f"{m.name}.weight" not in self.state)
         return {p if p in known else p.rpartition(".")[0] for merge in merges for p in merge.parts}
@@ -122,7 +135,11 @@ def _channels_of(module: Any) -> int:
 
 
 def loaded_copy(model: nn.Module, request: Request, state: Mapping[str, Any]) -> Loading:
-    """Loads `state` into a copy of `model`, trying each `reparameterize` level in turn."""
+    """Loads `state`, a folded model's `state_dict`, into a restructured copy of `model`.
+
+    Tries each value of `reparameterize`, the requested one first, and raises ValueError if the keys
+    fit none. The copy is the `model` attribute of the result.
+    """
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise TypeError(f"state must be a state_dict, not a {type(state).__name__}")
     state = {uncompiled_key(key): value for key, value in state.items()}

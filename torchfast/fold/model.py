@@ -87,7 +87,10 @@ def fuse_model(
 
 @contextmanager
 def _restored_on_error(model: nn.Module) -> Iterator[None]:
-    """Restores the modules on an error. Tensors need no backup, since they are written last."""
+    """Restores the class and attributes of each module of `model` if the `with` block raises.
+
+    Tensor values need no backup, since folding writes them last.
+    """
     saved = {module: shallow_copy(module) for module in model.modules()}
     try:
         yield

@@ -101,7 +101,7 @@ def _fuse(pairs: list[Any], numbered: bool) -> None:
 
 
 def _fold_of(layer: Any, bn: Any, eps: float, new_biases: list[Tensor]) -> Fold:
-    """Validates a pair and returns its `Fold`.
+    """Checks that `bn` can be folded into `layer`, and returns the fold kernel's arguments.
 
     A missing bias is allocated uninitialised and appended to `new_biases`, for the caller to zero.
     """
@@ -126,7 +126,11 @@ def _fold_of(layer: Any, bn: Any, eps: float, new_biases: list[Tensor]) -> Fold:
 
 
 def _fold_of_customised(layer: Any, bn: Any, new_biases: list[Tensor]) -> Fold:
-    """`_fold_of` for subclasses and modules with hooks, whose behaviour must be checked too."""
+    """Returns the fold kernel's arguments for a layer and BatchNorm with a subclass or hooks.
+
+    Raises unless both behave like torch's own, and no hook would see changed values. A missing bias
+    is allocated uninitialised and appended to `new_biases`, for the caller to zero.
+    """
     require_module(bn, "the BatchNorm")
     bn = plain(bn)
     if "weight" in vars(layer):

@@ -57,7 +57,11 @@ def copy_with_tensors(
 
 
 def plain(module: nn.Module) -> Any:
-    """Returns `module`, or if it computes a weight, a copy that stores the eval-mode weight."""
+    """Returns `module`, or a copy with ordinary parameters if its weight is computed on each call.
+
+    A parametrization, weight norm, spectral norm or pruning computes a weight. The copy stores the
+    value that the weight has in eval mode.
+    """
     if not is_computed(module):
         return module
     trainable = any(parameter.requires_grad for parameter in module.parameters())
@@ -100,7 +104,8 @@ def overwrite_module_(module: nn.Module, copied: nn.Module) -> None:
 def make_zero_parameters_(tensors: list[Tensor]) -> None:
     """Fills new tensors with zeros, on a GPU in one launch, and turns them into parameters.
 
-    Tensor subclasses are only filled, since they must keep their class; `commit` wraps them.
+    Tensor subclasses are only filled, since they must keep their class; they are wrapped in a
+    Parameter later, when they are attached to their layer.
     """
     ordinary = []
     for tensor in tensors:
@@ -116,7 +121,11 @@ def make_zero_parameters_(tensors: list[Tensor]) -> None:
 
 
 def commit(layer: nn.Module, copied: nn.Module, fold: Fold) -> None:
-    """Finishes a fold that was made in `copied`, the result of `plain(layer)`."""
+    """Makes `layer` take over the folded weights that were written into `copied`.
+
+    `copied` is `layer` itself, or a copy of it without parametrizations. If the layer had no bias,
+    `fold.bias` becomes its bias parameter.
+    """
     if copied is not layer:
         overwrite_module_(layer, copied)
     parameters, bias = layer._parameters, fold.bias

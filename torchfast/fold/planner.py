@@ -38,9 +38,10 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def norms_to_read(record: Record) -> dict[nn.Module, probe.Norm]:
-    """Returns torch's own BatchNorms that ran in eval mode, as candidates for a merge.
+    """Returns the BatchNorms of a recorded run that may be merged with the layers around them.
 
-    A merge does not change a BatchNorm's tensors, so they may be shared or read elsewhere.
+    These are torch's own classes in eval mode, each mapped to its eps and channel axis. A merge
+    does not change a BatchNorm's tensors, so they may be shared or read elsewhere.
     """
     found = {}
     for module, calls in record.calls.items():
@@ -98,7 +99,10 @@ class Plan:
                 )
 
     def _refusal_reasons(self, module: nn.Module) -> Iterator[str]:
-        """Yields the reasons why a module's weights must not change, each to follow its name."""
+        """Yields each reason why a module's weights must not change, such as "was not called".
+
+        Each is worded to follow the module's name in a message.
+        """
         calls = self._record.calls.get(module, [])
         if module in self._excluded:
             yield self._excluded[module]
@@ -156,7 +160,7 @@ class Plan:
         return len(call.outputs[0].shape) - 1 - len(getattr(module, "kernel_size", ()))
 
     def _affine(self, norm: nn.Module) -> Affine:
-        """The scale and shift of `norm`, composed with those already folded into it."""
+        """Returns a BatchNorm's scale and shift, composed with later BatchNorms folded into it."""
         return Affine.of_norm(norm, self.norms[norm].eps).then(self.after.get(norm))
 
     def _passes(self, step: RecordedStep) -> bool:
@@ -220,7 +224,11 @@ class Plan:
     def _require_sole_reader(
         self, norm: nn.Module, call: RecordedStep, region: Region, is_split: bool
     ) -> None:
-        """Raises unless only `norm` reads the call's output. `_shares_of` checks split outputs."""
+        """Raises unless only the BatchNorm `norm` reads the output of the recorded layer `call`.
+
+        `region` holds that output and the tensors derived from it, such as views. If the output is
+        split (`is_split`), other readers are allowed here, and `_shares_of` checks their channels.
+        """
         name = self._describe(call)
         others = [step for step in region.readers if step.module is not norm]
         if not is_split and any(step.name == "a hook" for step in others):
@@ -239,7 +247,12 @@ class Plan:
     def _shares_of(
         self, norm: nn.Module, region: Region, layer_calls: list[RecordedStep], is_split: bool
     ) -> dict[nn.Module, Affine]:
-        """The scale and shift that each layer before `norm` must absorb."""
+        """Returns the scale and shift that each layer before the BatchNorm `norm` must absorb.
+
+        `region` holds the operations between `layer_calls` and `norm`, and `is_split` allows `norm`
+        to cover only some of a layer's channels. Raises if the channels do not line up, or if
+        another operation reads a channel that would change.
+        """
         calls, affine = self._record.calls[norm], self._affine(norm)
         axis = self._axis(calls[0])
         layers: dict[Any, list[RecordedStep]] = defaultdict(list)
@@ -344,7 +357,7 @@ class Plan:
         return self._names[step.module] if step.module else step.name
 
     def _order_to_restore(self, norm: nn.Module) -> tuple[int, ...] | None:
-        """The memory order of the axes of the output, if it differs from that of the input.
+        """Returns the axis order in memory of a BatchNorm's output, or None if as in its input.
 
         A later `view` may depend on that order, so the BatchNorm's replacement must produce it.
         """
@@ -366,7 +379,11 @@ def _axes_in_memory(value: Value) -> tuple[int, ...]:
 
 
 def _matching_channels(rows: Tensor, channels: int) -> Tensor | None:
-    """Returns the row of `rows` that holds each channel's label, or None if one is in several."""
+    """Returns, for each of a layer's `channels`, the BatchNorm channel that it reaches, or -1.
+
+    Row i of `rows` lists the layer channels that reach BatchNorm channel i. Returns None if one
+    layer channel reaches several.
+    """
     numbers = torch.arange(len(rows), device="cpu")[:, None].expand_as(rows)[rows != UNLABELLED]
     labels = rows[rows != UNLABELLED]
     row_of = torch.full((channels,), UNLABELLED, device="cpu").index_put_((labels,), numbers)

@@ -30,7 +30,7 @@ _USUAL_EPS = (1e-5, 1e-3, 1e-4, 1e-6, 0.0)  # tried if a module has no attribute
 
 
 class Norm(NamedTuple):
-    """What a BatchNorm module computes in eval mode."""
+    """Describes a BatchNorm in eval mode: its eps, its channel axis, and any later operations."""
 
     eps: float
     axis: int = 1
@@ -63,7 +63,11 @@ def _noise(generator: torch.Generator, *shape: int) -> Tensor:
 
 
 def as_norm(module: Any, rank: int) -> Norm | None:
-    """Describes a module that starts by normalising an input of `rank` axes, or returns None."""
+    """Tests whether `module` computes an eval-mode BatchNorm, perhaps followed by other operations.
+
+    Returns its eps, its channel axis and those operations, or None if it does not. `rank` is the
+    number of dimensions of the input.
+    """
     if is_exactly(module, NORMS):
         return Norm(module.eps)
     if "forward" in vars(module):  # a copy would still call the original's bound method

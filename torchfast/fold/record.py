@@ -39,7 +39,10 @@ def _has_storage(tensor: Tensor) -> bool:
 
 @dataclass(eq=False)
 class Memory:
-    """A storage, which the views of a tensor share."""
+    """What a recorded run knows about one tensor storage, which all views of the tensor share.
+
+    It notes the in-place writes, the owning module, and whether the storage outlived the run.
+    """
 
     writes: list[int] = field(default_factory=list)  # the times of in-place changes
     escaped: bool = False  # the storage outlived the run: the model returned or kept it
@@ -50,7 +53,10 @@ class Memory:
 
 @dataclass(eq=False)
 class Value:
-    """One version of a tensor. Each in-place write makes a new Value."""
+    """A tensor in a recorded run: its metadata, the operation that made it and those that read it.
+
+    Each in-place write makes a new Value.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -85,10 +91,11 @@ class RecordedStep:
 
 
 class Record(OperatorMode):
-    """Records each call of a module in `leaf_modules` as one step, and all other operators.
+    """A dispatch mode that records which operations a model runs, and the tensors between them.
 
-    If `model` is a copy, a run that uses the weights of its `original` raises. With
-    `follow_modules`, each step gets its `scope`, and `tensors_read` is filled.
+    Each call of a module in `leaf_modules` counts as one operation, and if `model` is a copy, a run
+    that uses the weights of its `original` raises. With `follow_modules`, it also notes the module
+    calls around each operation, and which parameters and buffers were read.
     """
 
     def __init__(

@@ -14,14 +14,17 @@ class Folded(NamedTuple):
 
 
 class Skipped(NamedTuple):
-    """The name of a BatchNorm or a block that was left unchanged, and the reason."""
+    """Names a BatchNorm that was not folded, or a module whose layers were not merged, and why."""
 
     name: str
     reason: str
 
 
 class Merged(NamedTuple):
-    """A new layer, and the modules and tensors that it replaces. MACs are those of one call."""
+    """A report row for a layer made by merging: its name, and the modules and tensors it replaces.
+
+    It also has the parameter counts, and the multiply-adds (MACs) of one call, before and after.
+    """
 
     name: str
     parts: tuple[str, ...]

@@ -67,7 +67,10 @@ def replacement_of(plan: Plan, norm: nn.Module) -> nn.Module:
 
 
 def _contiguous(order: tuple[int, ...]) -> nn.Module:
-    """A module that copies a tensor into this axis order. It unpickles without torchfast."""
+    """Returns a module that copies a tensor so that its axes lie in memory in the given `order`.
+
+    The shape stays the same. The module unpickles without torchfast.
+    """
     graph = torch.fx.Graph()
     node = graph.call_method("permute", (graph.placeholder("input"), order))
     back = tuple(map(order.index, range(len(order))))

@@ -14,9 +14,10 @@ _REDUCTIONS = {"mean", "sum", "amax", "amin", "max", "min"}
 
 
 def singleton_dim_ambiguity(region: Region, labels: Callable[[Value], Tensor]) -> str | None:
-    """Returns why a fold across `region` may be wrong if an axis of length 0 or 1 grows.
+    """Returns why a BatchNorm fold may be wrong once an axis of length 0 or 1 grows, or None.
 
-    Returns None if no such axis affects where the channels go.
+    `region` holds the recorded operations that the fold crosses, such as reshapes and `cat`.
+    `labels` gives the channel of each element of a recorded tensor.
     """
     for step in region.passed:
         if step.name == "cat" and _has_empty_outside_input(step, region, labels):
@@ -40,7 +41,7 @@ def _drops_an_axis_before_the_channels(
 
 
 def _channel_axes(labels: Tensor) -> list[int]:
-    """The axes along which the labels differ."""
+    """Returns the axes along which `labels`, a tensor of each element's channel index, varies."""
     long = (axis for axis, length in enumerate(labels.shape) if length > 1)
     return [axis for axis in long if (labels != labels.narrow(axis, 0, 1)).any()]
 
@@ -48,9 +49,11 @@ def _channel_axes(labels: Tensor) -> list[int]:
 def _has_empty_outside_input(
     step: RecordedStep, region: Region, labels: Callable[[Value], Tensor]
 ) -> bool:
-    """True if `cat` has an empty input from outside `region`, and joins a non-channel axis.
+    """True if the recorded `cat` joins a non-channel axis, with an empty input not in `region`.
 
-    Along the channel axis an empty input stays empty, since the next layer fixes the channel count.
+    `region` holds the tensors that a BatchNorm fold changes, and on other inputs the empty one may
+    have elements. Along the channel axis it stays empty, since the next layer fixes the channel
+    count.
     """
     if not any(0 in value.shape and value not in region.values for value in step.inputs):
         return False
@@ -82,7 +85,10 @@ def _moves_singleton_across_channels(step: RecordedStep, labels: Callable[[Value
 
 
 def _can_grow(value: Value, axis: int) -> bool:
-    """True unless a reduction, a slice or `unsqueeze` has fixed the length of the axis."""
+    """Whether an axis of length 1 of the recorded tensor `value` may be longer for other inputs.
+
+    False if a reduction, a slice or `unsqueeze` has fixed its length, or the tensor is a constant.
+    """
     pending, seen = [(value, axis)], set()
     while pending:
         value, axis = place = pending.pop()

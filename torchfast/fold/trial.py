@@ -16,7 +16,10 @@ from torchfast.fold.verify import compare_models, run_in_eval_mode
 
 
 class Trial:
-    """Folds a copy of `model`, and leaves `model` unchanged."""
+    """Folds the BatchNorms of a copy of `model`, so that the result can be checked against it.
+
+    `model` does not change. The folded copy is `folding.model`, and `report` says what was folded.
+    """
 
     def __init__(self, model: nn.Module, request: Request) -> None:
         self.original, self.request = unwrap(model), request
@@ -33,7 +36,10 @@ class Trial:
         return fits or self.is_only_rounding(example)
 
     def is_only_rounding(self, example: Example) -> bool:
-        """True if the same folds of this float32 model give matching outputs in float64."""
+        """Whether a mismatch between the folded and the original model on `example` is rounding.
+
+        True if the model is float32, and the same folds give matching outputs in float64.
+        """
         if (precise := self._in_float64) is None:
             return False
         example = example.map(_as_float64)
@@ -57,7 +63,10 @@ class Trial:
         return precise if precise.changes() == self.changes() else None
 
     def changes(self) -> list[tuple[str, ...]]:
-        """Returns, for each merge and each other fold, the modules to exclude to prevent it."""
+        """Returns a tuple of names for each merge of layers and each other folded BatchNorm.
+
+        Excluding the named modules from folding prevents that change.
+        """
         merges = [each.parts for each in self.report.merged]
         merged = {part for parts in merges for part in parts}
         return merges + [(each.name,) for each in self.report.folded if each.name not in merged]
@@ -69,9 +78,10 @@ class Trial:
 
 
 def verified_trial(model: nn.Module, request: Request) -> Trial:
-    """Folds a copy and verifies it, raising if an output differs on the user's examples.
+    """Folds a copy of `model`, and raises if its outputs differ on the examples of `request`.
 
-    A fold that is wrong only on a generated variation of the first example is left out.
+    A fold that is wrong only on a generated input, the first example with other values or sizes, is
+    left out. The result holds the folded copy and the report.
     """
     trial = Trial(model, request)
     error = trial.folding.verify(trial.original, trial.is_only_rounding)

@@ -17,7 +17,7 @@ _Resize = Callable[[int, int], int]
 
 
 class Variation(NamedTuple):
-    """An input that the original model accepts, and the original's result for it."""
+    """A generated input for verifying a folded model, with the unfolded model's output for it."""
 
     example: Example
     expected: Any
@@ -25,7 +25,11 @@ class Variation(NamedTuple):
 
 
 def variation_of(example: Example, original: nn.Module) -> Variation | None:
-    """Returns the example with other values, and at another size if `original` accepts one."""
+    """Makes a second test input from `example`, with other values and if possible another size.
+
+    Returns it with the output of the unfolded model `original`, or None if that model gives no
+    finite output for any such input.
+    """
     tensors = [tensor for tensor in tensors_in(example) if is_plain(tensor)]
     tried = set()
     for resize in _resizings(tensors) if tensors else ():
@@ -48,7 +52,7 @@ def variation_of(example: Example, original: nn.Module) -> Variation | None:
 
 
 def _resizings(tensors: list[Tensor]) -> Iterator[_Resize]:
-    """Yields ways to resize the example, largest change first.
+    """Yields functions `(axis, length) -> new length` to resize `tensors`, largest change first.
 
     All but the last, which changes nothing, lengthen some axes of length 0 or 1.
     """

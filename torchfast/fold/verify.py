@@ -36,7 +36,11 @@ def run_in_eval_mode(model: nn.Module, example: Example) -> Any:
 
 
 def _tolerance_for(model: nn.Module) -> float:
-    """The relative tolerance: the square root of the largest epsilon among the dtypes in use."""
+    """Returns the relative tolerance for comparing the outputs of `model` before and after a fold.
+
+    It is the square root of the largest epsilon among the dtypes in use, autocast and TF32
+    included.
+    """
     eps = [torch.finfo(torch.float64).eps]
     for device, dtype in {(p.device.type, p.dtype) for p in model.parameters()}:
         if dtype.is_floating_point:
@@ -77,7 +81,10 @@ def _compare(expected: Any, found: Any, tolerance: float) -> tuple[float, bool]:
 
 
 def compare_results(model: nn.Module, expected: Any, found: Any) -> tuple[float, bool]:
-    """Returns the largest absolute difference, and whether it is within the dtypes' tolerance."""
+    """Returns the largest absolute difference of two outputs, and whether they match.
+
+    The tolerance is relative, and follows from the dtypes that `model` computes in.
+    """
     return _compare(expected, found, _tolerance_for(model))
 
 
@@ -123,7 +130,12 @@ def _compare_with_replay(
 def compare_models(
     original: nn.Module, folded: nn.Module, example: Example, expected: Any, found: Any
 ) -> tuple[float, bool]:
-    """The largest absolute difference of the models' results, and whether it is in tolerance."""
+    """Returns the largest absolute difference of two models' outputs, and whether they match.
+
+    `expected` and `found` are the outputs of `original` and `folded` on `example`. If they do not
+    match, both models run again with `folded` reusing the original's results of operators such as
+    `topk`, since rounding can swap nearly equal scores.
+    """
     tolerance = _tolerance_for(folded)
     if (plain := _compare(expected, found, tolerance))[1]:
         return plain
@@ -139,9 +151,11 @@ def verify_example(
     unaltered: Collection[str],
     is_only_rounding: Callable[[Example], bool],
 ) -> float:
-    """Returns the largest absolute error, or raises if it exceeds the tolerance.
+    """Runs `folded` on `example`, and returns the largest absolute difference from `expected`.
 
-    `unaltered` names the layers whose own outputs must not change. They serve to locate an error.
+    Raises ValueError if that exceeds the tolerance, unless `is_only_rounding(example)` is true.
+    `unaltered` names the layers whose outputs must be the same as in `original`; they serve to
+    locate an error.
     """
 
     def layers() -> list[list[tuple[str, Any]]]:

@@ -33,7 +33,11 @@ def constant_name(tensor: Tensor) -> str:
 def find_constants(
     model: nn.Module, example: Example, wanted: dict[str, Kind], training: bool
 ) -> dict[str, Tensor]:
-    """Runs the model once, and returns each constant in `wanted` that the run used."""
+    """Runs the model once to find tensors that it reads from caches, globals or closures.
+
+    `wanted` maps each tensor's name, a hash of its content, to its dtype and shape. Returns by name
+    a copy of each one that the run used.
+    """
     with state_restored(model), torch.set_grad_enabled(training):
         for module in () if training else model.modules():
             module.training = False

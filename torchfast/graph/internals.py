@@ -35,7 +35,10 @@ def fake_mode() -> Any:
 
 
 def _batch_norm_format(input: Tensor) -> torch.memory_format:
-    """Returns the memory format of the CPU kernel's output. The fake kernel copies the input's."""
+    """Returns the memory format that the CPU kernel of `native_batch_norm` gives its output.
+
+    torch's fake kernel differs: it copies the layout of the input.
+    """
     from torch._prims_common import suggest_memory_format
 
     return torch.contiguous_format if input.is_contiguous() else suggest_memory_format(input)
@@ -51,7 +54,10 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def compiled_name() -> str:
-    """Returns the class name of the running module, or else the name of the compiled function."""
+    """Returns a name for the code that torch.compile is compiling now.
+
+    That is the class name of the running module, or else the name of the compiled function.
+    """
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     for frame, _ in traceback.walk_stack(None):

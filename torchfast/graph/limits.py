@@ -17,7 +17,11 @@ _MARKS = string.punctuation.replace("_", "").encode()
 
 
 def checked_lines(data: bytes, what: str) -> list[bytes]:
-    """Splits a file's content into lines, or raises if it is beyond a limit."""
+    """Splits a graph file's content into lines, or raises ValueError if it is too large to parse.
+
+    The file's size, its number of lines, and each line's length and punctuation are limited. `what`
+    names the file in the error message.
+    """
     if len(data) > MAX_BYTES:
         raise ValueError(f"{what} is larger than {MAX_BYTES >> 20} MiB, the limit for a graph")
     breaks = data.count(b"\n")
@@ -43,7 +47,10 @@ def _excess(line: bytes) -> str | None:
 
 
 def read_lines(path: Path) -> list[bytes]:
-    """Reads a file's lines, but never more bytes than the limit. Works for a pipe too."""
+    """Reads a graph file's lines, or raises ValueError if it exceeds the limits on its size.
+
+    Reading stops just past `MAX_BYTES`, so this also works for a pipe.
+    """
     with path.open("rb") as file:
         lines = checked_lines(file.read(MAX_BYTES + 1), str(path))
     if lines:

@@ -32,7 +32,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Name:
-    """A reference to an earlier value, used as an operator's argument."""
+    """An operator's argument in a graph that refers by name to an input or an earlier result."""
 
     text: str
 
@@ -150,7 +150,10 @@ class Graph:
 
 
 def arguments_by_name(example: Example) -> dict[str, Tensor]:
-    """The example's tensors by name, in the order in which `example.map` visits them."""
+    """Returns the tensors among a call's arguments, by names such as "argument 0".
+
+    They are in the order in which `example.map` visits them.
+    """
 
     def named(name: str, value: Any) -> dict[str, Tensor]:
         if type(value) is dict:
@@ -164,7 +167,10 @@ def arguments_by_name(example: Example) -> dict[str, Tensor]:
 
 
 def tensors_by_name(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters, buffers, and tensors that are plain attributes."""
+    """Returns the model's parameters, buffers and plain tensor attributes, by their dotted names.
+
+    Tensors in an attribute that is a list or a tuple are included.
+    """
     found = {}
     value: Any
     for module, (path, *_) in named_modules(model).items():
@@ -184,7 +190,10 @@ def _names_in(step: Instruction) -> set[str]:
 
 
 def _checked_input(tensor: Any, value: Value) -> Tensor:
-    """Checks an input, and gives it the recorded strides, on which the graph's views depend."""
+    """Returns `tensor` with the strides of the graph input `value`, on which later views depend.
+
+    Raises unless it is a tensor with that input's dtype and shape.
+    """
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{value.name} must be a tensor, not {type(tensor).__name__}")
     if (tensor.dtype, tensor.shape) != (value.dtype, value.shape):
@@ -196,7 +205,10 @@ def _checked_input(tensor: Any, value: Value) -> Tensor:
 
 
 def _allocated(steps: tuple[Instruction, ...]) -> set[str]:
-    """Returns the names of the steps whose results are not views. Views inherit their layout."""
+    """Returns the names of the graph's operations whose results are new tensors, not aliases.
+
+    Only these need the traced strides restored, since a view inherits its layout.
+    """
     names: set[str] = set()
     for step in steps:
         if step.op is operator.getitem:

@@ -144,9 +144,10 @@ def _is_same_data(a: Tensor, b: Tensor) -> bool:
 
 
 class _TraceCorrections(TorchFunctionMode):
-    """Refuses assignments to `.data`, and runs RNNs without cuDNN and oneDNN.
+    """A function mode that adjusts torch calls while a model is traced on fake tensors.
 
-    On the meta device it uses a fused attention kernel, as torch's fallback saves all the scores.
+    It refuses an assignment that changes `.data`, and runs RNNs without cuDNN and oneDNN. On the
+    meta device it uses a fused attention kernel, as torch's fallback saves all the scores.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -201,7 +202,11 @@ def _errors_with_source_line() -> Iterator[None]:
 
 
 def _lift_constants(traced: fx.GraphModule, names: dict[int, str]) -> dict[fx.Node, str]:
-    """Inlines small `torch.tensor(...)` literals, and returns other constants as named inputs."""
+    """Turns the small tensor literals of a traced graph into `torch.tensor(...)` calls.
+
+    Returns the node and a name for each other constant tensor, which becomes a graph input. `names`
+    maps the `id` of each of the model's tensors to its name.
+    """
     lifted: dict[int, fx.Node] = {}
     for node in traced.graph.find_nodes(op="get_attr"):
         tensor = operator.attrgetter(node.target)(traced)

@@ -10,7 +10,10 @@ from torch import nn
 
 
 class Accesses(NamedTuple):
-    """Each entry is a module and the name of an attribute. The dicts are ordered sets."""
+    """The attributes that were read and those that were assigned, as `(module, name)` pairs.
+
+    The two dicts serve as ordered sets.
+    """
 
     reads: dict[tuple[nn.Module, str], None]
     assignments: dict[tuple[nn.Module, str], None]

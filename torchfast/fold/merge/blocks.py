@@ -24,7 +24,11 @@ from torchfast.fold.report import Merged, Skipped
 
 
 class Merger:
-    """Finds and applies the merges of a model. `record` must be made with `follow_modules`."""
+    """Replaces groups of linear operations in a model, such as parallel convs, by single layers.
+
+    `record` is a recorded run of the model. It must be made with `follow_modules=True`, so that it
+    says in which module each operation ran.
+    """
 
     def __init__(
         self,
@@ -49,11 +53,14 @@ class Merger:
 
     @property
     def blocks(self) -> set[nn.Module]:
-        """The modules that have a new forward."""
+        """The modules whose `forward` has been rewritten to call a merged layer."""
         return set(self._frozen)
 
     def merge_(self) -> None:
-        """Applies the merges. If a block cannot be rewritten, its submodules are searched again."""
+        """Replaces each mergeable group of layers by one, and rewrites the enclosing `forward`.
+
+        If a module's `forward` cannot be rewritten, its submodules are searched again.
+        """
         done: set[tuple[nn.Module, frozenset[nn.Module]]] = set()
         while True:
             search = Search(
@@ -71,7 +78,11 @@ class Merger:
     def add_what_only_all_merges(
         self, record: Record, norms: Mapping[nn.Module, probe.Norm]
     ) -> None:
-        """Adds to `unmerged` the further blocks that a search with "all" finds in `record`."""
+        """Reports the further modules in which `reparameterize="all"` finds layers to merge.
+
+        Searches the recorded run `record`, and appends each such module to `self.unmerged` with the
+        reason why it is not merged. The model does not change.
+        """
         search = Search(record, norms, {}, self._exclusion_reason, finds_all=True)
         only_all = [
             (m, 'only reparameterize="all" merges them') for m in search.merges if len(m.layers) > 1
@@ -113,10 +124,10 @@ class Merger:
             self.merged[each.layer] = self._describe(each)
 
     def _require_same_options_in_export(self, block: nn.Module, calls: list[Example]) -> None:
-        """Raises if `torch.export` calls the block with other options than `calls` do.
+        """Raises if `torch.export` passes the module `block` other options than the eager `calls`.
 
-        A rewritten forward accepts only the options that it was traced with, so the export would
-        fail.
+        Options are the argument names, and the values that are None, bool or str. A rewritten
+        forward accepts only the options that it was traced with, so the export would fail.
         """
         if block is self._model or isinstance(block, fx.GraphModule) or self._options.follows_state:
             return
@@ -130,7 +141,10 @@ class Merger:
         return export_branches.options_in_export(self._model, self._examples[0])
 
     def _describe(self, new: MergedLayer) -> Merged:
-        """Returns the report row of a new layer. An earlier merged layer is listed by its parts."""
+        """Returns the report row of a merged layer: what it replaces, its MACs and parameters.
+
+        If it replaces the result of an earlier merge, the row lists that merge's original modules.
+        """
         tensors = {
             f"{self._names[owner]}.{key}".lstrip("."): getattr(owner, key)
             for owner, key in new.tensors
@@ -172,7 +186,11 @@ class Merger:
         return self._untraceable.get(block) or self._exclusion_reason(merge)
 
     def _calls_of(self, blocks: list[nn.Module]) -> dict[nn.Module, list[Example]]:
-        """Returns each block's calls, one per combination of argument types, ranks and flags."""
+        """Runs the model on the examples, and returns the arguments that each of `blocks` gets.
+
+        For each of these modules, one call is kept per combination of argument types, tensor ranks,
+        and bool or str values. Attributes that are assigned during the runs are noted too.
+        """
         calls: dict[nn.Module, dict[str, Example]] = defaultdict(dict)
 
         def keep(block: nn.Module, args: Any, kwargs: Any) -> None:
@@ -194,9 +212,10 @@ class Merger:
         return {block: list(calls[block].values()) for block in blocks}
 
     def remove_unused_(self, record: Record) -> dict[nn.Module, str]:
-        """Removes the replaced modules and tensors that the merged model's `record` does not use.
+        """Removes the modules and tensors that merged layers replaced, unless they are still used.
 
-        Returns, for each module that was emptied or lost a tensor, the name of its merged layer.
+        `record` is a recorded run of the merged model, which shows what is used. Returns, for each
+        module that was emptied or lost a tensor, the name of its merged layer.
         """
         gone = {}
         for layer, each in self._layers.items():
@@ -216,23 +235,30 @@ class Merger:
         return {module: self._names[last(layer)] for module, layer in gone.items()}
 
     def guard_forwards_(self) -> None:
-        """Adds guards to the rewritten forwards. Call it last: they reject any later edit."""
+        """Makes each rewritten `forward` raise if its module is edited in a way it would ignore.
+
+        Call this last, since the checks also reject torchfast's own later edits.
+        """
         for block, frozen in self._frozen.items():
             if not isinstance(block, fx.GraphModule):
                 guards.add_(block, frozen)
 
 
 def _advice_for(block: nn.Module) -> str | None:
-    """Returns advice for a peft adapter, to replace the search's reason. None for other blocks."""
+    """Returns the advice to call `merge_and_unload()` if `block` is a peft module, or else None.
+
+    The report shows this advice in place of the reason why the module's layers were not merged.
+    """
     if type(block).__module__.startswith("peft."):
         return "it is an adapter of peft; call the model's merge_and_unload() before folding"
     return None
 
 
 def _make_empty_(module: nn.Module, keep: Collection[nn.Module]) -> None:
-    """Turns a replaced layer into a bare Module, so that its siblings keep their indices.
+    """Turns a layer that a merge replaced into a bare Module, with only the children in `keep`.
 
-    Unlike an Identity, a bare Module raises if code that the examples never ran still calls it.
+    The layer is not deleted, so that its siblings keep their indices. Unlike an Identity, a bare
+    Module raises if code that the examples never ran still calls it.
     """
     settings = public_attributes(module, (), ()).items()
     empty = nn.Module()
@@ -242,13 +268,17 @@ def _make_empty_(module: nn.Module, keep: Collection[nn.Module]) -> None:
 
 
 def _scope_of(merge: Merge) -> tuple[ModuleCall, ...]:
-    """Returns the module calls that enclose all steps of the merge, the outermost first."""
+    """Returns the module calls that enclose every operation `merge` replaces, outermost first."""
     levels = zip(*(step.scope for step in merge.all_steps), strict=False)
     return tuple(level[0] for level in levels if len(set(level)) == 1)
 
 
 def _block_of(merge: Merge) -> tuple[nn.Module, set[nn.Module]]:
-    """The merge's block, and the submodules whose forwards compute its steps or its constants."""
+    """Returns the innermost module around the operations of `merge`, and the submodules to inline.
+
+    Tracing must inline each submodule whose `forward` runs one of the operations, or computes a
+    constant for one.
+    """
     scope = _scope_of(merge)
     steps = [*merge.all_steps]
     for step in steps:  # the loop appends to this list
@@ -258,9 +288,9 @@ def _block_of(merge: Merge) -> tuple[nn.Module, set[nn.Module]]:
 
 
 def _blocks_of(merges: list[Merge]) -> list[tuple[nn.Module, frozenset[nn.Module]]]:
-    """Returns each merge's block with the submodules to inline.
+    """Returns the innermost module around each merge, with the submodules to inline in its trace.
 
-    Inner blocks come first, since an outer block may inline their rewritten forwards.
+    Inner modules come first, since an outer one may inline their rewritten forwards.
     """
     inlined: dict[nn.Module, set[nn.Module]] = defaultdict(set)
     for merge in sorted(merges, key=lambda merge: -len(_scope_of(merge))):

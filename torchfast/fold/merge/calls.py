@@ -11,9 +11,9 @@ from typing import Any
 def observe_python_calls(
     on_call: Callable[[FrameType], None], on_builtin: Callable[[str, FrameType], None] | None = None
 ) -> Iterator[None]:
-    """Calls `on_call` with the frame of each Python function that this thread enters.
+    """Calls `on_call` with the frame of each Python function this thread enters in the context.
 
-    `on_builtin` gets the name of each compiled function, and the frame that calls it.
+    `on_builtin` gets the name of each C function that is called, and the frame that calls it.
     """
 
     def on_event(frame: FrameType, event: str, argument: Any) -> None:

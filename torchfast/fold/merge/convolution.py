@@ -33,12 +33,12 @@ class Axis(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """The distance from the first tap to the last."""
+        """The distance in input pixels from the kernel's first element to its last."""
         return (self.size - 1) * self.dilation
 
     @property
     def spacing(self) -> int:
-        """The dilation, or 0 for a single tap, which is compatible with any dilation."""
+        """The dilation, or 0 for a kernel of size 1, which is compatible with any dilation."""
         return self.dilation if self.size > 1 else 0
 
     @classmethod
@@ -47,9 +47,10 @@ class Axis(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """A convolution's shape and settings.
+    """A convolution without its weights: kernel size, stride, padding, channels and groups.
 
-    `then` and `plus` return a string with the reason if no single convolution is exact.
+    `then` combines two convolutions in series, and `plus` two in parallel. Both return a string
+    with the reason if no single convolution is exactly equivalent.
     """
 
     axes: tuple[Axis, ...]
@@ -83,7 +84,7 @@ class Geometry(NamedTuple):
         return math.prod(output_shape) * math.prod(self.weight_shape[1:])
 
     def then(self, second: "Geometry") -> "Geometry | str":
-        """The geometry of `second(self(x))`."""
+        """Returns the settings of one convolution equal to `second(self(x))`, or why none is."""
         if second.is_per_channel:
             return self._replace(has_bias=self.has_bias or second.has_bias)
         if second.is_padded and not self._commutes_with_padding_of(second):
@@ -109,11 +110,17 @@ class Geometry(NamedTuple):
         )
 
     def behind(self, padding: "Geometry") -> "Geometry":
-        """Returns this pointwise geometry, applied to an input that is padded by `padding`."""
+        """Returns the settings of this 1x1 convolution with a preceding padding merged into it.
+
+        `padding` describes the padding operation as a convolution of size 1.
+        """
         return self._replace(axes=padding.axes, padding_mode=padding.padding_mode)
 
     def _commutes_with_padding_of(self, second: "Geometry") -> bool:
-        """Whether padding the input gives the same as padding the output."""
+        """Whether the padding of the next convolution, `second`, can move in front of this one.
+
+        That is so if padding this convolution's input gives the same as padding its output.
+        """
         if second.padding_mode != "zeros":
             return self.is_pointwise
         if self.has_bias or (self.is_padded and self.padding_mode != "zeros"):
@@ -122,7 +129,7 @@ class Geometry(NamedTuple):
         return all(a.size == a.stride == 1 for a, b in pairs if b.padding or b.overhang)
 
     def plus(self, other: "Geometry") -> "Geometry | str":
-        """The geometry of `self(x) + other(x)`."""
+        """Returns the settings of one convolution equal to `self(x) + other(x)`, or why none is."""
         if self.out_channels != other.out_channels:
             return "the branches have unequal numbers of channels"
         if self.is_padded and other.is_padded and self.padding_mode != other.padding_mode:
@@ -145,7 +152,10 @@ class Geometry(NamedTuple):
 
 
 class Convolution(NamedTuple):
-    """A geometry with float64 weights on the CPU. If there is no bias, `bias` holds zeros."""
+    """A convolution's settings, with its weight and bias in float64 on the CPU.
+
+    If the convolution has no bias, `bias` holds zeros.
+    """
 
     geometry: Geometry
     weight: Tensor
@@ -175,9 +185,10 @@ class Convolution(NamedTuple):
         return Convolution(geometry, weight, bias)
 
     def _composed_weight(self, second: "Convolution", geometry: Geometry) -> Tensor:
-        """Returns the weight of `second(self(x))`.
+        """Returns the weight of the one convolution, shaped by `geometry`, for `second(self(x))`.
 
-        Each tap of the second kernel adds a shifted copy of the first kernel, mixed over channels.
+        Each position of the second kernel adds a shifted copy of the first kernel, mixed over
+        channels.
         """
         first, mixing = self._grouped(geometry.groups), second._grouped(geometry.groups)
         weight = first.new_zeros(geometry.weight_shape)
@@ -201,7 +212,10 @@ class Convolution(NamedTuple):
         return Convolution(geometry, weight, self.bias + other.bias)
 
     def _grouped(self, groups: int) -> Tensor:
-        """The weight as (groups, outputs, inputs, *kernel). Joined groups are block diagonal."""
+        """Returns the weight for fewer `groups`, shaped (groups, outputs, inputs, *kernel).
+
+        Where several of this convolution's groups become one, its weight is block diagonal.
+        """
         joined = self.geometry.groups // groups
         blocks = self.weight.unflatten(0, (groups, joined, -1))
         weight = blocks.new_zeros(*blocks.shape[:3], joined, *blocks.shape[3:])
@@ -210,7 +224,11 @@ class Convolution(NamedTuple):
 
 
 def _window(weight: Tensor, whole: Geometry, part: Geometry, offsets: list[int]) -> Tensor:
-    """Returns the view of `weight` that the smaller kernel `part` covers at `offsets` pixels."""
+    """Returns the view of a conv's `weight` that a smaller kernel covers when placed inside it.
+
+    `whole` and `part` are the settings of the large and the small kernel. `offsets` is where the
+    small one starts along each spatial axis, in input pixels.
+    """
     slices = [
         slice(
             start // a.dilation, (start + b.reach) // a.dilation + 1, b.spacing // a.dilation or 1

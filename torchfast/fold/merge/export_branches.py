@@ -41,7 +41,10 @@ _EXPORT_CHECKS: dict[str, Callable[[nn.Module, tuple[Tensor, ...]], Any] | None]
 
 @contextmanager
 def record_export_checks() -> Iterator[list[str]]:
-    """Yields a list that collects the `_EXPORT_CHECKS` called by code outside of torch."""
+    """Yields a list that collects the names of export checks called by code outside of torch.
+
+    An export check is a function such as `torch.jit.is_tracing` or `torch.compiler.is_exporting`.
+    """
     checks_called: list[str] = []
 
     def note(name: str, caller: FrameType | None) -> None:
@@ -58,9 +61,11 @@ def record_export_checks() -> Iterator[list[str]]:
 def find_export_dependent_branch(
     block: nn.Module, checks_called: Collection[str], calls: list[Example]
 ) -> str | None:
-    """Returns the first of `checks_called` that may change the block's output, or None.
+    """Returns the first of `checks_called` that may change the module's output, or None.
 
-    A check is harmless if each call gives the same output when run so that the check returns True.
+    `checks_called` names functions such as `is_tracing` that the module `block` calls. One is
+    harmless if each input in `calls` gives the same output when the module is really traced or
+    exported, so that the function returns True.
     """
     for name in dict.fromkeys(checks_called):
         run = _EXPORT_CHECKS[name]
@@ -70,10 +75,11 @@ def find_export_dependent_branch(
 
 
 def options_in_export(model: nn.Module, example: Example) -> dict[nn.Module, set[str]]:
-    """Exports the model, and returns the `options_of` the calls that each module gets.
+    """Runs `torch.export`, and returns for each module the kinds of call that it gets there.
 
-    The arguments may differ from eager mode: transformers passes a mask in place of None. If the
-    export fails, the result covers the calls up to the failure.
+    Each kind is a string of the argument names and the None, bool and str values. These may differ
+    from eager mode: transformers passes a mask in place of None. If the export fails, the result
+    covers the calls up to the failure.
     """
     options: dict[nn.Module, set[str]] = defaultdict(set)
 
@@ -97,7 +103,10 @@ def options_in_export(model: nn.Module, example: Example) -> dict[nn.Module, set
 
 
 class _FixedCall(nn.Module):
-    """One call of a block, as a module that takes and returns only tensors."""
+    """Wraps the module `block` to take and return only tensors, for tracing or export.
+
+    All other arguments are fixed to those of the example `call`.
+    """
 
     def __init__(self, block: nn.Module, call: Example) -> None:
         super().__init__()

@@ -47,7 +47,10 @@ def _padding(step: RecordedStep, context: Context, mode: str) -> LinearStep | No
 
 
 def _steps_that_fill(padded: Value) -> list[RecordedStep]:
-    """Returns the steps that assign constants to slices of `padded`, if they precede all reads."""
+    """Returns the recorded slicing and assignment operations that write constants into `padded`.
+
+    The result is empty unless there are such writes, and all precede every other use of `padded`.
+    """
     helpers, uses, views = [], [], [padded]
     for view in views:  # the loop appends to this list
         for step in view.readers:
@@ -63,10 +66,11 @@ def _steps_that_fill(padded: Value) -> list[RecordedStep]:
 
 
 def _border(step: RecordedStep, helpers: list[RecordedStep], geometry: Geometry) -> Tensor | None:
-    """Returns each channel's padding value, or None unless `helpers` fill exactly the border.
+    """Returns the value per channel with which a padding and later assignments fill the border.
 
-    The assignments are replayed on an input of NaN: at the recorded size, and at a size larger than
-    all their indices.
+    `step` is the recorded padding, and `helpers` are the slice assignments after it; the result is
+    None unless they fill exactly the border, with one value per channel. They are replayed on an
+    input of NaN: at the recorded size, and at a size larger than all their indices.
     """
     spatial, borders = len(geometry.axes), []
     shape = step.inputs[0].shape
@@ -117,7 +121,10 @@ def _stacked_sum(step: RecordedStep, context: Context, is_mean: bool) -> Sum | N
 
 
 def _product(step: RecordedStep, context: Context) -> LinearStep | None:
-    """Describes `x @ weight`, or `F.linear` of a 2-D input, as a linear step."""
+    """Describes a recorded `mm` or `addmm` with a constant weight as a Linear, or returns None.
+
+    These operators come from `x @ weight`, or from `F.linear` of a 2-D input.
+    """
     *biases, source, weight = step.call[1]
     bias = biases[0] if biases else None
     if context.spatial or step.call[2] or not is_constant(weight, bias):
@@ -135,7 +142,7 @@ def _product(step: RecordedStep, context: Context) -> LinearStep | None:
 
 
 def _product_with_more_axes(step: RecordedStep, context: Context) -> LinearStep | None:
-    """Describes a matmul of an input with more than two axes as a linear step.
+    """Describes a recorded matmul of an input with over two axes as a Linear, or returns None.
 
     torch runs it as a flattening view, `mm` or `addmm`, and a view back. `step` is the last view.
     """

@@ -22,16 +22,20 @@ _OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module)} - {"training"}
 
 
 class Frozen(NamedTuple):
-    """The attributes and submodules whose effect was fixed in a block's graph by tracing."""
+    """What a module's traced `forward` has baked in, so that later edits to it would be ignored.
+
+    These are the attributes read during tracing, and the submodules that are no longer called.
+    """
 
     reads: Collection[tuple[nn.Module, str]]  # the attributes that the traced code has read
     bypassed: Collection[nn.Module]  # the submodules that the graph does not call any more
 
 
 def add_(block: nn.Module, frozen: Frozen) -> None:
-    """Inserts the guard checks at the start of the block's rewritten forward.
+    """Makes the rewritten `forward` of `block` raise if what tracing baked in has been edited.
 
-    The checks reach submodules through the `_modules` dicts, which is faster than `getattr`.
+    `frozen` lists those attributes and submodules. The inserted checks reach submodules through the
+    `_modules` dicts, which is faster than `getattr`.
     """
     code: fx.Graph = vars(block)["forward"].func.__self__.graph
     paths = {module: path for path, module in block.named_modules()}
@@ -93,9 +97,10 @@ def _message(block: nn.Module, expected: dict[str, Any]) -> str:
 
 
 def _constants(module: nn.Module, name: str) -> Iterator[tuple[list[str], Any]]:
-    """Yields the path and value of the attribute, if it is a constant.
+    """Yields `([name], value)` if the module's attribute `name` is a constant, such as a number.
 
-    For a config object, yields each constant field whose name appears in the module's `forward`.
+    For a config object, yields `([name, field], value)` for each constant field whose name appears
+    in the module's `forward`.
     """
     if hasattr(getattr(type(module), name, None), "__get__"):  # a property or a method
         return

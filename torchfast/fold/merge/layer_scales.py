@@ -25,7 +25,11 @@ _PRODUCTS = operator.mul, operator.imul, torch.mul, "mul", "mul_"
 def fold_(
     record: Record, names: Mapping[nn.Module, str], excluded: Collection[nn.Module]
 ) -> dict[nn.Module, Merged]:
-    """Folds each scaling module into the layer before it, and returns the report rows."""
+    """Folds each module that only scales its input, such as LayerScale, into the layer before it.
+
+    The pairs are found in the recorded run `record`, and `excluded` modules do not change. Returns
+    a report row for each changed layer.
+    """
     pairs: dict[tuple[nn.Module, nn.Module], list[Merge]] = defaultdict(list)
     for merge in Search(record, {}, {}, _refusal_reason, finds_all=True).merges:
         first, last = merge.steps
@@ -87,9 +91,10 @@ def _pass_input_through_(module: nn.Module) -> None:
 
 
 def _set_merged_weights_(layer: nn.Module, merge: Merge) -> bool:
-    """Gives the layer the merged weights, or returns False if the layer cannot store them.
+    """Gives `layer` the weights with the following scale folded in, as `merge` computes them.
 
-    The parameters are replaced and not overwritten, since other modules may share them.
+    Returns False, and changes nothing, if the layer cannot store them. The parameters are replaced
+    and not overwritten, since other modules may share them.
     """
     with torch.no_grad():
         convolution = merge.convolution()

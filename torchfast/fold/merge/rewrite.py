@@ -31,9 +31,10 @@ class Options(NamedTuple):
 def leaf_modules_for_search(
     model: nn.Module, norms: Collection[nn.Module], finds_all: bool
 ) -> set[nn.Module]:
-    """Returns the modules whose calls are recorded as single steps for the merge search.
+    """Returns the convs, Linears and `norms` whose calls are each recorded as one operation.
 
-    With `finds_all`, a layer that overrides `forward` is left out, so its operators are recorded.
+    The recording serves to find layers to merge. With `finds_all` (`reparameterize="all"`), a layer
+    that overrides `forward` is left out, so that its operators are recorded.
     """
     layers = (module for module in model.modules() if isinstance(module, probe.LAYERS))
     whole = {layer for layer in layers if not finds_all or probe.has_torchs_forward(layer)}
@@ -58,9 +59,11 @@ def rewrite_block_(
     reason_to_skip: Callable[[Merge], str | None],
     options: Options,
 ) -> tuple[list[MergedLayer], Frozen]:
-    """Traces the forward of `block`, searches that graph for merges, and applies them.
+    """Traces the module `block`, merges its linear operations, and gives it a new `forward`.
 
-    No existing tensor is written, so other users of the old layers are unaffected. After an
+    `calls` are example inputs, `inlined` the submodules to trace into, and `exact` the unrounded
+    weights of earlier merges; the result is the new layers, and what the trace baked in. No
+    existing tensor is written, so other users of the old layers are unaffected, and after an
     `UntraceableError` nothing has changed.
     """
     arguments = [tracing.arguments_of(block, call) for call in calls]
@@ -163,12 +166,18 @@ def _merged_layer(merge: Merge, constants: list[tuple[nn.Module, str]]) -> Merge
 
 
 def _stored_tensor(constant: Any) -> Any:
-    """The first weight that a constant is computed from."""
+    """Returns the stored tensor, such as a parameter, that a recorded constant is computed from.
+
+    If there are several, the first input of each operation is followed.
+    """
     return _stored_tensor(constant.source.inputs[0]) if constant.source else constant.tensor
 
 
 def _own_padding(geometry: Geometry) -> tuple[int, ...]:
-    """Returns the symmetric padding that the layer applies itself. `F.pad` adds the rest first."""
+    """Returns the `padding` argument of a merged conv, which is the same on both sides of an axis.
+
+    If `geometry` pads one side more, an `F.pad` before the conv adds the rest.
+    """
     is_even = not any(axis.overhang for axis in geometry.axes)
     can_be_split = is_even or geometry.padding_mode == "zeros"
     return tuple(min(axis.padding, axis.end_padding) * can_be_split for axis in geometry.axes)
@@ -182,7 +191,10 @@ def _padded(graph: fx.Graph, node: fx.Node, geometry: Geometry) -> fx.Node:
 
 
 def _layer(convolution: Convolution, old_weights: list[Tensor]) -> nn.Module:
-    """Builds a torch layer with the dtype, device and memory format of `old_weights`."""
+    """Builds the `nn.ConvNd` or `nn.Linear` that holds the merged weights of `convolution`.
+
+    The layer gets the dtype, device and memory format of `old_weights`, which it replaces.
+    """
     geometry, like = convolution.geometry, old_weights[0]
     sizes, options = geometry[1:3], {"bias": geometry.has_bias, "device": "meta"}
     if geometry.axes:
@@ -210,7 +222,10 @@ def _layer(convolution: Convolution, old_weights: list[Tensor]) -> nn.Module:
 
 
 def _dataflow_signature(steps: list[RecordedStep], barriers: Collection[RecordedStep]) -> list[Any]:
-    """Returns a signature that is equal for runs that apply the same operators in the same way."""
+    """Returns a list that is equal for recorded runs with the same operators, wiring and shapes.
+
+    `barriers` are `alias` operations that torchfast inserted into the run; they are ignored.
+    """
     numbers: dict[Value, int] = {}
 
     def number_of(value: Value) -> int:
@@ -226,7 +241,10 @@ def _dataflow_signature(steps: list[RecordedStep], barriers: Collection[Recorded
 
 
 class _GraphRun(fx.Interpreter):
-    """Runs a graph under a `Record`, to learn which node made each step and each value."""
+    """Runs an fx graph and records its operators, to map each operator and tensor to its fx node.
+
+    `replace` then uses that map to put a merged layer in place of the nodes that it replaces.
+    """
 
     def __init__(self, block: nn.Module, graph: fx.Graph, leaf_modules: set[nn.Module]) -> None:
         super().__init__(block, garbage_collect_values=False, graph=graph)
@@ -234,7 +252,11 @@ class _GraphRun(fx.Interpreter):
         self._leaf_modules = leaf_modules
 
     def record_call(self, call: Example, inputs: Example) -> None:
-        """Records one run of the graph. Raises if its results or writes differ from `forward`'s."""
+        """Records a run of the graph on `inputs`, and compares it with the eager `forward`.
+
+        `call` holds the same arguments in the form that `forward` takes. Raises if the outputs, or
+        the in-place changes to the arguments, differ.
+        """
         self.record = Record(self.module, self._leaf_modules, original=None)
         self._steps: dict[fx.Node, list[RecordedStep]] = {}
         self._values: dict[fx.Node, Value] = {}
@@ -298,7 +320,10 @@ class _GraphRun(fx.Interpreter):
         return not tracing.is_identity(node, self.module, result)
 
     def _may_depend_on_sizes(self, node: fx.Node) -> bool:
-        """Whether the node may use a size, as in `x / x.size(1)`, which looks like a constant."""
+        """Whether the fx node's operators may have an argument that depends on a tensor's size.
+
+        In a recorded run, the divisor of `x / x.size(1)` would be mistaken for a constant.
+        """
         if node.op == "call_module":
             module = self.fetch_attr(str(node.target))
             if not type(module).__module__.startswith("torch.nn.modules.pooling"):
@@ -309,7 +334,10 @@ class _GraphRun(fx.Interpreter):
         return takes_a_size or not all(known)
 
     def _make_write_explicit(self, node: fx.Node, result: Tensor) -> None:
-        """After `y.add_(z)`, later readers of `y` become readers of this node."""
+        """Rewires the fx graph so that later users of a tensor changed in place read from `node`.
+
+        `node` is the in-place operation, such as `y.add_(z)`, and `result` is the tensor `y`.
+        """
         for alias in [each for each, value in self.env.items() if value is result]:
             for user in [each for each in alias.users if each > node]:
                 user.replace_input_with(alias, node)
@@ -317,7 +345,7 @@ class _GraphRun(fx.Interpreter):
             node.op, node.target = "call_method", tracing.IN_PLACE_METHODS[node.target]
 
     def _nodes_of(self, merge: Merge) -> list[fx.Node]:
-        """The nodes that are unused once the merged layer is in place, the last one first."""
+        """Returns the fx nodes that are unused once one layer replaces `merge`, the last first."""
         kept = {self._node_of[value] for value in (merge.base, *(v for _, v in merge.other_terms))}
         nodes = {self._node_of[merge.output]: None}
         for node in reversed(self.graph.nodes):
@@ -350,7 +378,10 @@ class _GraphRun(fx.Interpreter):
         )
 
     def _has_unrecorded_slice(self, node: fx.Node) -> bool:
-        """True if the node has a slice that covers its whole axis, for which torch runs no op."""
+        """True if the fx node indexes with a bounded slice that covers a whole axis here.
+
+        torch runs no operator for such a slice, so the recorded run does not show its bounds.
+        """
         if node.target not in ("__setitem__", operator.getitem) or node in self._static:
             return False
         index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)

@@ -40,7 +40,10 @@ Term = tuple[float, Value]
 
 
 class Branch(NamedTuple):
-    """The steps that compute a value from a base, and the convolution that they amount to."""
+    """Linear operations that lead from one recorded tensor to another, seen as one convolution.
+
+    `steps` holds the operations, and `geometry` the settings of the equivalent convolution.
+    """
 
     geometry: Geometry | str  # a string says why no single convolution equals the steps
     steps: frozenset[RecordedStep] = frozenset()
@@ -73,7 +76,11 @@ def _joined(
 
 @dataclass(eq=False)
 class Merge:
-    """`output` is one layer applied to `base`, plus the `other_terms` of a sum."""
+    """A group of recorded linear operations that one conv or Linear can replace.
+
+    The tensor `output` equals that layer applied to the tensor `base`, plus `other_terms`: the
+    `(factor, tensor)` terms of a sum that stay outside the layer.
+    """
 
     base: Value
     output: Value
@@ -94,7 +101,7 @@ class Merge:
 
     @property
     def all_steps(self) -> set[RecordedStep]:
-        """The steps and their helpers."""
+        """The recorded operations that the merge replaces, with auxiliary ones such as views."""
         return set(self.steps).union(*(linear.helpers for linear in self.steps.values()))
 
     @property
@@ -136,12 +143,12 @@ class Merge:
 
 
 class Search:
-    """Searches a record. `merges` holds the merges found, of which no two share a step.
+    """Finds, in a recorded run, the groups of linear operations that one layer can replace.
 
-    `refused` holds the sums of linear branches that cannot be merged, each with the reason.
-    `reason_to_skip` returns the caller's own reason against a merge, or None. `finds_all` is for
-    `reparameterize="all"`. Without it the set of merges must never change, so that saved states
-    load.
+    `merges` holds the groups, which do not overlap, and `refused` the sums of linear branches that
+    cannot be merged, each with the reason. `reason_to_skip` returns the caller's own reason against
+    a merge, or None. `finds_all` is for `reparameterize="all"`; without it the set of merges must
+    never change, so that saved `state_dict`s load.
     """
 
     def __init__(
@@ -180,7 +187,10 @@ class Search:
         return list(kept.values())
 
     def _branches_to(self, value: Value) -> dict[Value, Branch]:
-        """The branch from each base to `value`, the nearest base first."""
+        """Maps each tensor from which linear operations compute `value` to those operations.
+
+        The nearest tensor comes first: `value` itself, with no operations.
+        """
         spatial = self._context.spatial
         identity = Branch(Geometry.per_channel(value.shape[-1 - spatial], spatial, has_bias=False))
         return {value: identity, **self._branches.get(value, {})}
@@ -215,9 +225,10 @@ class Search:
     def _extend_branch(
         self, base: Value, branch: Branch, step: RecordedStep, linear: LinearStep
     ) -> Branch:
-        """Extends a branch by one step.
+        """Returns `branch`, the linear operations from the tensor `base`, with `step` appended.
 
-        Padding a pointwise branch with its own bias equals padding the branch's base with zeros.
+        `linear` describes `step` as a convolution. A padding with nonzero values can be merged only
+        if it pads a 1x1 branch with that branch's bias, which equals padding `base` with zeros.
         """
         longer = branch.then(step, linear)
         if linear.border is None or isinstance(branch.geometry, str):
@@ -229,7 +240,11 @@ class Search:
         return longer._replace(geometry="a branch is padded with other values than its own bias")
 
     def _merges_of_chain(self, last: RecordedStep, output: Value) -> Iterator[Merge]:
-        """The merges of layers in series, or of a scale after a convolution or another merge."""
+        """Yields the ways to replace a chain of operations that ends in `last` by one layer.
+
+        A chain is layers in series, or a scale after a convolution or after another merge. `output`
+        is the result of `last`.
+        """
         source = last.inputs[0].source
         follows_function = source is not None and source.name == "convolution"
         if last.name == "clone" or (last.module in self._context.norms and not follows_function):
@@ -245,7 +260,11 @@ class Search:
                     yield merge
 
     def _saves_a_scale(self, merge: Merge) -> bool:
-        """Whether the merge absorbs a scale into a convolution. A Linear would gain too little."""
+        """Whether `merge` absorbs a per-channel scale into a layer, and so is worth making.
+
+        A Linear would gain too little, so it counts only with `reparameterize="all"`. In that mode
+        a BatchNorm module does not count as a scale.
+        """
         if self._finds_all:
             kinds = ((step, getattr(each, "kind", None)) for step, each in merge.steps.items())
             return any(kind == SCALE and not s.module and s.name != "clone" for s, kind in kinds)
@@ -287,7 +306,10 @@ class Search:
                     yield merge
 
     def _terms_of(self, output: Value, additions: list[RecordedStep]) -> list[Term]:
-        """The terms of a chain of additions, whose steps are appended to `additions`."""
+        """Flattens the nested additions that compute `output` into `(factor, tensor)` terms.
+
+        The recorded addition operations are appended to `additions`.
+        """
         terms: list[Term] = []
         pending: list[Term] = [(1, output)]
         while pending:
@@ -322,7 +344,11 @@ class Search:
         return {self._merge_of[step] for step in merge.all_steps if step in self._merge_of}
 
     def _is_new(self, merge: Merge) -> bool:
-        """True if the merge has a layer, and does more than a plain fold or its inner merges."""
+        """True if `merge` has a layer, and replaces more operations than the merges it overlaps.
+
+        False if it begins with a lone per-channel scale, which is left to BatchNorm folding. With
+        `reparameterize="all"`, that holds only for a BatchNorm or a `clone`.
+        """
         first = [linear for step, linear in merge.steps.items() if merge.base in step.inputs]
         begins_with_scale = len(first) == 1 and getattr(first[0], "kind", None) == SCALE
         if self._finds_all and begins_with_scale:  # only a BatchNorm is left to the plain fold
@@ -333,7 +359,10 @@ class Search:
         return bool(merge.layers) and is_larger and not begins_with_scale
 
     def _macs_gained_in_series(self, merge: Merge) -> int | None:
-        """Returns the MACs saved beyond the inner merges, or None if no more layers are chained."""
+        """Returns how many more multiply-adds `merge` saves than the earlier merges it overlaps.
+
+        Returns None if it joins no layers in series beyond those that the earlier merges join.
+        """
         inner = self._overlapped_by(merge)
         if not merge.branch.in_series.difference(*(each.branch.in_series for each in inner)):
             return None
@@ -356,7 +385,7 @@ class Search:
 
 
 def _computes_its_weight(step: RecordedStep, linear: LinearStep | Sum) -> bool:
-    """Whether each call does arithmetic for the weight, as in `F.linear(x, W + B @ A)`."""
+    """Whether a recorded layer recomputes its weight on each call, as `F.linear(x, W + B @ A)`."""
     if isinstance(linear, Sum) or {step, *linear.helpers}.isdisjoint(linear.input.readers):
         return False  # a step inside a layer's call is not among the readers of its input
     value = linear.weight
@@ -366,12 +395,16 @@ def _computes_its_weight(step: RecordedStep, linear: LinearStep | Sum) -> bool:
 
 
 def _diverge_at_base(branches: dict[int, Branch]) -> bool:
-    """Whether no step is common to all branches. Otherwise they diverge at a later base."""
+    """Whether the branches of a sum split at their common input, and so share no operation."""
     return not frozenset.intersection(*(branch.steps for branch in branches.values()))
 
 
 def _dataflow_refusal(merge: Merge) -> str | None:
-    """Returns why other code needs a value or a write that the merge would remove, or None."""
+    """Returns why replacing the operations of `merge` by one layer would break other code, or None.
+
+    Other code may need an intermediate tensor or an in-place write that would vanish, or may change
+    an input in place between the operations.
+    """
     steps = merge.all_steps
     times = sorted(step.time for step in steps)
     outputs = (step.outputs[0] for step in sorted(steps, key=lambda step: step.time))

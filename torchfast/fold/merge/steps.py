@@ -21,7 +21,10 @@ _LINEAR_SETTINGS = {"stride": (), "padding": (), "dilation": (), "groups": 1}
 
 
 class LinearStep(NamedTuple):
-    """A step that is a convolution of one input, with constant weights."""
+    """A recorded operation, described as a convolution of one input with constant weights.
+
+    `kind` says what the operation is: a conv or Linear, a pooling, a per-channel scale, a padding.
+    """
 
     kind: str
     input: Value
@@ -66,7 +69,10 @@ def spatial_axes_of(step: RecordedStep) -> int | None:
 def classify(
     step: RecordedStep, context: Context, further: Mapping[str, Rule]
 ) -> LinearStep | Sum | None:
-    """Describes a step as a convolution or a sum. Returns None if the step is not linear."""
+    """Describes a recorded operation as a convolution or a sum, or returns None if it is neither.
+
+    `further` maps the names of additional operators to the functions that describe them.
+    """
     rule = (
         _module if step.module else _RULES.get(step.name.removesuffix("_"), further.get(step.name))
     )

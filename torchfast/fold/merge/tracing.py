@@ -67,7 +67,10 @@ def fixed_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def options_of(arguments: dict[str, Any]) -> str:
-    """Returns a key of a call's argument names and fixed values. Equal keys can share a graph."""
+    """Returns a string of a call's argument names, and of its values that are None, bool or str.
+
+    Tracing treats such values as constants, so calls with equal strings can share one fx graph.
+    """
     return repr((list(arguments), fixed_arguments(arguments)))
 
 
@@ -113,7 +116,10 @@ def depends_on_types(
             pending_isinstance[:] = [(id(frame), frame.f_code, frame.f_lasti)]
 
     def class_of(proxy: fx.Proxy) -> type:
-        """Returns Tensor only to the pending `isinstance`. torch's C++ code would crash on it."""
+        """The proxy's `__class__`: Tensor for the traced code's `isinstance`, else its real type.
+
+        torch's C++ code would crash on a proxy that claimed to be a Tensor.
+        """
         caller = sys._getframe(1)
         is_pending = pending_isinstance == [(id(caller), caller.f_code, caller.f_lasti)]
         return Tensor if is_pending else type(proxy)
@@ -172,7 +178,10 @@ def _graph_signature(graph: fx.Graph) -> str:
 
 
 class _Proxy(fx.Proxy):
-    """Keeps `a += b` in place. torch's proxy records `a = a + b`, which leaves aliases stale."""
+    """An fx proxy that records `a += b` and other augmented assignments as in-place operations.
+
+    torch's proxy records `a = a + b`, which leaves aliases of `a` stale.
+    """
 
     def _apply_in_place(self, other: Any, function: Callable[..., Any]) -> Any:
         return self.tracer.create_proxy("call_function", function, (self, other), {})
@@ -189,7 +198,10 @@ class AssignableProxy(_Proxy):
 
 
 class _Tracer(fx.Tracer):
-    """Traces one path. The first conditions evaluate to `outcomes`, and all later ones to True."""
+    """An fx tracer that follows one path through a `forward` that branches on traced values.
+
+    The first such conditions evaluate to the booleans in `outcomes`, and all later ones to True.
+    """
 
     proxy_buffer_attributes = True
     proxy_class: type[fx.Proxy] = _Proxy
@@ -205,7 +217,10 @@ class _Tracer(fx.Tracer):
         self._proxies: list[weakref.ref[fx.Proxy]] = []
 
     def trace_path(self, module: nn.Module) -> fx.Graph | None:
-        """Returns the graph of one path, or None if the module's own check raises on that path."""
+        """Traces `module` along this tracer's choice of `if` branches, and returns the fx graph.
+
+        Returns None if that path ends in the module's own `assert` or `raise`.
+        """
         try:
             with state_restored(module, buffer=lambda tensor: tensor), torch.enable_grad():
                 self._modes = _modes()
@@ -294,7 +309,10 @@ def _modes() -> tuple[bool, int]:
 
 
 def _remove_checks(graph: fx.Graph) -> None:
-    """Removes assertions and unused conditions, which would keep merged branches alive."""
+    """Removes assertions and unused comparisons or size queries from an fx graph.
+
+    As users of intermediate tensors, they would keep alive the layers that a merge replaces.
+    """
     for node in reversed(graph.nodes):
         name = getattr(node.target, "__name__", node.target)
         is_operator = getattr(operator, name, None) is node.target
@@ -338,7 +356,10 @@ def as_forward(module: nn.Module, graph: fx.Graph, arguments: dict[str, Any]) ->
 
 
 def bind(code: fx.Graph, *first_arguments: Any) -> Any:
-    """Compiles `code` and binds its first arguments. The result unpickles without torchfast."""
+    """Turns the fx graph `code` into a function, with `first_arguments` bound as by `partial`.
+
+    The result unpickles without torchfast.
+    """
     return functools.partial(fx.GraphModule({}, code).forward, *first_arguments)
 
 
@@ -361,7 +382,11 @@ def _ignores_keywords(forward: Callable[..., Any]) -> bool:
 def _declare_inputs(
     code: fx.Graph, module: nn.Module, arguments: dict[str, Any]
 ) -> dict[str, fx.Node]:
-    """Adds placeholders for the forward's arguments, and asserts that they take the traced path."""
+    """Adds a placeholder to the fx graph `code` for each of `arguments`, and returns them by name.
+
+    Also adds assertions that later calls take the traced code path, for example that they pass the
+    same None, bool and str values.
+    """
     parameters = inspect.signature(module.forward).parameters
     inputs: dict[str, fx.Node] = {}
     defaults: dict[str, Any] = {}

@@ -59,7 +59,11 @@ class Proposal:
     is_frozen_class: bool
 
     def for_module(self, module: nn.Module) -> "Proposal":
-        """Returns a copy with weak references, which `module` can hold without a cycle."""
+        """Returns a copy of this proposal that `module` can hold without a reference cycle.
+
+        The copy drops `conv`, and holds weak proxies of `module` and of the modules whose hooks
+        matter.
+        """
         lists = {key: tuple(map(weakref.proxy, getattr(self, key))) for key in _MODULE_LISTS}
         norm = weakref.proxy(module) if module is self.norm else self.norm
         return replace(self, norm=norm, conv=None, **lists)  # type: ignore[arg-type]
@@ -71,10 +75,11 @@ class Proposal:
 
 
 class _Pass:
-    """One forward pass, or the part of it that runs under other saved-tensor hooks.
+    """The state of one fused forward pass: its saved-tensor hooks and its lazy tensors.
 
-    No Deferred is fused across the boundary of such a part. So activation checkpointing makes the
-    same choices when it recomputes the part, with no pass around it, as in the first run.
+    A part of the pass under other saved-tensor hooks gets its own state, and no lazy tensor is
+    fused across the boundary. So activation checkpointing makes the same choices when it recomputes
+    that part alone as in the first run.
     """
 
     def __init__(self, recomputes: bool) -> None:
@@ -91,7 +96,12 @@ _thread = _ThreadState()
 
 
 class FusedCall:
-    """Replaces a module's `__call__`. The outermost such call begins and ends a forward pass."""
+    """Replaces a module's `__call__`, to fuse convs, BatchNorms and activations in training.
+
+    `proposal` is the fusion for a conv or BatchNorm, and None for a module that only contains them;
+    `recomputes` allows recomputing tensors in backward instead of saving them. The outermost such
+    call installs the saved-tensor hooks, and at its end computes the lazy tensors still in use.
+    """
 
     def __init__(self, module: nn.Module, proposal: Proposal | None, recomputes: bool) -> None:
         self._recomputes = recomputes
@@ -143,9 +153,11 @@ def _track_deferred(result: Any) -> Any:
 
 
 def _are_plain_tensors(x: Any, *others: Any) -> bool:
-    """True for plain tensors on one device, with a dense, nonempty, float `x`, in grad mode.
+    """Whether a call with these tensors may be fused; any other is left to torch and its errors.
 
-    Any other call is left to torch, which also raises the usual errors.
+    Grad mode must be on, and `x` must be a dense, nonempty float tensor. `x` and `others` (which
+    may be None) must be on one device, and be neither inference tensors nor subclasses other than
+    Parameter.
     """
     if type(x) not in _PLAIN or x.dtype not in _DTYPES or not torch.is_grad_enabled():
         return False

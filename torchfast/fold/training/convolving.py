@@ -34,7 +34,10 @@ class Geometry(NamedTuple):
 def geometry_of(
     x: Tensor, weight: Tensor, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
 ) -> Geometry | None:
-    """Returns the geometry of an `F.conv1d/2d/3d` call, or None if the call cannot be fused."""
+    """Expands the settings of an `F.conv1d/2d/3d` call into the arguments of `torch.convolution`.
+
+    Returns None if the call cannot be fused, as with string padding or an unbatched input.
+    """
     axes = weight.ndim - 2
     sizes = [(n,) * axes if isinstance(n, int) else tuple(n) for n in (stride, padding, dilation)]
     if isinstance(padding, str) or x.ndim != weight.ndim or set(map(len, sizes)) != {axes}:
@@ -45,7 +48,10 @@ def geometry_of(
 def why_not_folded(
     output: Any, weight: Any, geometry: Geometry, uses_batch_statistics: bool
 ) -> str:
-    """Returns why a fold does not pay for these output and weight shapes, or "" if it does."""
+    """Returns why folding a BatchNorm into a conv in training does not pay, or "" if it does.
+
+    `output` and `weight` are the shapes of the conv's output and weight.
+    """
     if not uses_batch_statistics:
         is_small = math.prod(output) < math.prod(weight)
         return "no fold: the conv's output is smaller than its weight" if is_small else ""
@@ -66,7 +72,10 @@ def dtype_of_conv(x: Tensor) -> torch.dtype:
 
 
 class Conv:
-    """A deferred convolution: the `Source` of its output."""
+    """A convolution call that is postponed, so that the BatchNorm after it can be folded into it.
+
+    It holds the arguments, and computes the plain output only if something else needs the values.
+    """
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> None:
         self.x, self.weight, self.bias, self.geometry = x, weight, bias, geometry
@@ -82,7 +91,10 @@ class Conv:
             return self._run(self.x, self.weight.to(self.dtype), bias)
 
     def fuse(self, deferred: Deferred, function: Any, args: Any, kwargs: Any) -> None:
-        """Fuses nothing here: the BatchNorm's call fuses the conv through `with_batch_norm`."""
+        """Returns None, so that `function` runs unfused on the postponed conv's output.
+
+        Only a BatchNorm is fused with the conv, and its call does that through `with_batch_norm`.
+        """
 
     def with_batch_norm(self, norm: Normalisation, hooks: Recomputing | None) -> Tensor:
         if norm.training:
@@ -107,7 +119,10 @@ class Conv:
 
 
 class ScaledConv:
-    """A deferred conv output times a per-channel scale, inside a FrozenBatchNorm."""
+    """The postponed product `conv(x) * scale` in a FrozenBatchNorm's `conv(x) * scale + shift`.
+
+    When the shift is added, the per-channel scale and shift are both folded into the conv.
+    """
 
     def __init__(self, output: Deferred, scale: Tensor) -> None:
         self.output, self.scale = output, scale
@@ -119,7 +134,10 @@ class ScaledConv:
         return (values := self.output.compute()) * self.scale.to(values.dtype)
 
     def fuse(self, deferred: Deferred, function: Any, args: Any, kwargs: Any) -> None:
-        """Fuses nothing here: the BatchNorm's call fuses the product when it adds the shift."""
+        """Returns None, so that `function` runs unfused on the postponed `conv(x) * scale`.
+
+        Only the addition of a FrozenBatchNorm's shift is fused, and that module's call does it.
+        """
 
 
 class _DeferredProduct(torch.autograd.Function):
@@ -140,7 +158,11 @@ def _scaled(weight: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _Folded(torch.autograd.Function):
-    """Folds frozen statistics into a conv's weight and bias, and appends the scale to `factors`."""
+    """An autograd Function that folds an eval-mode BatchNorm into a conv's weight and bias.
+
+    It appends the per-channel scale to the list `factors`, so that the caller can recompute the
+    folded weight in backward.
+    """
 
     @staticmethod
     def forward(
@@ -185,7 +207,10 @@ class _Folded(torch.autograd.Function):
 
 
 class _DeferredConv(torch.autograd.Function):
-    """The autograd node of a deferred conv. Its backward runs only for unfused readers."""
+    """An autograd Function that returns a conv's output as a lazy tensor, without computing it.
+
+    Its backward runs only if an operation that was not fused with the conv reads that output.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv) -> Deferred:

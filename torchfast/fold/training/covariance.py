@@ -55,7 +55,11 @@ def _forward(x: Tensor, weight: Tensor, gamma: Any, beta: Any, eps: float) -> tu
 
 
 class _ConvAndNorm(torch.autograd.Function):
-    """A 1x1 conv and its BatchNorm. The only large tensor saved for backward is the input."""
+    """An autograd Function that runs a 1x1 conv and a training-mode BatchNorm as one conv.
+
+    The batch statistics come from the input's mean and covariance, so the only large tensor saved
+    for backward is the input.
+    """
 
     @staticmethod
     def forward(
@@ -93,7 +97,11 @@ class _ConvAndNorm(torch.autograd.Function):
 def _backward(
     gradient: Tensor, of_beta: Tensor, x: Tensor, weight: Tensor, fold: _Fold, needs_x: bool
 ) -> tuple[Tensor | None, Tensor, Tensor]:
-    """The gradients of x, the weight and gamma."""
+    """Returns the gradients of `x`, `weight` and gamma for a fused 1x1 conv and BatchNorm.
+
+    `gradient` is that of the output, `of_beta` that of the BatchNorm's bias, and `fold` holds the
+    forward pass's statistics. The gradient of `x` is None unless `needs_x`.
+    """
     centred, rows = _centred(x, fold.mean), weight.flatten(1).to(fold.mean.dtype)
     of_scaled = _WEIGHT_GRADIENTS[x.ndim](centred, weight.shape, gradient).reshape(rows.shape)
     left_over = _channel_means(centred).view(1, -1)  # the mean that remains after rounding

@@ -22,20 +22,25 @@ _OBSERVING_GRADIENTS = (
 
 
 class Source(Protocol):
-    """The operation that a Deferred stands for."""
+    """The protocol of a postponed operation, whose result a lazy `Deferred` tensor stands for."""
 
     def compute(self) -> Tensor:
-        """Computes the values, without autograd."""
+        """Runs the postponed operation without autograd, and returns its result."""
 
     def fuse(self, deferred: "Deferred", function: Any, args: Any, kwargs: Any) -> Tensor | None:
-        """Returns `function(deferred, *args, **kwargs)` if it can be fused, and otherwise None."""
+        """Returns `function(deferred, *args, **kwargs)`, fused with the postponed operation.
+
+        `deferred` is the lazy tensor that stands for this operation's result. Returns None if
+        `function` cannot be fused.
+        """
 
 
 class Deferred(Tensor):
-    """A tensor without data. The first use that `source` cannot fuse computes the values.
+    """A lazy tensor: the result of the postponed operation `source`, which the next may fuse with.
 
-    A Deferred has its own autograd node, so the gradient is right even for a reader that bypasses
-    `__torch_function__`, such as a custom Function or TorchScript.
+    The first use that cannot be fused computes the values. A Deferred has its own autograd node, so
+    the gradient is right even for a reader that bypasses `__torch_function__`, such as a custom
+    Function or TorchScript.
     """
 
     source: Any
@@ -69,7 +74,11 @@ class Deferred(Tensor):
         return self.ordinary
 
     def _follow_edits(self) -> None:
-        """Routes this tensor's gradient through `ordinary` once `ordinary` was edited in place."""
+        """Keeps this lazy tensor's gradient right after its computed values were edited in place.
+
+        `self.ordinary` is the real tensor with those values. If its `grad_fn` has changed, this
+        tensor's gradient is routed through the new one.
+        """
         if self.ordinary is not None and self.ordinary.grad_fn is not self.history:
             if internals.is_in_custom_function():  # the Function already holds the old node
                 raise RuntimeError(

@@ -23,7 +23,10 @@ _frame_callback = vars(torch._C._dynamo.eval_frame)["get_eval_frame_callback"]
 
 
 def apply_function(function: Any, *args: Any) -> Any:
-    """Calls `function.apply`, skipping its check for torch.func tensors, which cannot occur."""
+    """Calls an autograd Function's `apply`, without the Python check for torch.func tensors.
+
+    Such tensors cannot occur, since nothing is fused under torch.func.
+    """
     return super(torch.autograd.Function, function).apply(*args)
 
 
@@ -40,9 +43,10 @@ def set_call(module: nn.Module, call: Any) -> None:
 
 
 def called_module(default: nn.Module | None) -> Any:
-    """Returns the module whose `__call__` invoked this function's caller.
+    """Returns the module whose `__call__` invoked this function's caller, or else `default`.
 
-    That module may not be `default`, since DataParallel's replicas share the original's FusedCall.
+    The module is read from the call stack, since DataParallel's replicas share the original's
+    replacement for `__call__`, which knows only the original.
     """
     return sys._getframe(2).f_locals.get("self", default)
 

@@ -70,7 +70,10 @@ def fuse_for_training_(
 
 
 def _recorded(model: nn.Module, example: Example) -> tuple[Record, bool]:
-    """Records a run. Also returns whether saved-tensor hooks work: `torch.func.grad` bans them."""
+    """Records the operators of one run, and also returns whether saved-tensor hooks can be used.
+
+    They cannot if the model's `forward` calls `torch.func.grad`, which forbids them.
+    """
     with collector_paused():
         try:
             with saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):

@@ -24,7 +24,12 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def normalise(
     x: Tensor, norm: Normalisation, activation: Activation, hooks: Recomputing | None
 ) -> Tensor:
-    """Returns the BatchNorm's output. If an activation is expected, that output is a Deferred."""
+    """Runs a BatchNorm on `x`, fused with the `activation` that is expected to follow it.
+
+    Unless that is the identity, the result is a lazy tensor, and applying the activation to it
+    returns the values already computed. With `hooks`, backward recomputes those values from `x`
+    instead of saving them.
+    """
     layout = _CHANNELS_LAST.get(x.ndim)
     if not (x.is_contiguous() or (layout and x.is_contiguous(memory_format=layout))):
         x = x.contiguous(
@@ -39,7 +44,11 @@ def normalise(
 
 
 class _Normalised:
-    """The `Source` of a BatchNorm's output before its activation."""
+    """Backs the lazy output of a BatchNorm whose fused kernel has already applied the activation.
+
+    `fuse` returns the activated values when the model calls that activation. For any other use,
+    `compute` computes the values before the activation.
+    """
 
     def __init__(self, x: Tensor, op: BatchNormAct, activation: Activation) -> None:
         self.x, self.op, self.activation, self._version = x, op, activation, version_of(x)
@@ -63,7 +72,11 @@ class _Normalised:
 
 
 class _NormAndActivation(torch.autograd.Function):
-    """Returns the activated values and, with an activation, a Deferred of the values before it."""
+    """An autograd Function for a BatchNorm and its activation, which saves only `x` and gamma.
+
+    Returns the activated values and, unless the activation is the identity, a lazy tensor of the
+    values before it.
+    """
 
     @staticmethod
     def forward(
@@ -108,7 +121,11 @@ def _with_layout_of(x: Tensor, gradient: Tensor) -> Tensor:
 def _differentiable_backward(
     gradient: Tensor, x: Tensor, norm: Normalisation, coefficients: Tensor, activation: Activation
 ) -> list[Any]:
-    """The formulas of csrc/math/batch_norm.h in torch operators, for a double backward."""
+    """Returns the gradients of x, gamma and beta for a BatchNorm and its activation.
+
+    It uses the formulas of csrc/math/batch_norm.h in torch operators, so that double backward
+    works. The first two rows of `coefficients` are the mean and the inverse standard deviation.
+    """
     axes, dtype = [0, *range(2, x.ndim)], arithmetic_dtype(x.dtype)
     per_channel = (-1, *[1] * (x.ndim - 2))
     mean, invstd = (row.view(per_channel) for row in coefficients[:2])

@@ -57,7 +57,10 @@ def _why_not_fused(norm: nn.Module, was_called: bool, calls: list["_Call"]) -> s
 
 
 def _normalising_steps(steps: list[RecordedStep]) -> Iterator[tuple[RecordedStep, RecordedStep]]:
-    """The first and the last operator of each normalisation among a module's own steps."""
+    """Yields the first and last operator of each batch normalisation among the recorded `steps`.
+
+    A `batch_norm` operator is both. A FrozenBatchNorm gives its `mul` and its `add`.
+    """
     for step in steps:
         if "batch_norm" in step.name:
             yield step, step
@@ -72,14 +75,20 @@ def _has_constant_operand(step: RecordedStep) -> bool:
 
 
 def _only_reader(value: Value) -> RecordedStep | None:
-    """Returns the only step that reads `value`. None if there are several, or the value escapes."""
+    """Returns the only operation that reads the recorded tensor `value`, or None.
+
+    Also None if the model returns or keeps the tensor, unless that operation is in place.
+    """
     if len(value.readers) != 1:
         return None
     return value.readers[0] if value.readers[0].in_place or not value.memory.escaped else None
 
 
 def _modules_between(first: RecordedStep, second: RecordedStep) -> tuple[nn.Module, ...]:
-    """The modules that are left or entered on the way from one step to the other."""
+    """Returns the modules whose calls end or begin between two recorded operations.
+
+    These are the calls that enclose exactly one of the two.
+    """
     return tuple(call.module for call in {*first.scope} ^ {*second.scope})
 
 
@@ -159,7 +168,11 @@ class _Call:
         return why_not_folded(*arguments, proposal.uses_batch_statistics)
 
     def _tensors_saved(self, proposal: Proposal, activation: Activation, is_folded: bool) -> int:
-        """Returns how many fewer input-sized tensors are saved for backward than without fusion."""
+        """Returns how many fewer tensors autograd saves for backward once this BatchNorm is fused.
+
+        Only tensors of the size of the BatchNorm's input count. `is_folded` says whether the
+        BatchNorm is folded into its conv.
+        """
         is_input_kept = not proposal.is_frozen_class
         if is_folded and activation == IDENTITY:
             return is_input_kept

@@ -45,7 +45,7 @@ class TrainingFusionReport:
 
     @property
     def bytes_saved(self) -> int:
-        """The sum over all layers, for the example."""
+        """How many fewer bytes autograd saves for backward on the example, over all BatchNorms."""
         return sum(layer.bytes_saved for layer in self.layers)
 
     def remove(self) -> None:

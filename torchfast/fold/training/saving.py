@@ -12,7 +12,10 @@ from torchfast.ops.internals import version_of
 
 
 class Recipe(NamedTuple):
-    """Recomputes a tensor as `function(unpack(source), *arguments)`."""
+    """How to recompute a tensor in backward instead of saving it: `function(source, *arguments)`.
+
+    `source` is stored as the saved-tensor hook packed it, and is unpacked first.
+    """
 
     function: Callable[..., Tensor]
     source: "Saved"
@@ -27,7 +30,10 @@ class Saved(NamedTuple):
 
 
 class Recomputing(torch.autograd.graph.saved_tensors_hooks):
-    """The saved-tensor hooks of one forward pass."""
+    """Saved-tensor hooks for one forward pass, which recompute chosen tensors in backward.
+
+    `recompute_on_backward` chooses a tensor. All others are saved as usual.
+    """
 
     def __init__(self) -> None:
         # By id: a weak reference to the tensor, its address, and what is saved in its place.
@@ -42,7 +48,10 @@ class Recomputing(torch.autograd.graph.saved_tensors_hooks):
     def recompute_on_backward(
         self, tensor: Tensor, function: Callable[..., Tensor], source: Tensor, *arguments: Any
     ) -> None:
-        """Makes autograd save `function` and its arguments whenever it would save `tensor`."""
+        """Makes backward recompute `tensor` as `function(source, *arguments)`, not save it.
+
+        Does nothing while other saved-tensor hooks, such as a checkpoint's, are active.
+        """
         if internals.pack_hook() is not self:  # other hooks, such as a checkpoint's, are active
             return
         counter, recomputable, key = tensor.detach(), self._recomputable, id(tensor)
@@ -56,7 +65,11 @@ class Recomputing(torch.autograd.graph.saved_tensors_hooks):
 
     @internals.never_compiled
     def __call__(self, tensor: Tensor) -> Saved:
-        """The pack hook."""
+        """The pack hook: returns what autograd stores for backward in place of `tensor`.
+
+        That is a way to recompute it, if the tensor or its base was registered for that and has not
+        changed since. Otherwise it is the tensor, with its version.
+        """
         base = internals.base_of(tensor)
         whole = tensor if base is None else base
         if found := self._recomputable.get(id(whole)):
@@ -73,7 +86,7 @@ class Recomputing(torch.autograd.graph.saved_tensors_hooks):
 
 
 def _memory_of(tensor: Tensor) -> tuple[int, bool]:
-    """Returns the tensor's address, and whether its storage is resizable.
+    """Returns the tensor's address and whether its storage is resizable, to detect hidden changes.
 
     Sharing a storage with numpy makes it non-resizable. Writes by numpy change no version counter.
     """
