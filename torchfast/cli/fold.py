@@ -129,10 +129,10 @@ def _with_weights(options: argparse.Namespace, path: Path) -> nn.Module:
 
 
 def _as_built(options: argparse.Namespace) -> nn.Module:
-    """Builds the model without a checkpoint. Raises if its weights may be untrained.
+    """Builds the command line's model without a checkpoint. Raises if it may be untrained.
 
-    It is built under two seeds: weights that the factory loads from a file are equal under both.
-    `--random-weights` skips the check.
+    The model is built under two seeds: weights that its factory loads from a file are equal under
+    both. `--random-weights` skips the check.
     """
     digests, random_states = [], []
     for seed in (0,) if options.random_weights else (1, 0):

@@ -11,7 +11,7 @@ from torchfast.ops import backends
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """The command has no options."""
+    """Adds no arguments to `parser`, since `torchfast info` has no options."""
 
 
 def run(options: argparse.Namespace) -> None:

@@ -22,7 +22,10 @@ _TITLES = {
 
 
 def on_meta(config_name: str) -> Any:
-    """The model of a config, in training mode and without weights."""
+    """Builds a transformers model on the meta device, in training mode and without LayerDrop.
+
+    `config_name` is a folder or a hub name, as `AutoConfig.from_pretrained` takes it.
+    """
     transformers = import_transformers()
     with errors_of_config(config_name):
         config = transformers.AutoConfig.from_pretrained(config_name, trust_remote_code=False)
@@ -35,7 +38,11 @@ def on_meta(config_name: str) -> Any:
 
 
 def count(config_name: str, length: int) -> dict[str, Any]:
-    """Counts one sequence of `length` tokens."""
+    """Returns a language model's parameter count and its forward and training FLOPs per token.
+
+    The model is built from the transformers config `config_name`, and counted on one sequence of
+    `length` tokens.
+    """
     _checks.integer("--seq-len", length, 1)
     model = on_meta(config_name)
     inputs = inputs_for(model.config, length)
@@ -64,7 +71,10 @@ def inputs_for(config: Any, length: int, batch: int = 1) -> dict[str, Tensor]:
 
 
 def _warn_if_every_expert_runs(transformers: Any, model: Any) -> None:
-    """Finds out whether the count depends on the number of experts that a token is routed to."""
+    """Warns if a mixture-of-experts model runs every expert on every token.
+
+    That shows as a FLOP count that stays the same when `num_experts_per_tok` is changed.
+    """
     config = copy.deepcopy(model.config)
     text = config.get_text_config()
     if not isinstance(routed := getattr(text, "num_experts_per_tok", None), int):
@@ -90,7 +100,10 @@ def _model_of(transformers: Any, config: Any) -> torch.nn.Module:
 
 
 def _class_of(transformers: Any, config: Any) -> Any:
-    """The class that the config names, or else the one with a language-modelling head."""
+    """Returns the transformers model class that `config.architectures` names.
+
+    Without one, returns the config's class with a language-modelling head, or raises ValueError.
+    """
     for name in config.architectures or ():
         if hasattr(transformers, name):
             return getattr(transformers, name)

@@ -48,7 +48,12 @@ def build(
     is_pretrained: bool = False,
     may_lack_weights: bool = False,
 ) -> nn.Module:
-    """With `is_pretrained`, a model of timm or transformers gets its published weights."""
+    """Builds the model that `name` stands for, with `arguments` for its factory or config.
+
+    `name` is "timm:<model>", a diffusers folder, a transformers folder or hub name, or a Python
+    factory or model. With `is_pretrained`, a model of those three libraries gets its published
+    weights, and `may_lack_weights` accepts a transformers checkpoint that lacks some.
+    """
     if name.startswith("timm:"):
         import timm
 
@@ -78,7 +83,11 @@ def is_instance(name: str) -> bool:
 
 @contextmanager
 def errors_of_config(name: str) -> Iterator[None]:
-    """A library may raise any error for a mistyped config."""
+    """Turns an unusual error in the `with` block into a ValueError that blames config `name`.
+
+    A library may raise any error for a mistyped config. ValueError, OSError, ImportError and
+    RuntimeError pass unchanged.
+    """
     try:
         yield
     except (ValueError, OSError, ImportError, RuntimeError):
@@ -88,7 +97,10 @@ def errors_of_config(name: str) -> Iterator[None]:
 
 
 def _folder_of_diffusers(name: str) -> Path | None:
-    """That of a model, or of a pipeline's denoiser."""
+    """Returns the folder of the diffusers model at the path `name`, or None if there is none.
+
+    For a pipeline, this is the subfolder of its denoiser: "transformer" or "unet".
+    """
     for part in ("", "transformer", "unet"):
         path = Path(name).expanduser() / part / "config.json"
         if os.path.isfile(path) and b'"_diffusers_version"' in path.read_bytes():
@@ -114,7 +126,12 @@ def _is_of_transformers(name: str) -> bool:
 def _from_transformers(
     name: str, arguments: Mapping[str, Any], is_pretrained: bool, may_lack_weights: bool
 ) -> nn.Module:
-    """The class that the config names, or else the bare model. No code of the hub is run."""
+    """Builds the transformers model `name`, without running any code from the hub.
+
+    The class is the one that the config names, or else the model without a head, and `arguments`
+    override the config. `is_pretrained` loads the weights, and raises if some are missing, unless
+    `may_lack_weights`.
+    """
     transformers = import_transformers()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config.use_cache = False
@@ -144,7 +161,11 @@ def _from_transformers(
 
 
 def with_names_of(model: Any, saved: Any) -> Any:
-    """transformers saves some models under other keys, which only `from_pretrained` translates."""
+    """Returns the checkpoint `saved` with its keys renamed to those of a transformers `model`.
+
+    transformers saves some models under other keys, which only `from_pretrained` translates.
+    `saved` is returned as it is if it needs no renaming or does not fit the model.
+    """
     if not (type(model).__module__.startswith("transformers.") and isinstance(saved, dict)):
         return saved
     if "model.safetensors" in saved:

@@ -29,7 +29,7 @@ OPTIMIZERS = "adamw", "sgd", "lion", "muon", "torch-adamw", "none"
 
 
 class Source:
-    """The model on the meta device, and batches for it."""
+    """Builds the command line's model on the meta device, and makes example batches for it."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         if (options.input is None) == (options.seq_len is None):
@@ -109,7 +109,11 @@ class Run:
         )
 
     def seconds(self, source: Source, gpu: Gpu, mfu: float) -> float | None:
-        """Of a step. None if the GPU has no figure for the dtype."""
+        """Estimates the seconds of one step, if `gpu` reaches the share `mfu` of its peak FLOP/s.
+
+        `source` gives the model and its batch. Returns None if the GPU's peak in this run's dtype
+        is not known.
+        """
         model = self._model(source, is_quantized=False)  # the products are the same
         report = count_flops(model, *source.example(self), backward=self.is_training)
         peak = gpu.peak(
@@ -118,7 +122,10 @@ class Run:
         return peak and self.accumulate * report.model_flops / (mfu * peak)
 
     def remedies(self, source: Source) -> Iterator[tuple[str, "Run"]]:
-        """Each option that could save memory, and the run with it."""
+        """Yields each change that could save memory, as command-line options and the changed `Run`.
+
+        `source` holds the model, which decides which changes apply.
+        """
         trains, is_ours = self.is_training, self.optimizer in OPTIMIZERS[:4]
         shards, is_float32 = 2 * self.shards if self.shards else 8, self.dtype.itemsize > 2
         can_adapt = trains and source.is_pretrained and find_spec("peft")

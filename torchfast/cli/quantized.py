@@ -19,7 +19,12 @@ def config_of(model: Any) -> dict[str, Any] | None:
 
 
 def quantize_(model: Any, option: str | None, config: Any, dtype: torch.dtype) -> None:
-    """`option` is that of `--quantize`, and replaces the model's own `config`."""
+    """Replaces a model's linear layers by bitsandbytes' 4-bit or 8-bit ones on the meta device.
+
+    `option` is the value of `--quantize`; without it, the model's own quantization `config`
+    applies. The output layer and the modules that the config skips stay, and 4-bit layers compute
+    in `dtype`.
+    """
     config = _OPTIONS[option] if option else config
     if not (config.get("load_in_4bit") or config.get("load_in_8bit")):
         raise ValueError(

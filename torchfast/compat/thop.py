@@ -15,9 +15,11 @@ __all__ = [
 
 
 def count_rnn(m: Any, x: tuple[Any, ...], y: Any) -> None:
-    """A thop hook that adds `macs + elementwise` of a recurrent module to its `total_ops`.
+    """A thop hook that adds a recurrent module's operations in one call to its `total_ops`.
 
-    The six names of this file are one function, since the module's class selects the formula.
+    These are the multiply-accumulates plus the elementwise operations. `count_gru`, `count_lstm`
+    and the three `count_*_cell` are this same function, since the module's class selects the
+    formula.
 
         ops, params = thop.profile(lstm, (sequences,), custom_ops={nn.LSTM: count_lstm})
 

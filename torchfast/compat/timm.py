@@ -14,7 +14,7 @@ __all__ = ["ModelEmaV3", "register_optimizers"]
 
 
 class _NextDecay:
-    """A schedule whose value is set before each update."""
+    """An EMA decay schedule that returns its attribute `value`, which is set before each update."""
 
     value = 0.0
 
@@ -95,7 +95,7 @@ class ModelEmaV3(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
     def get_decay(self, step: int | None = None) -> float:
-        """Returns the decay of a step, or without one `decay`."""
+        """Returns the EMA's decay at training step `step`, or `self.decay` if `step` is None."""
         if step is None:
             return self.decay
         if (averaged := step - self.update_after_step - 1) <= 0:
@@ -120,7 +120,7 @@ class ModelEmaV3(nn.Module):
         ema.update(model)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs the average."""
+        """Calls the averaged model, `self.module`, with the given arguments."""
         if self._casts_inputs:
             args, kwargs = tree_map_only(
                 Tensor, lambda x: x.float() if x.dtype is torch.float16 else x, (args, kwargs)

@@ -179,7 +179,7 @@ def device_count() -> int:
 
 
 def smart_DDP(model: nn.Module) -> nn.Module:
-    """Calls `torchfast.loop.data_parallel` with `static_graph=True`.
+    """Wraps a model in DistributedDataParallel with `static_graph=True`.
 
         model = smart_DDP(model)
 
@@ -353,7 +353,11 @@ def profile(input: Any, ops: Any, n: int = 10, device: Any = None) -> list[list[
 def _measure(
     example: Any, name: str, op: Any, n: int, device: torch.device
 ) -> tuple[ProfileRow, int]:
-    """Profiles one op. Returns its row, and the bytes to show in the memory column."""
+    """Profiles the module or function `op` on the input `example`, with `n` timed passes.
+
+    Returns its `ProfileRow` and its memory in bytes: on CUDA all that torch has reserved, and
+    elsewhere the peak of its tensors.
+    """
     _release_cached_memory(device)
     (row,) = torchfast.profile([example], {name: op}, n, device)
     size = torch.cuda.memory_reserved(device) if device.type == "cuda" else row.peak_bytes or 0

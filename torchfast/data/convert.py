@@ -24,9 +24,10 @@ _FINGERPRINT, _INDEX = "source.sha256", "index.json"
 
 
 class Conversion:
-    """The conversion of one split. The folder `target` appears only when it is complete.
+    """Converts one dataset split from image files (`source`) to MDS shards in the folder `target`.
 
-    The constructor raises if `target` exists and was not made from the same files and options.
+    `target` appears only when it is complete. The constructor raises if `target` exists and was not
+    made from the same files and options.
     """
 
     def __init__(self, source: Folder, target: Path, shard_bytes: int) -> None:
@@ -35,7 +36,10 @@ class Conversion:
         self._is_finished()
 
     def run(self) -> int:
-        """Checks and writes the samples that are not in a shard yet, and returns their number."""
+        """Checks the samples and writes them as MDS shards. Returns how many this call wrote.
+
+        Samples that an earlier, interrupted run has put in complete shards are skipped.
+        """
         if self._is_finished():
             return 0
         with drafts.draft_of(self.target) as draft:
@@ -48,7 +52,7 @@ class Conversion:
         return len(self.source) - _samples_in(kept)
 
     def _is_finished(self) -> bool:
-        """Whether the target is complete. Raises if it exists with other contents."""
+        """Whether the output folder already holds all samples. Raises if it has other contents."""
         if not self.target.exists():
             return False
         if _samples_in(self._complete_shards(self.target, self.target / _INDEX)) != len(
@@ -78,7 +82,11 @@ class Conversion:
             return []
 
     def _begin(self, draft: Path, shards: Path) -> None:
-        """Resets the draft. Deletes the old index first, so no new fingerprint can validate it."""
+        """Starts the conversion anew in the working folder `draft`, by emptying its `shards`.
+
+        The hash of the source files and options is then written there. The old index is deleted
+        first, so that the new hash cannot make it look valid.
+        """
         (draft / _INDEX).unlink(missing_ok=True)
         shutil.rmtree(shards, ignore_errors=True)
         shards.mkdir()
@@ -86,9 +94,10 @@ class Conversion:
         _files.flush_to_disk(shards / _FINGERPRINT)
 
     def _write(self, draft: Path, shards: Path, kept: list[Shard]) -> None:
-        """Writes the remaining samples.
+        """Writes to the folder `shards` the samples that follow the finished shards `kept`.
 
-        MDSWriter needs an empty folder of its own, so each finished file is then moved to `shards`.
+        MDSWriter needs an empty folder of its own, so it writes inside the working folder `draft`,
+        and each finished file is then moved to `shards`.
         """
         shutil.rmtree(fresh := (draft / "writing").resolve(), ignore_errors=True)
         columns = {"uid": "bytes", "x": "jpeg"} | (
@@ -144,7 +153,10 @@ def _encoded(source: Folder, index: int) -> dict[str, Any]:
 
 
 def _png(labels: Pixels, stored_as: int) -> bytes:
-    """Encodes a mask with its photo's orientation, so they align whether or not EXIF is applied."""
+    """Encodes an upright segmentation mask as a PNG with the EXIF orientation `stored_as`.
+
+    That is the orientation of its photo, so the two align whether or not a reader applies EXIF.
+    """
     tags = Image.Exif()
     if stored_as != orientation.UPRIGHT:
         tags[orientation.TAG] = stored_as

@@ -28,14 +28,20 @@ def draft_of(target: Path) -> Iterator[Path]:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Removes each draft in `folder` that no running process owns."""
+    """Deletes the hidden working folders that killed dataset conversions have left in `folder`.
+
+    One that a running process has locked stays.
+    """
     for draft in filter(_is_draft, folder.glob(f"{_PREFIX}*")):
         with suppress(OSError), _locked_then_removed(draft):  # a Timeout is an OSError too
             pass
 
 
 def _is_draft(path: Path) -> bool:
-    """True for a folder without files, or with a lock and only the files of a conversion."""
+    """Whether `path` looks like the working folder of a dataset conversion.
+
+    It must hold no files at all, or a lock file and only what a conversion writes.
+    """
     if not path.is_dir() or path.is_symlink():
         return False
     names = {each.name for each in path.iterdir() if not each.match(".index.json.*.partial")}
@@ -45,7 +51,10 @@ def _is_draft(path: Path) -> bool:
 
 @contextmanager
 def _locked_then_removed(draft: Path) -> Iterator[None]:
-    """Locks a draft, and removes it on exit. The system frees the lock of a killed process."""
+    """Locks the working folder `draft` for a `with` block, and deletes the folder on exit.
+
+    Raises if another process holds the lock. The system frees the lock of a killed process.
+    """
     lock = FileLock(draft / "lock", timeout=0)
     lock.acquire()
     try:

@@ -33,7 +33,7 @@ class Folder:
             self._masks = [masks[stem] for stem in images]
 
     def files(self) -> list[Path]:
-        """Every image, and then every mask."""
+        """Returns the paths of the split's image files, followed by those of its mask files."""
         return self.images + self._masks
 
     def __len__(self) -> int:

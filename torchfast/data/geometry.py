@@ -22,9 +22,10 @@ class Window(NamedTuple):
 def choose_window(
     labels: Pixels | None, size: int, side: int, random: np.random.Generator
 ) -> tuple[Window, Pixels | None]:
-    """Draws random crop windows until no class dominates one. Returns the window and its labels.
+    """Draws a random square crop, of side `side`, of an image that is resized to `size` x `size`.
 
-    After 10 tries, the last window is used.
+    It makes up to 10 tries for a crop in which no class has 75% or more of the labelled pixels, and
+    otherwise uses the last. Returns the crop's `Window`, and its part of the mask `labels`, if any.
     """
     for left, top in random.integers(size - side + 1, size=(_TRIES, 2)).tolist():
         window = Window(size, left, top, side)
@@ -39,7 +40,11 @@ def choose_window(
 
 def labels_in(labels: Pixels, window: Window) -> Pixels:
     def nearest(length: int, start: int) -> Pixels:
-        """The source indices, summed step by step as in Pillow so that ties round alike."""
+        """Returns the nearest source index of each pixel of the crop along one axis.
+
+        The source has `length` pixels, and the crop begins at `start` after resizing. The positions
+        are summed step by step as in Pillow, so that ties round alike.
+        """
         steps = np.full(start + window.side, length / window.size)
         steps[0] /= 2
         return steps.cumsum()[start:].astype(np.intp)
@@ -49,7 +54,11 @@ def labels_in(labels: Pixels, window: Window) -> Pixels:
 
 
 def pixels_in(image: Picture, window: Window) -> Pixels:
-    """Resamples the window bilinearly with antialiasing. Pillow is the slower, general fallback."""
+    """Returns the pixels of the crop `window` of `image`, as if resized to a square first.
+
+    Only the crop is resampled, bilinearly with antialiasing. OpenCV or torch does that where it
+    can, and Pillow is the slower, general fallback.
+    """
     size, left, top, side = window
     (width, height), across, down = image.size, image.width / size, image.height / size
     box = x, y, right, bottom = (

@@ -57,9 +57,10 @@ def as_photo(image: Any) -> Photo:
 def as_labels(
     mask: Any, photo: Photo, largest: int = 255, mask_orientation: str | None = None
 ) -> Pixels:
-    """The mask as uint8 (H, W), aligned with the upright photo.
+    """Returns a segmentation mask as uint8 (H, W), rotated to align with the upright `photo`.
 
-    A mask's own EXIF orientation takes precedence over `mask_orientation`.
+    Raises for a label above `largest`. `mask_orientation` says whether the mask was drawn on the
+    photo's "upright" or "stored" pixels; a mask's own EXIF orientation takes precedence.
     """
     labels, orientation = _as_labels(mask, largest), orientation_of(mask)
     if orientation == UPRIGHT:
@@ -95,7 +96,10 @@ def _as_rgb(image: Any) -> Picture:
 
 
 def _as_labels(mask: Any, largest: int) -> Pixels:
-    """The labels as stored, without rotation. A palette's indices are the labels."""
+    """Converts a segmentation mask to a uint8 array (H, W), without applying EXIF rotation.
+
+    A palette's indices are the labels. Raises ValueError unless all are from 0 to `largest`.
+    """
     if isinstance(mask, Picture) and len(_decoded(mask).getbands()) > 1:
         raise ValueError(f"the mask is in colour ({mask.mode}); it must hold one label per pixel")
     labels = mask.numpy(force=True) if isinstance(mask, Tensor) else np.asarray(mask)

@@ -42,16 +42,18 @@ def to_upright(picture: Image.Image, orientation: int) -> Image.Image:
 
 
 def to_stored(picture: Image.Image, orientation: int) -> Image.Image:
-    """The inverse of `to_upright`."""
+    """Turns an upright picture back into the pixels of a file with this EXIF `orientation`."""
     return to_upright(picture, _INVERSES.get(orientation, orientation))
 
 
 def untagged_mask_orientation(
     size: tuple[int, ...], stored_size: tuple[int, int], photo: int, setting: str | None
 ) -> int:
-    """The orientation of a mask without a tag, given its photo's stored size and orientation.
+    """Returns the EXIF orientation to apply to a segmentation mask that has no EXIF tag.
 
-    Without a `setting` it is inferred from the sizes. Raises if the sizes are ambiguous.
+    That is `photo`, its photo's orientation, if `setting` is "stored", and upright if "upright".
+    Without a `setting` it is inferred from the mask's `size` and the photo's `stored_size`, and
+    ambiguous sizes raise ValueError.
     """
     if setting is not None:
         return photo if setting == "stored" else UPRIGHT

@@ -19,7 +19,10 @@ _open: WeakValueDictionary[tuple[str | None, str, str], Any] = WeakValueDictiona
 
 
 class Shards:
-    """Reads MDS shards by index. StreamingDataset's iterator repeats samples to even out ranks."""
+    """A map-style dataset of the (image, mask) samples in one split's MDS shard files.
+
+    It indexes a StreamingDataset, whose own iterator would repeat samples to even out the ranks.
+    """
 
     _mask_orientation: str | None = None  # the default for pickles without this attribute
 

@@ -18,7 +18,11 @@ from torchfast.dry_run.undo import Undo
 
 @dataclass(eq=False)
 class Block:
-    """One allocation. It is live from the moment `born` until before the moment `freed`."""
+    """One memory allocation, with its size and its lifetime.
+
+    `born` and `freed` are positions in the run's sequence of allocating operators. The memory is
+    live from `born` until just before `freed`, or to the end if that is None.
+    """
 
     bytes: int
     kind: str  # a field of MemoryReport
@@ -31,12 +35,13 @@ class Block:
 
 
 class Allocations(OperatorMode):
-    """A *moment* is one operator that allocates, with its inputs and its results.
+    """A dispatch mode that runs each operator, and records when storages are allocated and freed.
 
-    This class computes each operator. Sizes are rounded up to multiples of `granularity`.
+    Time is counted in *moments*: one for each operator that allocates, during which its inputs and
+    results are all live. Sizes are rounded up to multiples of `granularity`.
 
     Attributes:
-        moments: The phase, the module and the operator of each.
+        moments: For each moment, the phase (such as "forward"), the module and the operator.
     """
 
     def __init__(self, undo: Undo, granularity: int = 1) -> None:
@@ -74,12 +79,15 @@ class Allocations(OperatorMode):
             self.add(tensor, "temporaries", name, module, now)
 
     def advance(self, module: str, operator: str) -> int:
-        """Begins a new moment, and returns its number."""
+        """Adds a point in time to the history, for `operator` in `module`. Returns its index."""
         self.moments.append((self.phase, module, operator))
         return len(self.moments) - 1
 
     def add(self, tensor: Tensor, kind: str, name: str, module: str, born: int = 0) -> None:
-        """Follows a tensor's storage until it is freed."""
+        """Records a tensor's storage as allocated from the time index `born` until it is freed.
+
+        `kind` is the field of `MemoryReport` that it counts under; `name` and `module` label it.
+        """
         storage = tensor.untyped_storage()
         if (key := id(storage)) in self._live:
             return
@@ -88,7 +96,11 @@ class Allocations(OperatorMode):
         self._live[key] = block, weakref.ref(storage, lambda _: self.free(self._live.pop(key)[0]))
 
     def reserve(self, size: int, kind: str, name: str, module: str, born: int = 0) -> Block:
-        """Adds memory that no tensor of the run stands for."""
+        """Records and returns an allocation of `size` bytes that is not tied to a tensor.
+
+        It is live from the time index `born` until `free` is called. `kind` is the field of
+        `MemoryReport` that it counts under; `name` and `module` label it.
+        """
         self.blocks.append(Block(size + -size % self._granularity, kind, name, module, born=born))
         return self.blocks[-1]
 
@@ -102,7 +114,7 @@ class Allocations(OperatorMode):
         return [block for block, _ in self._live.values() if block.born >= moment]
 
     def history(self, kind: str) -> list[int]:
-        """The bytes of the live blocks of this kind at each moment."""
+        """Returns the bytes in use of one `kind`, such as "weights", at each point in time."""
         changes = [0] * (len(self.moments) + 1)
         for block in self.blocks:
             if block.kind == kind:

@@ -23,7 +23,10 @@ def is_integral(tensor: Tensor) -> bool:
 
 
 class DryRun:
-    """Tracks which tensors have known values. An operator mode calls `run` for each operator."""
+    """The base class for running a model on shapes, computing only small tensors such as masks.
+
+    It tracks which tensors have known values. A dispatch mode calls `run` for each operator.
+    """
 
     most_known_integers = _SMALL
 
@@ -54,7 +57,10 @@ class DryRun:
         return self._run_with_values(op, args, kwargs, shapes)
 
     def _are_small(self, shapes: Any, args: Any) -> bool:
-        """Whether results are worth computing. Integers may be as many as the operator is given."""
+        """Whether an operator's results, given as the meta tensors `shapes`, are cheap to compute.
+
+        A result may always have as many elements as the largest integer tensor in `args`.
+        """
         given = (tensor.numel() for tensor in operands(*args) if is_integral(tensor))
         most = max([_SMALL, *given])
         for tensor in operands(shapes):
@@ -65,7 +71,10 @@ class DryRun:
         return True
 
     def _result_shapes(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """The results as meta tensors. Raises `RuntimeError` if that takes values."""
+        """Returns the results of `op` as meta tensors, without computing them.
+
+        Raises `RuntimeError` if their shapes depend on the values of the inputs.
+        """
         raise NotImplementedError
 
     def _run_with_values(self, op: Any, args: Any, kwargs: Any, shapes: Any) -> Any:

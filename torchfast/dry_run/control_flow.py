@@ -36,6 +36,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def in_python(func: Any) -> Callable[..., Any] | None:
-    """The replacement of what a function mode is given, if that is one of these operators."""
+    """Returns a plain Python version of `func` if it is torch's `cond`, `while_loop` or `scan`.
+
+    `func` is what a `TorchFunctionMode` receives. Any other function gives None.
+    """
     found = _FUNCTIONS.get(getattr(func, "__name__", ""))
     return found if found and getattr(func, "namespace", "") == "higher_order" else None

@@ -31,7 +31,10 @@ class Layout(NamedTuple):
 
 
 class Broadcast:
-    """An operand's formula, which takes the coordinates of the broadcast result."""
+    """A function that returns an operand's elements at coordinates of the broadcast result.
+
+    `formula` computes the operand's elements from its own coordinates, and `shape` is its shape.
+    """
 
     def __init__(self, formula: Formula, shape: Sequence[int]) -> None:
         self._at, self._shape = formula.at, shape
@@ -72,14 +75,19 @@ def on_first_use(compute: Callable[[], Tensor], operations: int) -> Formula:
 
 
 def through_view(formula: Formula, base: Layout, view: Layout) -> Formula:
-    """The formula of a view, from that of the tensor that it views."""
+    """Returns the `Formula` (a function from coordinates to elements) of a view of a tensor.
+
+    `formula` is that of the viewed tensor. `base` and `view` are the shapes, strides and offsets of
+    the two.
+    """
     if view == base:
         return formula
     moving = [(axis, stride) for axis, stride in enumerate(view.strides) if view.shape[axis] > 1]
 
     def base_coordinate(at: Coordinates, size: int, step: int) -> Tensor:
-        """The usual (position // step) % size, less the axes of the view that cannot change it.
+        """Maps the view's coordinates `at` to those on the base's axis of `size` and stride `step`.
 
+        This is (storage position // step) % size, without the view's axes that cannot change it.
         Leaving them out keeps coordinates as small as a row or a column, instead of a block.
         """
         if size == 1 or step == 0:
@@ -100,7 +108,11 @@ def through_view(formula: Formula, base: Layout, view: Layout) -> Formula:
 
 
 def after_patch(before: Formula, base: Layout, written: Formula, view: Layout) -> Formula | None:
-    """The formula after a write to a rectangular part, or None if the view is no such part."""
+    """Returns a tensor's `Formula` (a function from coordinates to elements) after a slice write.
+
+    `before` and `base` are the tensor's old formula and its layout; `written` and `view` are those
+    of the slice. Returns None if `view` is not a rectangular part of the tensor.
+    """
     axes = {step: axis for axis, step in enumerate(base.strides) if base.shape[axis] > 1}
     lengths = {step: size for size, step in zip(view.shape, view.strides, strict=True) if size > 1}
     starts = {step: view.offset // step % base.shape[axis] for step, axis in axes.items() if step}

@@ -16,9 +16,11 @@ _IF_FINITE = {"isfinite": True, "isnan": False, "isinf": False}
 
 
 class CpuFunctions(TorchFunctionMode):
-    """Handles the calls that read a fake tensor, or that no operator mode could follow.
+    """A `TorchFunctionMode` for running a model on fake CPU tensors, which have no data.
 
-    It stays active inside attention, and in the backward pass, where checkpoints recompute.
+    It handles calls that read such a tensor (`tolist`, `isnan`) or that a dispatch mode cannot
+    follow (`torch.cond`, flex attention). It stays active inside attention, and in the backward
+    pass, where checkpoints recompute.
     """
 
     def __init__(self, run: CpuRun) -> None:

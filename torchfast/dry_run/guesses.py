@@ -30,7 +30,10 @@ class NeedsValues(ValueError):
 
 
 class Guesses:
-    """An *assumption* holds in a usual run, and a *guess* may be far off.
+    """Supplies values and shapes where a model reads a tensor without data, and records each case.
+
+    An *assumption*, such as "all values are finite", holds in a usual run. A *guess* may be far
+    off.
 
     Attributes:
         guessed: How often each operator needed a guess.
@@ -46,7 +49,11 @@ class Guesses:
         self._constants[tensor.untyped_storage()] = value, assumption
 
     def propagate(self, op: Any, args: Any, kwargs: Any, result: Any, written: Any) -> None:
-        """An elementwise operator on assumed constants gives such a constant."""
+        """Assumes that `result` is a constant if `op` is elementwise and all inputs are assumed so.
+
+        Copies, `any`, `all` and `max` keep a constant too. The tensors in `written`, which `op`
+        changed in place, lose their assumed value.
+        """
         if not self._constants:
             return
         tensors = operands(*args, *kwargs.values())
@@ -67,7 +74,11 @@ class Guesses:
             self.assume(result, value, found[0][1])
 
     def read(self, name: str, tensor: Tensor) -> Any:
-        """The answer to `item`, `bool`, `equal` or `allclose`."""
+        """Returns a value for `item`, `bool`, `equal` or `allclose` on a tensor without data.
+
+        `name` is the aten operator. The value is the tensor's assumed constant if `item` or `bool`
+        finds one, and otherwise a guess: False for a test, and 1 for a number.
+        """
         is_item = name == READING[0]
         if is_item and (constant := self._constants.get(tensor.untyped_storage())):
             self.assumed.add(constant[1])
@@ -77,7 +88,11 @@ class Guesses:
         return False if is_test else 1.0 if tensor.is_floating_point() else 1
 
     def with_even_choices(self, op: Any, args: Any, kwargs: Any, shapes: Any) -> Any:
-        """Gives `topk` and `argmax` indices that take all candidates in turn."""
+        """Returns the meta results `shapes` of `op`, with real indices if `op` chooses elements.
+
+        For `topk`, `argmax` and `argmin`, the indices cycle through all candidates, as a balanced
+        router's would. Other results, and very large ones, are returned unchanged.
+        """
         position = _CHOOSING.get(schema_of(op).name)
         if position is None or (indices := operands(shapes)[position]).numel() > _MOST_CHOSEN:
             return shapes
@@ -91,7 +106,10 @@ class Guesses:
         return (shapes[0], chosen) if position else chosen
 
     def shapes(self, name: str, args: Any, error: Exception) -> Any:
-        """The results, on the meta device, of an operator whose shapes depend on values."""
+        """Guesses the results, as meta tensors, of an operator whose output shapes depend on data.
+
+        If there is no guess for the operator `name`, raises `NeedsValues` from its `error`.
+        """
         if name in ("aten::nonzero", "aten::masked_select", "aten::index"):
             return self._selection(name, *args[:2])
         self.guessed[name] += 1
@@ -104,7 +122,10 @@ class Guesses:
         raise NeedsValues(f"{name} cannot run without values: {_text.brief(error)}") from error
 
     def _selection(self, name: str, source: Tensor, masks: Any = None) -> Tensor:
-        """A mask without known values is taken to be all true."""
+        """Returns the result of `nonzero`, `masked_select` or `index` (`name`) as a meta tensor.
+
+        A mask without known values is taken to be all true.
+        """
 
         def positions(mask: Tensor) -> Tensor:
             if not (is_known := self._has_values(mask)):

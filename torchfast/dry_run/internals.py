@@ -18,10 +18,11 @@ _FLEX_CHECKS = "_validate_device", "flex_attention", "_apply_kernel_options"
 
 
 def device_for_flex_attention(func: Any) -> torch.device | None:
-    """The answer to a function mode's call, if that is `flex_attention` checking a tensor's device.
+    """Returns the device "cuda" if `func` is `flex_attention` reading `Tensor.device`, else None.
 
-    It refuses meta tensors, a real block mask beside them, and gradients on the CPU. A mode belongs
-    to one thread, so telling it of a GPU here changes nothing for other threads.
+    A `TorchFunctionMode` gives this answer, since `flex_attention` refuses meta tensors, a real
+    block mask beside them, and gradients on the CPU. A mode belongs to one thread, so other threads
+    still see the true device.
     """
     if func != _GET_DEVICE:
         return None
@@ -35,9 +36,9 @@ def device_for_flex_attention(func: Any) -> torch.device | None:
 
 
 def import_compiler() -> None:
-    """torch's meta kernels would import it in the middle of a model's forward pass.
+    """Imports `torch._dynamo` now, so that meta kernels do not import it during a forward pass.
 
     The import leaves a cycle of references through its callers' frames, whose tensors would then
-    stay alive, and count.
+    stay alive, and count as used memory.
     """
     importlib.import_module("torch._dynamo")

@@ -26,7 +26,10 @@ _LAYOUTS: dict[str, Callable[[Any], torch.memory_format]] = {
 
 
 def results_of(op: Any, args: Any, kwargs: Any) -> Any:
-    """Raises `RuntimeError` if their shapes depend on values."""
+    """Returns the results of `op` as meta tensors, with the strides that its real kernel gives.
+
+    Raises `RuntimeError` if their shapes depend on the values of the inputs.
+    """
     name = schema_of(op).name
     if name == "aten::_pack_padded_sequence":  # it reads its lengths
         return op(to_meta(args[0]), *args[1:])
@@ -44,7 +47,10 @@ def results_of(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _convolution_layout(input: Tensor, weight: Tensor) -> torch.memory_format:
-    """The channels come last in the result if they do in either operand, on the CPU and on CUDA."""
+    """Returns the memory format of a convolution's output, on the CPU and on CUDA alike.
+
+    It is channels-last if the input or the weight is.
+    """
     layout = suggest_memory_format(weight)
     return suggest_memory_format(input) if layout == torch.contiguous_format else layout
 
@@ -54,9 +60,9 @@ def _dense_like(tensor: Tensor, layout: torch.memory_format = torch.contiguous_f
 
 
 def _ctc_loss(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The losses, and the table that is kept for the backward pass.
+    """Returns meta tensors for `_ctc_loss`: the losses, and `log_alpha` for the backward pass.
 
-    Lengths without values read as zeros, and the targets are then taken to be equally long.
+    Target lengths without data read as zeros, and the targets are then taken to be equally long.
     """
     scores, lengths = to_meta(arguments["log_probs"]), arguments["target_lengths"]
     steps, batch = scores.shape[:2]
@@ -66,7 +72,10 @@ def _ctc_loss(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
 
 
 def _fast_attention(arguments: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-    """The output, and the scores if they are asked for."""
+    """Returns meta tensors for the results of `_native_multi_head_attention`.
+
+    They are the output and the attention weights, which are None without `need_weights`.
+    """
     output = _dense_like(arguments["query"])
     batch, length, _ = output.shape
     heads = () if arguments["average_attn_weights"] else (arguments["num_head"],)

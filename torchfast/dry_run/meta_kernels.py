@@ -25,7 +25,10 @@ class _Outline(NamedTuple):
 
 
 def outline_of(value: Any) -> Any:
-    """A hashable form of arguments or results."""
+    """Returns an operator's arguments or results in a hashable form, for a cache.
+
+    Each tensor is replaced by its shape, strides, dtype and whether it is on the meta device.
+    """
     kind = type(value)
     if kind is int or value is None:
         return value

@@ -29,11 +29,18 @@ _RESERVE = 1 << 29  # of the machine's memory, which a run that computes leaves 
 
 
 class DoesNotFit(BaseException):
-    """A run that computes would exhaust the memory. A model's `except Exception` lets this pass."""
+    """Raised if running the model on real data would exhaust the machine's memory.
+
+    It is a `BaseException`, so that an `except Exception` in the model does not catch it.
+    """
 
 
 class CpuRun(DryRun):
-    """With `computes`, every operator whose operands have values is computed, whatever its size."""
+    """Runs a model's operators without computing large results, which become fake CPU tensors.
+
+    A fake tensor has a shape and strides, but no data. With `computes`, every operator whose inputs
+    have data is computed, whatever its size.
+    """
 
     most_known_integers = 1 << 20
 
@@ -64,7 +71,10 @@ class CpuRun(DryRun):
         return is_plain(tensor) and tensor.untyped_storage() in self._fakes
 
     def has_leaked(self) -> bool:
-        """Whether something still holds a fake tensor. It then reads as NaN, and not as zeros."""
+        """Returns whether any fake tensor (one without data) of this run is still referenced.
+
+        Such a tensor's memory is overwritten, so that a later use reads NaN and not zeros.
+        """
         if self._fakes:
             gc.collect()
         for storage in self._fakes:
@@ -139,7 +149,10 @@ def require_free_memory(size: int) -> None:
 
 
 def _reserve_addresses(size: int) -> torch.UntypedStorage:
-    """Linux and macOS give such a range memory only where it is written."""
+    """Returns a storage of `size` bytes of virtual memory, made with `mmap`.
+
+    On Linux and macOS it takes physical memory only where it is written.
+    """
     options: Any = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE}
     try:
         mapping = mmap.mmap(-1, size, **options)

@@ -21,7 +21,10 @@ class MetaRun(DryRun):
         self.values: Values | None = None
 
     def track_values(self) -> None:
-        """From now on, large masks and whatever else follows from known values can be read."""
+        """Starts recording how meta tensors are computed from tensors with known values.
+
+        The elements of such a tensor, for example a large attention mask, can then be evaluated.
+        """
         self.values = Values(self.unknown)
 
     def has_leaked(self) -> bool:

@@ -27,9 +27,11 @@ _Result = TypeVar("_Result")
 def best_run(
     attempt: Callable[[CpuRun], _Result], model: nn.Module, example: Example, method: str
 ) -> tuple[_Result, bool]:
-    """The result of `attempt`, and whether it comes from a run that computed.
+    """Calls `attempt` with a shapes-only `CpuRun`, and with a computing one if values were guessed.
 
-    A result that rests on guesses is returned only if no real run is possible.
+    Returns the last result, and whether its run computed. A result that rests on guesses is
+    returned only if no real run is possible. `method` is "auto", or "shapes" or "real" to allow
+    only that kind of run.
     """
     dry, real, results, problem = CpuRun(), CpuRun(computes=True), [], ""
     if method != "real":
@@ -65,7 +67,11 @@ def run_with_stand_ins(
     function: Callable[[StandIns], _Result],
     dtypes: Mapping[Tensor, torch.dtype | None] = {},
 ) -> _Result:
-    """Calls `function` while the model has stand-ins for its tensors, and then restores it."""
+    """Calls `function` while the model's tensors are replaced by substitutes, then restores them.
+
+    The substitutes belong to the shapes-only `run`, and `function` receives the map from each
+    tensor to its substitute. `dtypes` gives some parameters' substitutes another dtype.
+    """
     import_compiler()
     stand_ins = StandIns(run)
     with (
@@ -85,7 +91,10 @@ def run_with_stand_ins(
 
 
 def unsharded(model: Any) -> Any:
-    """A module under FSDP2 is replaced by a plain copy on the meta device, and so is a method's."""
+    """Returns an unsharded copy, on the meta device, of a module that FSDP2 has sharded.
+
+    A method of such a module is bound to the copy. Anything else is returned as it is.
+    """
     if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
         return model.__func__.__get__(without_sharding(model.__self__))
     return without_sharding(model) if isinstance(model, nn.Module) else model

@@ -12,7 +12,10 @@ from torchfast.common import _internals
 
 
 class ModuleScopes:
-    """`stack` has the names of the modules whose forward is running, the innermost last."""
+    """Tracks which module the running operator belongs to, in the forward and backward passes.
+
+    `stack` has the names of the modules whose forward is running, the innermost last.
+    """
 
     def __init__(self) -> None:
         self.stack: list[str] = []
@@ -30,7 +33,11 @@ class ModuleScopes:
         names: Mapping[nn.Module, str],
         forward_of: Callable[[nn.Module], Any] = lambda module: module.forward,
     ) -> None:
-        """Wraps each `forward`, which unlike a hook sees direct calls too. The caller undoes it."""
+        """Wraps the `forward` of each of the model's modules in `names`, to track when it runs.
+
+        Unlike a hook, a wrapper sees direct calls of `forward` too. `forward_of(module)` gives the
+        function to run, and data-parallel wrappers are bypassed. The caller restores the modules.
+        """
         for module in model.modules():
             if module in names:
                 wrapper: Any = partial(self._call, names[module], forward_of(module))

@@ -21,20 +21,30 @@ MOST_KNOWN_FLOATS = 1 << 16
 
 
 class StandIns(dict[Tensor, Tensor]):
-    """Maps each tensor to the one that stands in for it in a `CpuRun`."""
+    """Maps each weight or input to the CPU tensor that replaces it in a shapes-only run.
+
+    Parameters and large tensors are replaced by fake tensors without data, unless `run` computes.
+    """
 
     def __init__(self, run: CpuRun) -> None:
         super().__init__()
         self._run = run
 
     def of_input(self, tensor: Tensor) -> Tensor:
-        """Masks and token ids keep their values, however many they are."""
+        """Returns the substitute for one of the model's input tensors in a shapes-only run.
+
+        Integer and boolean inputs, such as token ids and masks, keep their values at any size.
+        """
         return self.of(tensor, is_integral(tensor) or self._run.computes)
 
     def of(
         self, tensor: Tensor, is_copied: bool = False, dtype: torch.dtype | None = None
     ) -> Tensor:
-        """`dtype` is for a stand-in whose dtype differs from the tensor's."""
+        """Returns the tensor that replaces `tensor` in a shapes-only run, made on first use.
+
+        With `is_copied` the substitute is a copy with the real values, whatever its size. `dtype`
+        gives it another dtype than the tensor's.
+        """
         if tensor in self:
             return self[tensor]
         is_parameter = isinstance(tensor, nn.Parameter)
@@ -81,7 +91,10 @@ class StandIns(dict[Tensor, Tensor]):
         return data.as_subclass(Tensor).to(CPU, dtype, copy=is_copied)
 
     def _quantize_as_on_loading(self, weight: Any) -> None:
-        """bitsandbytes quantizes a weight only when it is moved to its device."""
+        """Quantizes `weight` if it is a bitsandbytes parameter that is not quantized yet.
+
+        bitsandbytes itself does that only when the weight is moved to its device.
+        """
         is_waiting = weight.is_floating_point() and not getattr(weight, "bnb_quantized", False)
         if is_waiting and type(weight).__module__.startswith("bitsandbytes."):
             with _Unrecorded(self._run):
@@ -108,7 +121,10 @@ def stored_tensors(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def packed_parameters(module: nn.Module) -> list[Tensor]:
-    """torch's quantized layers have no `Parameter`, but methods that unpack their weights."""
+    """Returns the unpacked weights and biases of a `torch.ao` quantized layer, or else [].
+
+    Such layers have no `Parameter`, but methods that unpack their weights.
+    """
     getters = _getters_of_packed_parameters(type(module))  # type: ignore[arg-type]
     return [tensor for getter in getters for tensor in tensors_in(getter(module))]
 

@@ -13,7 +13,10 @@ from torchfast.ops.memory import is_plain
 
 
 class Undo:
-    """Told of each operator's writes and results, it restores the old contents on exit."""
+    """A context manager that on exit reverts in-place writes to tensors that existed before it.
+
+    The caller passes `before` the tensors that an operator will write, and `after` its results.
+    """
 
     def __init__(self) -> None:
         self._fresh = weakref.WeakSet[torch.UntypedStorage]()

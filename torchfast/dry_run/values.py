@@ -53,7 +53,9 @@ class _UnknownError(Exception):
 
 
 class Values:
-    """The formulas of one run.
+    """Records how a run's meta tensors derive from known values, so that a mask can be read later.
+
+    Each such tensor gets a `Formula`: a function from coordinates to the elements there.
 
     Args:
         overwritten: The storages of real tensors into which meta values were written.
@@ -71,7 +73,10 @@ class Values:
         return not tensor.is_meta and tensor.untyped_storage() not in self._overwritten
 
     def source_of(self, tensor: Tensor) -> Formula | None:
-        """The formula of the whole storage. It is replaced whenever the storage is written."""
+        """Returns the `Formula` that computes the elements of the tensor's whole storage, or None.
+
+        Each write to the storage replaces this object.
+        """
         return self._storages.get(tensor.untyped_storage(), (None, None))[1]
 
     def formula_of(self, tensor: Tensor) -> Formula | None:
@@ -83,7 +88,10 @@ class Values:
         return through_view(formula, base, Layout.of(tensor))
 
     def record(self, op: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
-        """Gives formulas to what one operator has made or changed."""
+        """Stores how to compute the meta tensors that `op` returned, or changed (`written`).
+
+        A tensor that depends on unknown values, or is too costly to evaluate, is marked as unknown.
+        """
         if op.is_view or torch.Tag.inplace_view in op.tags:
             return
         for position, tensor in enumerate(written or operands(result)):
@@ -104,7 +112,10 @@ class Values:
                 self._storages.pop(tensor.untyped_storage(), None)
 
     def _known(self, *values: Any) -> dict[int, Formula]:
-        """The formulas of the tensors among `values`, by their ids."""
+        """Returns, by `id`, the `Formula` that computes the elements of each tensor in `values`.
+
+        Raises `_UnknownError` if a tensor's values are not known.
+        """
         tensors = operands(*values)
         if not all(self.is_real(each) or self.source_of(each) for each in tensors):
             raise _UnknownError  # before any real operand is copied
@@ -114,7 +125,11 @@ class Values:
         return formulas
 
     def _by_element(self, op: Any, args: Any, kwargs: Any, result: Tensor) -> Formula | None:
-        """The formula of an operator that makes each element from one element of each operand."""
+        """Returns a `Formula`, a function from coordinates to elements, for the `result` of `op`.
+
+        This covers operators that make each element from at most one element of each operand, such
+        as pointwise ones, fills and `tril`. Any other gives None.
+        """
         name, dtype = op.overloadpacket.__name__.removesuffix("_"), result.dtype
         if name in _CONSTANTS or name in _FILL_ARGUMENTS:
             value = _CONSTANTS.get(name)
@@ -162,7 +177,11 @@ class Values:
         return Formula(at, 1 + sum(formulas[id(tensor)].operations for tensor in uses))
 
     def _deferred(self, op: Any, args: Any, kwargs: Any) -> tuple[Callable[[], Any], int]:
-        """A function that gives the operator's arguments as real tensors, and its cost."""
+        """Returns a function that gives the `(args, kwargs)` of `op` as real tensors, and a cost.
+
+        The cost is the number of operations involved. Raises `_UnknownError` if `op` is random or
+        leaves memory uninitialized, or if an argument is unknown or too large.
+        """
         formulas = self._known(*args, *kwargs.values())
         is_arbitrary = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op.__name__
         tensors = operands(*args, *kwargs.values())

@@ -43,7 +43,11 @@ def scaled_dot_product(
 def flex(
     masks: Masks, query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask: Any, *_: Any
 ) -> CallCost:
-    """The cost of flex attention, which returns its output and two statistics per row."""
+    """Returns the operation counts of a `flex_attention` call, and the shapes of its results.
+
+    The results are the output and two statistics per query. `masks` counts the attention scores
+    that the flattened `BlockMask` in `mask` allows.
+    """
     shape = _shape_of_scores(query, key, value, enable_gqa=True)
     shapes = [(*shape[:-1], value.shape[-1]), shape[:-1], shape[:-1]]
     scores = masks.allowed_by_blocks(shape, Blocks.of(mask))
@@ -99,7 +103,11 @@ _TOP_LEFT = 1  # as a `custom_mask_type`
 
 
 def operator_cost(masks: Masks, name: str, op: Any, args: Any, kwargs: Any) -> Cost:
-    """The cost of one of `OPERATORS`, whose schemas use different names for the same arguments."""
+    """Returns the (multiply-accumulates, elementwise operations) of an aten attention operator.
+
+    `name` is one of `OPERATORS`, whose schemas use different names for the same arguments. `masks`
+    counts the attention scores that the call's mask or window allows.
+    """
     named = named_arguments(op, args, kwargs)
 
     def given(*names: str) -> Any:

@@ -36,7 +36,10 @@ def free(args: Any, kwargs: Any, output: Any) -> Cost:
 
 
 def _floats_in(values: Any) -> int:
-    """The first tensor's size, or 0 for indices and masks, whose arithmetic is not counted."""
+    """Returns the number of elements of the first tensor in `values`.
+
+    An integer or boolean tensor gives 0, since arithmetic on indices and masks is not counted.
+    """
     first = operands(values)[0]
     is_number = first.is_floating_point() or first.is_complex() or first.is_quantized
     return first.numel() if is_number else 0
@@ -51,7 +54,10 @@ def per_input(args: Any, kwargs: Any, output: Any) -> Cost:
 
 
 def product(args: Any, kwargs: Any, output: Any) -> Cost:
-    """a (..., m, k) or (k) times b (..., k, n) or (k)."""
+    """Returns (multiply-accumulates, 0) for the matmul `a @ b` of the first two `args`.
+
+    `a` has the shape (..., m, k) or (k), and `b` has (..., k, n) or (k).
+    """
     a, b = args[:2]
     return elements_of(a) * (b.shape[-1] if b.ndim > 1 else 1), 0
 
@@ -66,9 +72,10 @@ def grouped_product(args: Any, kwargs: Any, output: Any) -> Cost:
 
 
 def packed_product(operand: int, axis: int) -> Rule:
-    """Makes the rule of a matmul with a quantised or 2:4 sparse matrix, whose shape is packed.
+    """Returns a function that counts the multiply-accumulates of a matmul with a packed matrix.
 
-    The inner dimension is read from `args[operand].shape[axis]`, the operand that is not packed.
+    A quantised or 2:4 sparse matrix hides its true shape, so the inner dimension is read from
+    `args[operand].shape[axis]`, the operand that is not packed.
     """
     return lambda args, kwargs, output: (output.numel() * args[operand].shape[axis], 0)
 
@@ -83,7 +90,10 @@ def convolution(args: Any, kwargs: Any, output: Any) -> Cost:
 
 
 def backend_convolution(transposed: bool) -> Rule:
-    """Makes the rule of a backend's convolution operator, such as `cudnn_convolution`."""
+    """Returns a function that counts the multiply-accumulates of a backend's convolution.
+
+    It serves operators such as `cudnn_convolution`, whose first arguments are input and weight.
+    """
     return lambda args, kwargs, output: (_convolution_macs(args[0], args[1], output, transposed), 0)
 
 
@@ -100,7 +110,10 @@ def quantized_convolution(args: Any, kwargs: Any, output: Any) -> Cost:
 
 
 def deformable_convolution(args: Any, kwargs: Any, output: Any) -> Cost:
-    """A convolution, and one interpolation for each value that it samples."""
+    """Returns the (multiply-accumulates, elementwise operations) of a deformable convolution.
+
+    It costs an ordinary convolution, and one interpolation for each value that it samples.
+    """
     input, weight = args[:2]
     samples = output.numel() // len(weight) * input.shape[1] * math.prod(weight.shape[2:])
     return _convolution_macs(input, weight, output, False), samples + output.numel()
@@ -113,7 +126,10 @@ def deformable_convolution_backward(args: Any, kwargs: Any, output: Any) -> Cost
 
 
 def fourier_transform(per_point: float) -> Rule:
-    """The customary 5 N log2(N) of a complex transform, or half of it for real data."""
+    """Returns a function that counts an FFT of N points as `per_point` N log2(N) operations.
+
+    By custom `per_point` is 5 for a complex transform, and half of that for real data.
+    """
 
     def rule(args: Any, kwargs: Any, output: Any) -> Cost:
         signal = args[0] if output.is_complex() else output
@@ -124,7 +140,10 @@ def fourier_transform(per_point: float) -> Rule:
 
 
 def suppression(args: Any, kwargs: Any, output: Any) -> Cost:
-    """Non-maximum suppression compares each pair of boxes at most once."""
+    """Counts non-maximum suppression as 0 multiply-accumulates and one operation per pair of boxes.
+
+    This is an upper bound, since each pair is compared at most once.
+    """
     return 0, math.comb(len(args[0]), 2)
 
 
@@ -142,19 +161,25 @@ def legacy_triangular_solve(args: Any, kwargs: Any, output: Any) -> Cost:
 
 
 def general_solve(args: Any, kwargs: Any, output: Any) -> Cost:
-    """The n³/3 of an LU factorisation, and two substitutions."""
+    """Returns the (multiply-accumulates, elementwise operations) of `torch.linalg.solve`.
+
+    It costs the n³/3 of an LU factorisation, and two triangular solves.
+    """
     matrix, solution = args[0], output[0]
     substitution, _ = _substitution(matrix, solution)
     return matrix.numel() * matrix.shape[-1] // 3 + 2 * substitution, solution.numel()
 
 
 def inverse(args: Any, kwargs: Any, output: Any) -> Cost:
-    """The customary 2n³ FLOPs."""
+    """Returns (n³ multiply-accumulates, 0) for each n x n matrix inverted: the usual 2n³ FLOPs."""
     return args[0].numel() * args[0].shape[-1], 0
 
 
 def trilinear(args: Any, kwargs: Any, output: Any) -> Cost:
-    """Bilinear: two contractions, of which the first sums the axes that the third tensor lacks."""
+    """Returns (multiply-accumulates, 0) for `_trilinear`, the operator behind `nn.Bilinear`.
+
+    It costs two contractions, of which the first sums the axes that the third tensor lacks.
+    """
     shapes = [list(tensor.shape) for tensor in args[:3]]
     for shape, missing in zip(shapes, args[3:6], strict=True):
         for axis in sorted(missing):
@@ -169,7 +194,10 @@ def embedding_bag(args: Any, kwargs: Any, output: Any) -> Cost:
 
 
 def quantized_rnn(kind: str) -> Rule:
-    """A stack of quantised layers, or one cell, which cost what the float ones do."""
+    """Returns a function that counts the operations of a quantised recurrent stack or cell.
+
+    `kind` names the type of cell, such as an LSTM. The counts are those of the float version.
+    """
 
     def rule(args: Any, kwargs: Any, output: Any) -> Cost:
         input, is_cell = args[0], isinstance(args[2], torch.ScriptObject)

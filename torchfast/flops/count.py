@@ -151,7 +151,10 @@ def _count(
     values = shapes.values if shapes else None
 
     def stand_in(tensor: Tensor) -> Tensor:
-        """Returns a substitute that takes gradients and version bumps. `Undo` reverts writes."""
+        """Returns a substitute for `tensor`, so that counting leaves its `.grad` and version alone.
+
+        The substitute is a meta tensor, or shares the tensor's data; `Undo` then reverts writes.
+        """
         if shapes and (tensor.is_meta or not is_integral(tensor)):
             made = to_meta(tensor)
             if values and not (tensor.is_meta or isinstance(tensor, nn.Parameter)):

@@ -29,7 +29,10 @@ _backward_past_modes = _internals.transparent(torch.autograd.backward)
 
 
 class Operators(OperatorMode):
-    """Counts aten operators. With `shapes`, it runs them on shapes only, without computing."""
+    """A dispatch mode that adds the operation counts of each aten operator to `totals`.
+
+    If `shapes` is given, it runs the operators on meta tensors instead of computing them.
+    """
 
     def __init__(
         self, totals: CostTotals, undo: Undo, shapes: MetaRun | None, masks: Masks
@@ -106,9 +109,10 @@ class NeedsGradients(BaseException):
 
 
 class Functions(TorchFunctionMode):
-    """Counts attention, RNNs and `_WHOLE` per call. It also disables the transformer fast path.
+    """A `TorchFunctionMode` that counts attention, RNNs, dropout and `rms_norm` as whole calls.
 
-    The mode stays active inside attention, and in the backward pass, where checkpoints recompute.
+    It also disables the transformer fast path. The mode stays active inside attention, and in the
+    backward pass, where checkpoints recompute.
     """
 
     def __init__(self, totals: CostTotals, shapes: MetaRun | None, masks: Masks) -> None:
@@ -226,7 +230,10 @@ class Functions(TorchFunctionMode):
 
 
 class _AsOneNode(torch.autograd.Function):
-    """Runs `compute` as one node of the graph, whose backward only calls `count_backward`."""
+    """An autograd Function that runs `compute()`, and counts its backward pass without running it.
+
+    The backward calls `count_backward()`, and returns zeros as the gradients of `inputs`.
+    """
 
     @staticmethod
     def forward(ctx: Any, compute: Callable[[], Any], count_backward: Any, *inputs: Tensor) -> Any:

@@ -39,7 +39,11 @@ class SelectiveCheckpoints:
         self._decisions: dict[int, deque[bool]] = defaultdict(deque)
 
     def is_replayed(self, name: str, inputs: list[Tensor]) -> bool:
-        """True if this call is a recomputation that only returns the forward's saved result."""
+        """Whether selective checkpointing answers this attention call with a saved result.
+
+        In the forward pass this is False, and the policy's decision for the function `name` is
+        noted. The recomputation then reads the decisions in the same order.
+        """
         for mode in reversed(_get_current_dispatch_mode_stack()):
             if isinstance(mode, checkpoint._CachingTorchDispatchMode):
                 self._decisions[id(mode.storage)].append(_is_saved(mode.policy_fn, name, inputs))
@@ -51,7 +55,10 @@ class SelectiveCheckpoints:
 
 
 def _is_saved(policy: Callable[..., Any], name: str, inputs: list[Tensor]) -> bool:
-    """Whether the policy saves any of the kernels that torch may choose for this function."""
+    """Whether a selective checkpointing `policy` saves the result of attention function `name`.
+
+    It does if it saves any of the kernels that torch may choose for that function.
+    """
     kernels: list[Any] = []
     if name == "flex_attention":
         kernels = [torch.ops.higher_order.flex_attention]
@@ -75,7 +82,10 @@ class Blocks(NamedTuple):
 
     @classmethod
     def of(cls, flat: Any) -> "Blocks | None":
-        """From `BlockMask.as_tuple()`. None if the caller gave no mask."""
+        """Builds a `Blocks` from `flat`, the result of flex attention's `BlockMask.as_tuple()`.
+
+        Returns None if flex attention was called without a block mask.
+        """
         if flat is None or flat[-2] == sys.modules[FLEX_ATTENTION]._LARGE_SPARSE_BLOCK_SIZE:
             return None
         return cls(flat[2:4], flat[4:6], flat[-3:-1], flat[-1])

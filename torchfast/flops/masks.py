@@ -45,7 +45,11 @@ def is_causal_bias(mask: Any) -> bool:
 
 
 class Masks:
-    """Counts attention scores for one run, and records why any mask had to be ignored."""
+    """Counts the query-key scores that attention calls compute, for a FLOP count.
+
+    `causal` leaves out the scores that causal attention skips, and `masked` those that any mask
+    blocks. `ignored` tallies, by reason, the masks that could not be taken into account.
+    """
 
     def __init__(
         self, causal: bool, masked: bool, values: Values | None, ignored: Counter[str]
@@ -63,7 +67,12 @@ class Masks:
     def in_window(
         self, rows: int, columns: int, diagonal: int, causal: bool, left: Any, right: Any
     ) -> int:
-        """Counts one head's scores in a sliding window. A None or negative side is unbounded."""
+        """Counts the scores of one sliding-window attention head.
+
+        It has `rows` queries and `columns` keys. Query i sees from `left` keys before key `i +
+        diagonal` to `right` keys after it, or none after it if `causal`. A None or negative side is
+        unbounded. The window and `causal` apply only if the count was asked to follow them.
+        """
         left, right = (None if side is None or side < 0 else side for side in (left, right))
         if not self.follows_masks:
             if left is not None or right:
@@ -75,7 +84,12 @@ class Masks:
         return band(rows, columns, lowest, None if right is None else diagonal + right)
 
     def allowed(self, shape: tuple[int, ...], mask: Tensor | None, diagonal: int | None) -> int:
-        """Counts the scores of `shape` that `mask` allows, excluding any above `diagonal`."""
+        """Returns how many attention scores, of a tensor of `shape`, `mask` leaves unmasked.
+
+        If `diagonal` is given, scores above it are left out too, as by `torch.tril`. The mask and
+        `diagonal` apply only if the count was asked to follow them, and the mask only if its values
+        are known.
+        """
         *batch, rows, columns = shape
         if mask is not None and is_causal_bias(mask):
             is_lower_right = mask.variant.name == "LOWER_RIGHT"  # type: ignore[attr-defined]
@@ -109,7 +123,10 @@ class Masks:
         return self._values.is_real(tensor) if self._values else not tensor.is_meta
 
     def allowed_by_blocks(self, shape: tuple[int, ...], blocks: Blocks | None) -> int:
-        """The scores that a `BlockMask` of flex attention lets through."""
+        """Returns how many attention scores of `shape` the flex attention mask `blocks` allows.
+
+        All scores count if there is no mask, if masks are not followed, or if it cannot be read.
+        """
         if blocks is not None:
             if self.follows_masks:
                 try:
@@ -121,7 +138,10 @@ class Masks:
         return math.prod(shape)
 
     def _count_flex(self, shape: tuple[int, ...], blocks: Blocks) -> int:
-        """Counts as the kernel computes: full blocks entirely, and partial ones by `mask_mod`."""
+        """Returns how many attention scores of `shape` the flex attention mask `blocks` allows.
+
+        As in the kernel, full blocks count entirely, and partial ones where `mask_mod` is true.
+        """
         *_, rows, columns = shape
         height, width = blocks.size
         has_blocks = self.is_real(blocks.partial[0])
@@ -148,7 +168,11 @@ class Masks:
         return total * (math.prod(shape[:-2]) // (batches * heads))
 
     def watch(self, name: str, result: Any) -> None:
-        """Detects handwritten masked attention (bmm, mask, softmax), where a mask saves no work."""
+        """Detects attention that is written by hand as `bmm`, masking and softmax.
+
+        It is called with each operator's `name` and `result`. Such code computes every score before
+        it masks any, so its mask does not lower the FLOP count, and is recorded in `ignored`.
+        """
         size = result.numel() if isinstance(result, Tensor) else 0
         if name in ("bmm", "baddbmm"):
             self._scores, self._are_scores_masked = size, name == "baddbmm"
@@ -162,7 +186,11 @@ class Masks:
 
 
 def _count_in_blocks(mask: Tensor, formula: Formula | None, diagonal: int | None) -> int:
-    """Counts the allowed cells of `mask`, or of `formula` if given, a few rows at a time."""
+    """Counts the positions that an attention mask allows, a few rows at a time to save memory.
+
+    If `formula` is given, it computes the elements, and `mask` gives only the shape. Positions
+    above `diagonal` are left out, as by `torch.tril`.
+    """
     *batch, rows, columns = mask.shape
     height, total = max(1, _BLOCK_ELEMENTS * rows // mask.numel()), 0
     for top in range(0, rows, height):

@@ -14,7 +14,10 @@ from torchfast.flops.report import Flops
 
 @dataclass(frozen=True)
 class Throughput:
-    """One rank's throughput. A field is None if the meter lacks the peak, tokens or samples."""
+    """One rank's measured training speed: FLOP/s, MFU, HFU, and tokens and samples a second.
+
+    A field is None if the `FlopMeter` was not given the peak FLOP/s, tokens or samples it needs.
+    """
 
     steps: int
     seconds: float
@@ -95,7 +98,11 @@ class FlopMeter:
         tokens: int | None = None,
         samples: int | None = None,
     ) -> None:
-        """Counts a step. The arguments override the meter's defaults. It does not synchronize."""
+        """Adds one training step to the meter's totals, without synchronizing with the GPU.
+
+        `cost` (a report of `count_flops`, or a number of FLOPs), `tokens` and `samples` override,
+        for this step, the values that the meter was made with.
+        """
         model, hardware = self._per_step if cost is None else _flops_of(cost)
         sizes = {
             "tokens": self._tokens if tokens is None else _count_of("tokens", tokens),

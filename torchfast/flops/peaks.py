@@ -76,7 +76,11 @@ def gpu_named(name: str) -> Gpu | None:
 def peak_of(
     device: torch.device | str | int | None, dtype: torch.dtype, convolutions: float = 0.0
 ) -> float:
-    """The peak of a GPU, by default the current one, for work with this share of convolutions."""
+    """Returns the peak FLOP/s in `dtype` of a GPU, by default the current one.
+
+    `convolutions` is the share of the FLOPs that are in convolutions, which have their own TF32
+    flag. Raises ValueError if `device` is no GPU, or its peak is not known.
+    """
     is_gpu = device is None or isinstance(device, int) or torch.device(device).type == "cuda"
     if not (is_gpu and torch.cuda.is_available()):
         raise ValueError(f'peak="auto" knows only GPUs; {_ASK}')

@@ -23,7 +23,11 @@ def _needs_grad(*values: Any) -> bool:
 def _layer_backward(
     weights: Sequence[Tensor], tokens: int, sequences: int, to_input: bool, state: Sequence[Tensor]
 ) -> int:
-    """The backward MACs of one direction of one layer. `weights` are (ih, hh, biases..., proj)."""
+    """Returns the backward multiply-accumulates of one direction of one RNN layer.
+
+    `weights` are (ih, hh, biases..., proj), and `state` is the initial state. `tokens` is the
+    number of time steps in all `sequences`, and `to_input` whether the input needs a gradient.
+    """
     ih, hh, *projection = matrices = [weight for weight in weights if weight.ndim == 2]
     macs = tokens * sum(matrix.numel() for matrix in matrices if matrix.requires_grad)
     macs += tokens * ih.numel() * to_input
@@ -36,7 +40,11 @@ def _layer_backward(
 
 
 def _stack(kind: str, input: Tensor, *args: Any) -> CallCost:
-    """The cost of a call such as torch.lstm. With packed input, `args` begins with batch sizes."""
+    """Returns the forward and backward counts and output shapes of a call such as `torch.lstm`.
+
+    `kind` names the type of cell, and `args` are the call's arguments after `input`. With packed
+    input, they begin with the batch sizes.
+    """
     packed = not isinstance(args[2], bool)
     hidden, weights, bias, layers, _, _, bidirectional = args[packed : packed + 7]
     state, directions = operands(hidden), 1 + bidirectional

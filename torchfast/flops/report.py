@@ -74,7 +74,7 @@ class FlopReport(Flops):
         }
 
     def table(self, depth: int = 1) -> str:
-        """The tree of modules, down to `depth` levels below the model."""
+        """Returns a text table of the modules' parameters and operations, `depth` levels deep."""
         _checks.integer("depth", depth)
         header = ["Module", "Params", "MACs", "Share", "Elementwise", "Backward MACs", "Recomputed"]
         rows = []

@@ -73,7 +73,10 @@ def _tokens_in(module: Any, input: Any) -> int:
 
 
 def _integers(name: str, values: Integers, flags: bool = False) -> Tensor:
-    """`values` as an int64 tensor. Booleans need `flags`, so that a mask is not read as lengths."""
+    """Returns `values` as an int64 tensor, or raises an error that calls the argument `name`.
+
+    Booleans are accepted only if `flags` is true, so that a mask is not read as lengths.
+    """
     if not isinstance(values, Tensor):
         array = np.asarray(values)
         if array.size and array.dtype.kind not in "iub":

@@ -66,7 +66,10 @@ class CostTotals:
             self._pass = outer
 
     def _is_recomputing(self, current: _GradientPass) -> bool:
-        """True if forward code is being rerun in the pass, by torch's or a custom checkpoint."""
+        """Whether forward code is being rerun within the backward pass `current`.
+
+        This detects both `torch.utils.checkpoint` and custom activation checkpointing.
+        """
         return (
             len(self.scopes.stack) > current.open_modules
             or (torch.is_grad_enabled() and not current.creates_graph)
@@ -90,7 +93,11 @@ class CostTotals:
             self._journal = None
 
     def forward_of(self, rules: dict[Any, Callable[..., Cost]], module: nn.Module) -> Any:
-        """The module's forward. If a user's rule covers its class, that rule gives its cost."""
+        """Returns the function to run as the module's `forward` while FLOPs are counted.
+
+        If `rules` has a user's cost function for the module's class, this is a wrapper that takes
+        the module's cost from that function. Otherwise it is `module.forward`.
+        """
         rule = next((rules[base] for base in type(module).__mro__ if base in rules), None)
         return partial(self._by_rule, module, module.forward, rule) if rule else module.forward
 

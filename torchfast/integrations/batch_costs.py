@@ -28,8 +28,11 @@ class _Size(NamedTuple):
 
 
 class BatchCosts:
-    """Counts each new batch shape while counting takes under 1% of the time, and otherwise scales
-    the count of the nearest shape."""
+    """Estimates the FLOPs of each training batch from a few exact counts.
+
+    It counts each new batch shape while counting takes under 1% of the time, and otherwise scales
+    the count of the shape that is nearest in size.
+    """
 
     def __init__(self) -> None:
         self._counted: dict[bytes, dict[object, tuple[_Size, FlopReport]]] = {}
@@ -38,8 +41,11 @@ class BatchCosts:
     def of(
         self, batch: Any, trained: bytes, count: Callable[[], FlopReport]
     ) -> tuple[Work, FlopReport]:
-        """Returns a batch's FLOPs and the report they come from. `trained` has the `requires_grad`
-        flags of the parameters."""
+        """Returns the estimated FLOPs of `batch`, and the `FlopReport` that they were scaled from.
+
+        `count()` makes an exact report, if one is needed. `trained` has the parameters'
+        `requires_grad` flags, and a report is reused only for the same flags.
+        """
         shapes = tuple(tensor.shape for tensor in tensors_in(batch))
         large = [shape for shape in shapes if len(shape) > 1] or [
             shape for shape in shapes if shape

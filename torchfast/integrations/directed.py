@@ -15,7 +15,7 @@ from torchfast.ema.slots import slots_of
 
 
 class DirectedEMA:
-    """An EMA and its model, for a trainer callback whose steps decide when the EMA updates."""
+    """Wraps a `ModelEMA` and its model for a trainer's callback, which decides when it updates."""
 
     def __init__(self, ema: ModelEMA, model: nn.Module) -> None:
         self._ema, self._model, self._engine = ema, model, ema._engine
@@ -33,7 +33,12 @@ class DirectedEMA:
 
     @contextmanager
     def evaluating(self, optimizers: Sequence[Any], receives_buffers: bool) -> Iterator[None]:
-        """Like `ModelEMA.applied`, but training then continues as if no average had been loaded."""
+        """Loads the EMA's weights into the model for a `with` block, without affecting training.
+
+        Unlike after `ModelEMA.applied`, training continues as if no average had been loaded. The
+        `eval` and `train` of any `optimizers` act on the saved training weights, and
+        `receives_buffers` says that DDP broadcasts another rank's buffers to this one.
+        """
         training = Training(optimizers, receives_buffers, [])
         with ExitStack() as stack:
             stack.callback(self.copy_to_averages, training.kept)
@@ -41,7 +46,10 @@ class DirectedEMA:
             yield
 
     def copy_to_averages(self, names: Sequence[str]) -> None:
-        """Copies the named tensors, which an evaluation set, from the model into all averages."""
+        """Overwrites the tensors `names` in each of the EMA's averaged models with the model's own.
+
+        This keeps values that were written to the model during an evaluation.
+        """
         if names:
             with self._engine.weights() as averages:
                 copy_from_model_(names, self._model, averages, self._engine.rules)

@@ -151,7 +151,10 @@ class EMACallback(Callback):
 
 
 class _AveragedStateDict:
-    """Replaces a strategy's `lightning_module_state_dict`. Unlike a closure, it pickles."""
+    """A callable that returns the LightningModule's state_dict with the EMA's weights in it.
+
+    It replaces a strategy's `lightning_module_state_dict`. Unlike a closure, it can be pickled.
+    """
 
     def __init__(self, managed: ManagedEMA, strategy: Any) -> None:
         self._managed, self._strategy = managed, strategy

@@ -56,7 +56,11 @@ class ManagedEMA:
         self.ema = self._model = self._left_at = None
 
     def start(self, model: nn.Module, optimizers: Sequence[Any], outer_model: object) -> None:
-        """Follows the trainer's steps, or those of `outer_model` if that is DeepSpeed's engine."""
+        """Creates the EMA of `model` if needed, and has it update after the steps of `optimizers`.
+
+        `outer_model` is the trainer's wrapper around the model. If that is DeepSpeed's engine, the
+        EMA follows the engine's steps instead.
+        """
         self.stop()
         _sharding.refuse_fsdp1(model)
         if not self.is_for(model) or self._warn_if_replaced("the EMA begins anew"):
@@ -71,7 +75,11 @@ class ManagedEMA:
         self._optimizers, self.is_following, self._left_at = list(optimizers), True, None
 
     def before_batch(self, optimizers: Sequence[Any]) -> None:
-        """Prepares for a batch, and reattaches the EMA if `optimizers` have changed."""
+        """Brings the EMA up to date before a training batch.
+
+        Buffers that were written just after an evaluation are copied into the EMA, and the EMA is
+        reattached if `optimizers` have changed.
+        """
         self._copy_late_buffer_writes()
         if self.is_following and self._deepspeed is None and not self.follows(optimizers):
             self._optimizers = list(optimizers)
@@ -108,7 +116,10 @@ class ManagedEMA:
             self._directed.copy_changed_to_averages(before)
 
     def _warn_if_replaced(self, consequence: str) -> bool:
-        """Warns and returns True if the weights changed after training, as by `load_state_dict`."""
+        """Warns and returns True if the model's weights have changed since its training ended.
+
+        `load_state_dict` may have changed them, for example. `consequence` ends the warning's text.
+        """
         if self._left_at is None or self._model is None:
             return False
         now = _samples(self._model)
@@ -138,7 +149,11 @@ class ManagedEMA:
                 self._left_at = _samples(self._model)
 
     def end_evaluation(self) -> None:
-        """Restores the live weights. Buffer writes until the next batch count as evaluation."""
+        """Puts the training weights back into the model after an evaluation with the EMA's weights.
+
+        Buffer writes until the next batch count as part of the evaluation, and so reach the EMA
+        too.
+        """
         held_average = self._applied is not None
         self.restore_live_weights()
         if held_average and self.is_following and self._model is not None:
@@ -148,7 +163,10 @@ class ManagedEMA:
     def holding(
         self, model: nn.Module, optimizers: Sequence[Any] = (), *, average: bool
     ) -> Iterator[None]:
-        """Loads the average or the live weights for a `with` block, and then switches back."""
+        """Loads the EMA's weights, or if not `average` the training weights, for a `with` block.
+
+        Afterwards `model` has the weights that it had before.
+        """
         held_average, held_for = self._applied is not None, self._applied_for
         awaits_results = bool(self._buffers_after_evaluation)
         self.apply_average(model, optimizers) if average else self.restore_live_weights()
@@ -181,7 +199,10 @@ class ManagedEMA:
 
 
 def _samples(model: nn.Module) -> list[Tensor]:
-    """Samples each parameter to detect changes. Unlike versions, values survive a move or cast."""
+    """Returns CPU copies of up to 64 evenly spaced values of each parameter, to detect changes.
+
+    Unlike version counters, the values survive a move to another device or a cast.
+    """
     _sharding.reshard(model)
     flat = (_sharding.local(parameter.detach()).flatten() for parameter in model.parameters())
     return [values[:: len(values) // 64 + 1].to("cpu", copy=True) for values in flat]

@@ -17,7 +17,11 @@ Groups = list[dict[str, Any]]
 
 
 def groups_for(trainer: Any, options: dict[str, Any]) -> Groups:
-    """`muon_groups`, with the first samples of the Trainer's data as its example."""
+    """Returns `muon_groups(trainer.model, **options)`: the parameter groups for Muon and AdamW.
+
+    The first samples of the Trainer's data are the example input. If that fails, it warns and
+    groups the parameters by the classes of their layers alone.
+    """
     try:
         with state_restored(nn.Module()):  # for the random generators
             batch = _first_batch(trainer)
@@ -45,7 +49,12 @@ def _first_batch(trainer: Any) -> Mapping[str, Any]:
 
 
 def divided(chosen: Groups, groups: Groups, stock_groups: Groups) -> Groups:
-    """Splits each group by rule. The Trainer's choice of what decays holds."""
+    """Splits each of the Trainer's parameter `groups` into parts for Muon and for AdamW.
+
+    `chosen`, the result of `muon_groups`, says where each parameter goes, but the Trainer's choice
+    of weight decay holds. The AdamW parts get `betas` and `eps` from `stock_groups`, the groups of
+    the Trainer's own optimizer.
+    """
     found = []
     for (group, stock), choice in product(zip(groups, stock_groups, strict=True), chosen):
         names = {parameter: name for name, parameter in choice["params"]}
@@ -56,10 +65,14 @@ def divided(chosen: Groups, groups: Groups, stock_groups: Groups) -> Groups:
 
 
 def with_names(order: list[list[Tensor]], optimizer: Any, saved: dict[str, Any]) -> Any:
-    """Names the parameters of a state of version 0.2, so that it can bring its own groups.
+    """Returns `saved`, a Muon state_dict of torchfast 0.2, with `param_names` added to its groups.
 
-    Each saved group has some parameters of one of the Trainer's groups, in that group's `order`.
-    The shapes of the moments tell them apart, and where they do not, today's rule does.
+    The names let `optimizer` load the saved grouping. Returns None if the state is of another kind
+    or does not fit.
+
+    `order` lists the parameters of each of the Trainer's groups, and each saved group has some of
+    one list, in that order. The shapes of the moments tell them apart, and where they do not, the
+    optimizer's present choice between Muon and AdamW does.
     """
     groups = [dict(group) for group in saved["param_groups"]]
     if any("param_names" in group or "rule" not in group for group in groups):

@@ -187,7 +187,11 @@ class _OptimizerSwap:
         )
 
     def _can_take_clipping(self, model: Any) -> bool:
-        """Whether the step sees the gradients that the Trainer would clip, and no one else does."""
+        """Whether gradient clipping can move from the Trainer into the optimizer's step.
+
+        The optimizer must see exactly the gradients that the Trainer would clip, and no callback
+        may read them in between.
+        """
         accelerator, callbacks = self._trainer.accelerator, self._trainer.callback_handler.callbacks
         way = accelerator.distributed_type.name
         is_whole = (

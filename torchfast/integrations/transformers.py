@@ -93,7 +93,11 @@ class EMACallback(TrainerCallback):
             self.ema.copy_to(self._trainer.model)  # FSDP and DeepSpeed have loaded the live weights
 
     def _load(self, checkpoint: Path, live_weights: bool) -> bool:
-        """Loads the checkpoint's EMA, or else creates one from the model and returns False."""
+        """Loads the EMA from the folder `checkpoint`, and returns whether the folder had one.
+
+        If not, a new EMA is created from the model. With `live_weights`, the model's training
+        weights are restored from the EMA's state too.
+        """
         if not (path := checkpoint / _FILE).exists():
             self._managed.create(self._trainer.model)
             return False
@@ -124,7 +128,12 @@ class EMACallback(TrainerCallback):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """Saves the model and the average. `on_save` runs after old checkpoints are deleted."""
+        """Wraps the Trainer's `save_model` (`method`), so that it saves the EMA's weights.
+
+        A resumable checkpoint instead gets the training weights, with the average in "ema/model"
+        and the EMA's state beside it. `on_save` is too late for this, since it runs after old
+        checkpoints are deleted.
+        """
         folder = Path(output_dir or trainer.args.output_dir)
         is_checkpoint = folder.name == f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
         is_active = self in trainer.callback_handler.callbacks and self._managed.is_for(
@@ -141,7 +150,11 @@ class EMACallback(TrainerCallback):
 
 
 def _push(trainer: Any, method: Callable[[str], None], checkpoint: str) -> None:
-    """Pushes the average, unless the Trainer is to upload the checkpoint itself."""
+    """Wraps the Trainer's upload of a checkpoint to the Hub (`method`), to send the EMA's weights.
+
+    That applies to `hub_strategy="every_save"`, which uploads only the model. Otherwise the folder
+    `checkpoint` is passed on as it is.
+    """
     average = Path(checkpoint, _AVERAGE)
     is_only_model = trainer.args.hub_strategy == "every_save" and average.is_dir()
     method(str(average) if is_only_model else checkpoint)

@@ -63,7 +63,11 @@ def _set_up(trainer: Any, fuse: bool) -> None:
 
 
 class _Step:
-    """Stands for the trainer's `optimizer_step`."""
+    """Replaces an ultralytics trainer's `optimizer_step`, and swaps its EMA for torchfast's.
+
+    With `is_fused` the optimizer is torchfast's, and clips and updates the EMA in its own step.
+    Otherwise the original `optimizer_step` runs.
+    """
 
     def __init__(self, trainer: Any, is_fused: bool) -> None:
         self._trainer, self._stock_step, self._is_fused = trainer, trainer.optimizer_step, is_fused
@@ -82,7 +86,11 @@ class _Step:
             trainer.ema.update(trainer.model)
 
     def _take_over_ema(self) -> None:
-        """Goes on with the stock EMA's module, count and schedule. A subclass's EMA stays."""
+        """Replaces the ultralytics trainer's EMA by a torchfast `ModelEMA` that continues it.
+
+        The averaged module, the update count and the decay schedule carry over. An EMA of a user's
+        own class stays.
+        """
         trainer, model = self._trainer, unwrap(self._trainer.model)
         if isinstance(self._ema, ModelEMA):
             self._ema.detach()
@@ -95,6 +103,9 @@ class _Step:
 
 
 def _schedule_of(decay: Any) -> Any:
-    """The built-in schedule that equals the function, since a GPU can evaluate that by itself."""
+    """Returns `ExponentialRamp()` if it equals the EMA's decay function `decay`, or else `decay`.
+
+    The built-in schedule is preferred, since a GPU can evaluate it by itself.
+    """
     ramp = ExponentialRamp()
     return ramp if all(math.isclose(decay(n), ramp(n)) for n in (1, 1000, 10**6)) else decay

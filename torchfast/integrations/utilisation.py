@@ -62,7 +62,10 @@ class BatchMeter:
         self._is_interrupted = True
 
     def add(self, batch: Any, count: Callable[[], FlopReport]) -> None:
-        """Adds a batch, and must be called before it runs. The time of `count` is measured too."""
+        """Adds a batch's FLOPs, tokens and samples to the meter. Call it before the batch runs.
+
+        `count()` gives the batch's `FlopReport` if one is needed, and its time is measured too.
+        """
         if self._is_interrupted:
             self._is_interrupted = False
             self._reset()
@@ -102,7 +105,11 @@ class BatchMeter:
         self._work = Work(0.0, 0.0)
 
     def metrics(self) -> dict[str, float]:
-        """Synchronizes, and returns the rates since the last call, or {} if no batch has run."""
+        """Returns MFU, HFU, and FLOPs, tokens and samples a second since the last call.
+
+        It synchronizes with the GPU, and leaves out figures that are not known. The dict is empty
+        if no batch has run.
+        """
         if self._is_interrupted or not (throughput := self._meter.read()).steps:
             return {}
         model, hardware = (float(each) / throughput.seconds for each in self._work)

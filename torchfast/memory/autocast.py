@@ -27,7 +27,10 @@ _NO_RULE = {"pad", "grid_sample", "concat", "concatenate"}
 
 
 def with_cudas_casts(func: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Any, bool]:
-    """The arguments as CUDA casts them, and whether the CPU's autocast must be off for the call."""
+    """Casts the CPU arguments of the torch function `func` as autocast would on CUDA.
+
+    Returns `args`, `kwargs`, and whether the CPU's own autocast must be off for the call.
+    """
     if name in _FLOAT32_RESULT and _is_cast(args[0]) and kwargs.get("dtype") is None:
         return args, kwargs | {"dtype": torch.float32}, True
     dtype = None
@@ -50,7 +53,10 @@ def _is_cast(value: Any) -> bool:
 
 
 def cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
-    """On CUDA the log-softmax keeps the input's dtype, and only `nll_loss` runs in float32."""
+    """Computes `F.cross_entropy` on CPU tensors with the dtypes that CUDA's autocast uses.
+
+    On CUDA the log-softmax keeps the input's dtype, and only `nll_loss` runs in float32.
+    """
     axis, smoothing = int(input.ndim > 1), options.pop("label_smoothing")
     if target.is_floating_point():
         with torch.autocast("cpu", enabled=False):

@@ -86,7 +86,10 @@ class GuessError(ValueError):
 
 
 def _batch_size(example: Example) -> tuple[int, bool]:
-    """The number of samples, and whether they are the items of a list."""
+    """Returns the batch size of the model arguments `example`, and whether the batch is a list.
+
+    The samples are the items of a list of images or dicts, or else a tensor's first dimension.
+    """
     for value in (*example.args, *example.kwargs.values()):
         if isinstance(value, list) and value and all(_is_image(item) for item in value):
             return len(value), True
@@ -96,7 +99,10 @@ def _batch_size(example: Example) -> tuple[int, bool]:
 
 
 def _is_image(value: Any) -> bool:
-    """Also the dict of one sample. A list of feature maps has four axes, with the batch first."""
+    """Whether a list's item is one sample: an image tensor with three dimensions, or a dict.
+
+    The items of a list of feature maps are not, as they have four dimensions with the batch first.
+    """
     return isinstance(value, Mapping) or (isinstance(value, Tensor) and value.ndim == 3)
 
 
@@ -133,7 +139,10 @@ def _with_tensors_resized(example: Example, length: int, size: int, needs_values
 
 
 def _repeated(tensor: Tensor, size: int | None, needs_values: bool) -> Tensor:
-    """A new tensor of `size` samples, or of the same shape. Large floats are not allocated."""
+    """Returns `tensor` with its first dimension repeated or cut to `size`, or a copy if None.
+
+    A large floating-point result is a meta tensor, unless `needs_values` is true.
+    """
     shape = tensor.shape if size is None else torch.Size([size, *tensor.shape[1:]])
     is_large = tensor.is_floating_point() and shape.numel() > MOST_KNOWN_FLOATS
     if tensor.is_meta or (is_large and not needs_values):
@@ -145,7 +154,11 @@ def _repeated(tensor: Tensor, size: int | None, needs_values: bool) -> Tensor:
 
 
 def largest_fitting(peak_of: Callable[[int], int], budget: float, first: int) -> int:
-    """The peak is made of straight pieces, so the line through the last two counts soon hits it."""
+    """Returns the largest batch size for which `peak_of(size)` is at most `budget`, or 0.
+
+    The search starts at the size `first`. Peak memory is piecewise linear in the batch size, so
+    extrapolating from the last two sizes needs few calls.
+    """
     fits, too_large, size = 0, MOST_SAMPLES + 1, first
     last: tuple[int, int] | None = None
     while too_large - fits > 1:

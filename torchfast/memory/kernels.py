@@ -45,9 +45,10 @@ class CudaFunctions(CpuFunctions):
 
 
 def allow_fast_attention(model: nn.Module) -> None:
-    """Lets torch's layers of attention choose their path for inference. The caller undoes it.
+    """Lets the model's MultiheadAttention and TransformerEncoderLayer use the inference fast path.
 
-    Under a function mode they always take the slow one, which on the CPU needs less memory.
+    Under a `TorchFunctionMode` they always take the slow path, which on the CPU needs less memory,
+    so their `forward` is wrapped to run without such modes. The caller restores the modules.
     """
     for module in model.modules():
         if type(module) in (nn.MultiheadAttention, nn.TransformerEncoderLayer):

@@ -22,7 +22,10 @@ aten = torch.ops.aten
 
 
 def convolution(arguments: dict[str, Any], result: Any) -> int | None:
-    """For the forward or the backward operator. None if even two samples are too large."""
+    """Measures the temporary bytes inside a CPU convolution or its backward, by a run on zeros.
+
+    `arguments` are the operator's, by name. Returns None if even two samples are too large to run.
+    """
     names = [name for name in ("grad_output", "input", "weight", "bias") if name in arguments]
     tensors = outline_of([arguments[name] for name in names])
     settings = [value for name, value in arguments.items() if name not in names]
@@ -43,7 +46,10 @@ def _convolution(is_backward: bool, tensors: Any, settings: Any, batch: int) -> 
 
 
 def lstm_workspace(input: Tensor, output: Tensor) -> Tensor:
-    """What an LSTM's layer keeps for the backward pass. torch's meta kernel leaves it empty."""
+    """Returns a meta tensor the size of the workspace that a CPU LSTM layer saves for backward.
+
+    The size is measured, since torch's meta kernel leaves the workspace empty.
+    """
     size = (_lstm_sizes(input, output.shape[-1], True) or [0])[0]
     return torch.empty(size, dtype=torch.uint8, device="meta")
 
@@ -69,7 +75,11 @@ def _lstm_sizes(input: Tensor, hidden: int, trains: bool) -> Any:
 def _lstm(
     steps: int, features: int, hidden: int, dtype: torch.dtype, trains: bool, batch: int
 ) -> tuple[int, int, int]:
-    """The bytes of the workspace, and of the scratch memory of both passes."""
+    """Runs one oneDNN LSTM layer on zeros, and returns three sizes in bytes.
+
+    They are the workspace saved for backward, and the temporary memory of the forward and of the
+    backward pass. The first and the last are 0 unless `trains` is true.
+    """
     shapes = (steps, batch, features), (4 * hidden, features), (4 * hidden, hidden)
     shapes += ((4 * hidden,),) * 2 + ((batch, hidden),) * 2  # type: ignore[assignment]
     inputs = [torch.zeros(shape, dtype=dtype, device="cpu") for shape in shapes]
@@ -97,7 +107,11 @@ def _lstm(
 
 
 def _at_batch(measure: Any, batch: int, batched: list[Tensor], weight_bytes: int) -> Any:
-    """The sizes that `measure(batch)` would give."""
+    """Returns the byte counts of `measure(batch)`, extrapolated from two small batches if large.
+
+    The tensors that grow with the batch (`batched`) and `weight_bytes` decide how large a batch is
+    really run. Returns None if even two samples are too large.
+    """
     per_sample = max(sum(tensor.nbytes for tensor in batched) // max(batch, 1), 1)
     large = min(batch, max(_USUAL_BYTES // per_sample, 4))
     if large * per_sample + weight_bytes > _MOST_BYTES:
@@ -125,6 +139,9 @@ def _scratch_of(call: Callable[[], Any]) -> tuple[Any, int]:
 
 
 def _zeros(like: Tensor, batch: int | None) -> Tensor:
-    """With the strides of `like`, since a kernel first copies an operand that is not dense."""
+    """Returns CPU zeros with the shape and strides of `like`, but `batch` samples if that is given.
+
+    The strides matter, since a kernel first copies an operand that is not dense.
+    """
     shape = like.shape if batch is None else (batch, *like.shape[1:])
     return torch.empty_strided(shape, like.stride(), dtype=like.dtype, device="cpu").zero_()

@@ -45,7 +45,11 @@ def count_step(
     device: str,
     shards: int | None,
 ) -> None:
-    """Adds a steady step. The parameters' stand-ins have their gradients, and have `names`."""
+    """Records in `timeline` the optimizer's state, and the memory of a step once that state exists.
+
+    `stand_ins` maps each parameter to its substitute in the shapes-only run, which has a gradient,
+    and `names` names the substitutes. `shards` is the number of FSDP2 shards, if any.
+    """
     if isinstance(optimizer, FusedOptimizer):
         timeline.advance("", "step")
         with timeline.paused():
@@ -68,7 +72,11 @@ def count_step(
 
 
 def _without_state(optimizer: Any, stand_ins: Mapping[Tensor, Tensor], device: str) -> Optimizer:
-    """The optimizer without its state and its hooks. A scheduler has put a `step` on the object."""
+    """Returns a copy of the optimizer, without state or hooks, that steps substitute parameters.
+
+    `stand_ins` maps each parameter to its substitute, and `device` decides the default of
+    `foreach`. The `step` attribute that an LR scheduler puts on the optimizer is not copied.
+    """
     stateless = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name != "step":
@@ -94,7 +102,11 @@ def _count_ours(
     device: str,
     shards: int | None,
 ) -> None:
-    """Its kernels allocate nothing, so the state follows from the rule and the format."""
+    """Records in `timeline` the bytes of a torchfast optimizer's state, without running a step.
+
+    Its kernels allocate nothing, so the sizes follow from each group's algorithm and the format of
+    its moments. `stand_ins` maps each parameter to its substitute, which `names` names.
+    """
     items: list[rounds.Item] = []
     for group, chosen in zip(optimizer.param_groups, formats.chosen_names(optimizer), strict=True):
         rule = optimizer._rule(group)

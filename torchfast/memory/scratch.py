@@ -19,14 +19,20 @@ _NEED_DENSE = """
 
 
 def scratch_bytes(op: Any, args: Any, result: Any, device: str) -> int | None:
-    """None if it is not known."""
+    """Returns the bytes that the kernel of `op` allocates and frees again during one call.
+
+    The result is None if the size is too large to measure, and 0 for an operator without a formula.
+    """
     name = schema_of(op).name.removeprefix("aten::")
     rule = _SCRATCH.get(name) or (device == "cpu" and _SCRATCH_ON_CPU.get(name))
     return rule(named_arguments(op, args, {}), result) if rule else 0
 
 
 def promoted_copies(op: Any, args: Any) -> int:
-    """The CPU's elementwise kernels first copy each operand to the common dtype."""
+    """Returns the bytes of the temporary copies that an elementwise `op` makes for mixed dtypes.
+
+    The CPU's elementwise kernels first copy each operand to the common dtype.
+    """
     tensors = [each for each in operands(*args) if each.ndim and each.is_floating_point()]
     widest = max((each.itemsize for each in tensors), default=0)
     copied = [each for each in tensors if each.itemsize < widest]
@@ -37,7 +43,10 @@ def promoted_copies(op: Any, args: Any) -> int:
 
 
 def _copies_for_a_product(arguments: Arguments, result: Any) -> int:
-    """A matrix may be transposed, but must have one axis with adjacent elements."""
+    """Returns the bytes of the operands that a matmul must copy because of their strides.
+
+    A matrix needs no copy if one of its two dimensions has stride 1 and neither has stride 0.
+    """
     factors = operands(*arguments.values())[-2:]
     return sum(t.nbytes for t in factors if not (1 in t.stride()[-2:] and all(t.stride()[-2:])))
 
@@ -70,7 +79,11 @@ def _fast_encoder_layer(arguments: Arguments, result: Any) -> int:
 
 
 def _inside_attention(query: Tensor, heads: int, mask: Tensor | None, returns_scores: bool) -> int:
-    """The three projections lie beside the matrix of scores, which a mask doubles."""
+    """Returns the peak temporary bytes inside the CPU's fast path of multi-head attention.
+
+    The query, key and value projections are live beside the matrix of scores, which a mask doubles.
+    With `returns_scores`, one such matrix is an output and is not counted.
+    """
     batch, length, _ = query.shape
     matrices = 1 + (mask is not None) - returns_scores
     scores = matrices * batch * heads * length * length * query.itemsize

@@ -18,13 +18,13 @@ from torchfast.memory.timeline import Timeline
 
 
 def shard_of(tensor: Tensor, shards: int) -> Tensor:
-    """A meta tensor like one rank's rows, with their padding."""
+    """Returns a meta tensor shaped like one of `shards` equal, padded parts of dimension 0."""
     shape = (-(-len(tensor) // shards), *tensor.shape[1:]) if tensor.ndim else ()
     return torch.empty(shape, dtype=tensor.dtype, device="meta")
 
 
 class Precision(NamedTuple):
-    """The dtypes of a unit's `MixedPrecisionPolicy`. None stands for the parameters' own."""
+    """The settings of a module's FSDP2 `MixedPrecisionPolicy`. A dtype of None means no cast."""
 
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
@@ -37,7 +37,11 @@ class Precision(NamedTuple):
 
 
 def units_of(model: nn.Module, names: Mapping[nn.Module, str], policy: Any) -> dict[str, Precision]:
-    """By name, the modules under `fully_shard`, or else those that usually are: the blocks."""
+    """Returns the mixed-precision settings of each module that FSDP2 shards, by module name.
+
+    If `fully_shard` has not been applied, the model and its blocks (the members of its ModuleLists
+    and Sequentials) are assumed. A given `policy` overrides the modules' own.
+    """
     if sharded := _sharding.fsdp_modules(model):
         found = {names[each]: Precision.of(policy or fsdp_policies(each)[0]) for each in sharded}
         return {"": Precision()} | found
@@ -45,7 +49,10 @@ def units_of(model: nn.Module, names: Mapping[nn.Module, str], policy: Any) -> d
 
 
 def param_dtypes(units: Mapping[nn.Module, Precision]) -> dict[Tensor, torch.dtype | None]:
-    """The dtype in which each parameter is gathered. `units` has the outer modules first."""
+    """Returns the dtype in which FSDP2 all-gathers each parameter, or None for its own dtype.
+
+    `units` maps the sharded modules, the outer ones first, to their mixed-precision settings.
+    """
     return {
         parameter: precision.param_dtype if parameter.is_floating_point() else None
         for module, precision in units.items()
@@ -72,12 +79,13 @@ class _Unit:
 
 
 class Sharding:
-    """Hooks the units of a model whose parameters are stand-ins of their full size.
+    """Simulates FSDP2's all-gather and reduce-scatter buffers, and records them in `timeline`.
 
-    `stored` has the dtype of each stand-in's shard.
+    It hooks `units`, the modules that FSDP2 would shard, whose parameters are full-size substitutes
+    in a shapes-only run. `stored` has the dtype of each parameter's shard.
 
     Attributes:
-        reduced: The stand-ins whose gradients have been reduced to shards.
+        reduced: The parameters whose gradients have been reduced to shards.
     """
 
     def __init__(
@@ -107,7 +115,10 @@ class Sharding:
         self._root = _Unit("", list(rest), shards, own)
 
     def begin_forward(self, args: Any, kwargs: Any) -> Any:
-        """Returns the arguments as the model gets them."""
+        """Records FSDP2's all-gather for the root module at the start of a forward pass.
+
+        Returns `(args, kwargs)`, cast as the root's mixed-precision policy asks.
+        """
         self._order = []
         return self._before_forward(self._root, None, args, kwargs)
 
@@ -193,7 +204,10 @@ class Sharding:
         )
 
     def _freed(self, block: Block | None) -> Any:
-        """Returns None, for the variable that held the block."""
+        """Marks the allocation `block`, if any, as freed.
+
+        Returns None, so that `block = self._freed(block)` also clears the variable.
+        """
         if block is not None:
             self._timeline.free(block)
 

@@ -46,11 +46,11 @@ class Options(NamedTuple):
 
 
 class Step:
-    """The step that is to be counted.
+    """The training or inference step whose memory `count_memory` counts; `run` simulates it.
 
     Attributes:
-        device: The kind of device whose kernels are assumed.
-        units: FSDP2's units, the model first.
+        device: "cpu" or "cuda", the kind of device whose kernels are assumed.
+        units: The modules that FSDP2 shards, the model first, with their mixed-precision settings.
     """
 
     def __init__(self, model: Any, example: Example, options: Options) -> None:
@@ -108,7 +108,10 @@ class Step:
 
 
 class _Pass:
-    """One run of a step, while the model has its stand-ins."""
+    """Runs one training or inference step, and records its allocations in `timeline`.
+
+    The model's tensors must already be replaced by their substitutes in `stand_ins`.
+    """
 
     def __init__(self, step: Step, stand_ins: StandIns, timeline: Timeline) -> None:
         self._step, self._stand_ins, self._timeline = step, stand_ins, timeline
@@ -220,7 +223,11 @@ class _Pass:
         timeline.run.guesses.guessed = guessed
 
     def _shard(self, whole: Tensor) -> Tensor:
-        """The timeline has its memory already."""
+        """Returns a fake parameter shaped like one rank's FSDP2 shard of the parameter `whole`.
+
+        The optimizer steps it. It has a fake gradient if `whole` got one. The memory of both has
+        been recorded already.
+        """
         assert self._sharding is not None
         shape, run = shard_of(whole, self._step.shards or 1), self._timeline.run
         shard = nn.Parameter(run.fake_like(shape, self._stored[whole]), whole.requires_grad)

@@ -20,7 +20,10 @@ _KNOWN_HOOKS = "torch.utils.checkpoint", "torchfast.fold.training.saving"
 
 
 class Timeline(Allocations):
-    """`replaced` has the storages for which the run has stand-ins, and which so count already.
+    """Records the allocations of a shapes-only run in order, including those inside kernels.
+
+    `replaced` has the storages of the model's real tensors, which are not counted, since their
+    substitutes in the run already are.
 
     Attributes:
         not_followed: What the run has met that may change its memory, and is not counted.
@@ -71,7 +74,10 @@ class Timeline(Allocations):
         return super().advance(module, operator)
 
     def forget_since(self, moment: int) -> None:
-        """Drops the moments that only prepared the steady step. What they have left stays live."""
+        """Drops the history from the time index `moment` on, such as that of a warm-up step.
+
+        Memory that was allocated since then and is still live counts as live from the start.
+        """
         self.blocks = [b for b in self.blocks if b.born < moment or b.freed is None]
         del self.moments[moment:]
         for block in self.blocks:

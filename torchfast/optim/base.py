@@ -15,7 +15,11 @@ from torchfast.optim.step import Stepper, whole_step
 
 
 class FusedOptimizer(FusingOptimizer):
-    """The base of torchfast's optimizers, with what they add to torch's."""
+    """The base class of torchfast's optimizers.
+
+    It adds to torch's optimizers gradient clipping, skipping of steps, low-precision moments, and
+    the update of an attached EMA, all within `step`.
+    """
 
     # This class replaces the `step` of the torch optimizer that follows it in the MRO. A subclass
     # implements `_rule`, and ends its constructor with `_configure`.
@@ -28,7 +32,10 @@ class FusedOptimizer(FusingOptimizer):
     _early_options: Mapping[str, Any] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """Moves class attributes named like options aside, since they would hide the properties."""
+        """Turns a subclass's class attributes such as `max_grad_norm` into the options' defaults.
+
+        The attributes are deleted, since they would hide the properties of the same names.
+        """
         super().__init_subclass__(**kwargs)
         for name in shared.NAMES:
             if name in vars(cls) and not isinstance(value := vars(cls)[name], property):
@@ -54,7 +61,10 @@ class FusedOptimizer(FusingOptimizer):
         return self.param_groups
 
     def _adapt_groups(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Completes a state that is being loaded, whose groups are in this optimizer's order."""
+        """Returns a `state_dict` that is being loaded, for a subclass to fill in missing options.
+
+        Its parameter groups are already in this optimizer's order. The base class changes nothing.
+        """
         return state_dict
 
     def _moment_keys(self) -> tuple[str, ...]:
@@ -62,13 +72,20 @@ class FusedOptimizer(FusingOptimizer):
         return tuple(dict.fromkeys((*self._MOMENTS, *own)))
 
     def _add_default(self, name: str, value: Any) -> None:
-        """Adds an option that torch's class lacks. Unused options stay out of the groups."""
+        """Adds the option `name` to `defaults`, and to each parameter group that lacks it.
+
+        It is for options that torch's class does not have, which stay out of the groups unless
+        used.
+        """
         self.defaults[name] = value
         for group in self.param_groups:
             group.setdefault(name, value)
 
     def _is_cautious(self, group: Mapping[str, Any]) -> bool:
-        """The group's `cautious_weight_decay`, or the default, since torch's states lack it."""
+        """Whether the parameter group has `cautious_weight_decay` on.
+
+        A group loaded from torch's state_dict lacks the key, so the optimizer's default applies.
+        """
         return bool(group.get("cautious_weight_decay", self.defaults.get("cautious_weight_decay")))
 
     def _configure(
@@ -225,7 +242,10 @@ class FusedOptimizer(FusingOptimizer):
         super()._patch_step_function()
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the state. torch's optimizer can load it too, unless its moments are packed."""
+        """Returns the optimizer's state_dict, which the matching torch optimizer can load too.
+
+        The exception is `moments="packed"`, which stores Adam's two moments in one tensor.
+        """
 
         def export(_: Any, saved: dict[str, Any]) -> None:
             saving.export_(saved, self._moment_keys())

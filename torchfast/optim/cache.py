@@ -27,7 +27,7 @@ _gradient_of, _parameters_of = attrgetter("grad"), itemgetter("params")
 
 
 class Entry(NamedTuple):
-    """A parameter as the optimizer lists it."""
+    """One of an optimizer's parameters, with its overall position, name and group index."""
 
     position: int
     name: str
@@ -87,7 +87,11 @@ class ParameterCache:
         self._moves: dict[int, int] = {}  # the new addresses of weights, by position
 
     def check(self, optimizer: Optimizer, settings: Hyperparameters, allow_moves: bool) -> object:
-        """Returns None if the cache is stale, or else an object that keeps the tensors alive."""
+        """Checks that the cached metadata still matches the optimizer's parameters and state.
+
+        Returns None if the cache is stale, or else an object that keeps the tensors alive. With
+        `allow_moves`, weights that have only moved to another address update the cache instead.
+        """
         groups = list(map(_parameters_of, optimizer.param_groups))
         gradients, dtypes = map(_gradient_of, self._low_precision), self._gradient_dtypes
         if not (
@@ -114,9 +118,11 @@ class ParameterCache:
         return any(map(is_not, map(_gradient_of, self._uncached_parameters), repeat(None)))
 
     def add_params(self, rules: list[Rule]) -> object:
-        """Adds the parameters with a gradient, and to a new cache all others that are ready.
+        """Caches the parameters that now have a gradient, and creates their optimizer state.
 
-        Returns an object that keeps their memory alive. If it raises, the cache must be dropped.
+        An empty cache also takes the others that could be stepped as they are. `rules` has each
+        group's update rule. Returns an object that keeps the tensors' memory alive; if this raises,
+        the cache must be dropped.
         """
         gradients = list(map(_gradient_of, self._uncached_parameters))
         has_gradient = list(map(is_not, gradients, repeat(None)))
@@ -231,7 +237,11 @@ class ParameterCache:
             self._inspector.bump_versions(list(compress(self._stepped, has_gradient)))
 
     def remove_started_flags(self, rules: list[Rule], may_synchronize: bool) -> None:
-        """Removes the STARTED flags, which torch's state lacks, if the host can read them."""
+        """Removes from the state the "started" flags, which torch's optimizers do not have.
+
+        A flag tells whether new moments have seen a gradient; on the CPU, moments that have not are
+        removed with it. Nothing is done if reading would synchronize, unless `may_synchronize`.
+        """
         has_values = memory.is_plain(self._record)
         if has_values and not (may_synchronize or host_can_read(self._record)):
             return

@@ -17,10 +17,11 @@ _SLICE = 1 << 20  # the elements converted at a time, since each takes 48 bytes 
 def converted(
     state: Mapping[str, Any], names: Sequence[str], format: MomentFormat, parameter: Tensor
 ) -> dict[str, Tensor]:
-    """Returns the named moments that `state` has, in `format` and on the parameter's device.
+    """Returns the moments `names` of one parameter's optimizer `state`, stored as `format`.
 
-    They are rounded to nearest. A tensor that needs no change is returned as it is. Moments under
-    torch's keys take precedence over packed ones, since they were put there to replace them.
+    They are rounded to nearest and on the parameter's device; a tensor that needs no change is
+    returned as it is. Moments under torch's keys, such as `exp_avg`, take precedence over a packed
+    tensor of both moments, since they were put there to replace it.
     """
     device, dtype = parameter.device, format.dtype(parameter)
     moments = {name: state[name] for name in names if state.get(name) is not None}
@@ -60,7 +61,10 @@ def convert_(
 
 
 def unpacked(words: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Adam's two moments under torch's keys, sharded as `words` is."""
+    """Decodes `words`, one tensor that packs both of Adam's moments, into two tensors of `dtype`.
+
+    They are returned under torch's keys `exp_avg` and `exp_avg_sq`, sharded as `words` is.
+    """
     moments = {name: torch.empty_like(words, dtype=dtype) for name in Adam.moments}
     for source, *targets in _slices(words, *moments.values()):
         for target, values in zip(targets, PACKED.load([source], dtype), strict=True):

@@ -26,7 +26,7 @@ _INSTEAD = 'Use moments="bfloat16" for this group'
 
 
 def chosen_names(optimizer: Optimizer) -> list[Any]:
-    """The value of the option in each group."""
+    """Returns each parameter group's `moments` option: "float32", "bfloat16" or "packed"."""
     default = optimizer.defaults.get(OPTION, FLOAT32.name)
     return list(map(methodcaller("get", OPTION, default), optimizer.param_groups))
 
@@ -38,7 +38,11 @@ def named(name: object) -> MomentFormat:
 
 
 def format_of(name: object, rule: Rule) -> MomentFormat:
-    """The format that this value of the option stands for under this rule."""
+    """Returns the storage format of the moments for the option `moments=name` and an update `rule`.
+
+    "packed" means bfloat16 for moments other than Adam's two, and raises with amsgrad. A rule
+    without moments gets float32.
+    """
     format = named(name)
     if format is PACKED and isinstance(rule, AmsGrad):
         raise ValueError(
@@ -50,12 +54,18 @@ def format_of(name: object, rule: Rule) -> MomentFormat:
 
 
 def format_for(parameter: Tensor, of_group: MomentFormat) -> MomentFormat:
-    """Returns the group's format, or float32 for a complex parameter: bfloat16 is never complex."""
+    """Returns the storage format of a parameter's moments, which is usually its group's `of_group`.
+
+    A complex parameter gets float32, since bfloat16 is never complex.
+    """
     return FLOAT32 if parameter.is_complex() else of_group
 
 
 def check_group(name: object, group: Mapping[str, Any], rule: Rule, stacklevel: int) -> None:
-    """Raises if a group cannot have this format, and warns if the format suits it badly."""
+    """Raises if a parameter group's options rule out storing its moments in the format `name`.
+
+    `rule` is the group's update rule. Warns if "packed" would make the updates noisy at its beta1.
+    """
     format = format_of(name, rule)
     if format.is_rounded and group.get("differentiable"):
         raise ValueError(f"differentiable=True needs float32 moments, not {name!r}")
@@ -72,7 +82,10 @@ def check_group(name: object, group: Mapping[str, Any], rule: Rule, stacklevel: 
 
 
 def check_step(formats: Sequence[MomentFormat], rules: Sequence[Rule]) -> None:
-    """Raises if a scheduler or a loaded state has given a packed group unsupported options."""
+    """Raises if a group with `moments="packed"` has betas or an eps that this format cannot serve.
+
+    A scheduler or a loaded state may have set them. `formats` and `rules` have one entry per group.
+    """
     for format, rule in zip(formats, rules, strict=True):
         if format is PACKED and isinstance(rule, Adam) and (reason := _why_not_packable(rule)):
             raise ValueError(
@@ -81,7 +94,10 @@ def check_step(formats: Sequence[MomentFormat], rules: Sequence[Rule]) -> None:
 
 
 def _why_not_packable(rule: Adam) -> str:
-    """Returns why packed moments would give wrong update sizes with these options, or ""."""
+    """Returns why Adam with the betas and eps of `rule` cannot use `moments="packed"`, or "".
+
+    That format stores both moments in one tensor, and with such options gives wrong update sizes.
+    """
     beta1, beta2, eps = map(_known, (rule.beta1, rule.beta2, rule.eps))
     if eps is not None and eps < _LEAST_EPS * (1 - 1e-6):
         return f"cannot follow gradients below {_LEAST_EPS:g}, which eps={eps:g} is meant to keep"

@@ -42,7 +42,10 @@ class Hyperparameters:
         self._values = _values_of(optimizer)
 
     def refresh(self, optimizer: Any) -> bool:
-        """Updates the rules' learning rates. Returns False if anything else may have changed."""
+        """Copies each parameter group's current `lr` into the cached hyperparameters.
+
+        Returns False if any other option may have changed, so that all must be read again.
+        """
         if self._values is None or _values_of(optimizer) != self._values:
             return False
         for rule, group in zip(self.rules, optimizer.param_groups, strict=True):

@@ -27,7 +27,10 @@ _PRODUCT_DTYPES = None, torch.float16, torch.bfloat16, torch.float32, torch.floa
 
 
 class DefaultChoice(str):
-    """A group's `adjust_lr_fn` that gives way to one that the optimizer is given."""
+    """A string that marks a parameter group's `adjust_lr_fn` as only a default.
+
+    An `adjust_lr_fn` that is passed to `Muon` overrides it.
+    """
 
 
 class Muon(FusedOptimizer, torch.optim.Muon):
@@ -114,7 +117,10 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         self._configure(max_grad_norm, skip_nonfinite, moments, skip_grad_norm)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a parameter group. One that its rule cannot take raises, and is not added.
+        """Adds a parameter group, to be stepped by Muon or, with `"rule": "adamw"`, by AdamW.
+
+        A group whose options or parameter shapes do not suit that algorithm raises, and is not
+        added.
 
         Args:
             param_group: The parameters and their options.
@@ -167,7 +173,11 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         )
 
     def _groups_for(self, state_dict: dict[str, Any]) -> list[dict[str, Any]]:
-        """A state with names brings its own groups, whatever `muon_groups` has chosen."""
+        """Returns the parameter groups into which `state_dict` is to be loaded.
+
+        If it names its parameters, they are regrouped between Muon and AdamW as they were saved,
+        whatever `muon_groups` has chosen. Otherwise the current groups are returned.
+        """
         saved, regrouped = state_dict["param_groups"], grouped_as_saved(state_dict, self)
         if regrouped is None or not all("rule" in group for group in saved):
             return self.param_groups
@@ -178,7 +188,12 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         return regrouped
 
     def _adapt_groups(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """The state may be one of torch's Muon, which lacks the rules and the further options."""
+        """Returns `state_dict` with the group options that it lacks taken from this optimizer.
+
+        A state of `torch.optim.Muon` lacks "rule" and torchfast's other options. The options for
+        matrix layout and hardware are always this optimizer's. Raises if a group was saved for Muon
+        and is now AdamW's, or the reverse.
+        """
         groups = [dict(group) for group in state_dict["param_groups"]]
         for index, (saved, own) in enumerate(zip(groups, self.param_groups, strict=False)):
             found = (

@@ -49,9 +49,10 @@ def in_own_order(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
 
 
 def grouped_as_saved(saved: dict[str, Any], optimizer: Optimizer) -> list[dict[str, Any]] | None:
-    """The optimizer's parameters in the state's groups, if their names allow that.
+    """Returns the optimizer's parameters, regrouped by name as in the state_dict `saved`.
 
-    Each group has the options of the one that its first parameter is in now.
+    Each new group has the options of the group that its first parameter is in now. Returns None
+    unless both sides have the same, unique parameter names.
     """
     groups, own_groups = saved["param_groups"], optimizer.param_groups
     is_plain = all(g["params"] and type(g["params"][0]) is int for g in groups)
@@ -96,7 +97,7 @@ def _without_names(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _names_in(groups: list[dict[str, Any]]) -> list[str]:
-    """The names as they are without the wrappers of torch.compile, checkpointing and DDP."""
+    """Returns the groups' `param_names`, without what torch.compile, checkpointing and DDP add."""
     names = [uncompiled_key(name) for group in groups for name in group.get("param_names", ())]
     names = [name.replace("_checkpoint_wrapped_module.", "") for name in names]
     is_wrapped = all(name.startswith("module.") for name in names)

@@ -21,7 +21,10 @@ ONLY_A_SHARD = (
 
 
 def read(optimizer: Optimizer, name: str) -> Any:
-    """Returns the option's value, which all groups share, or None. Raises if they disagree."""
+    """Returns the value of a clipping or skipping option, such as "max_grad_norm", or None.
+
+    All parameter groups share the option `name`, and this raises if they disagree.
+    """
     default = optimizer.defaults.get(name)
     values = list(map(methodcaller("get", name, default), optimizer.param_groups)) or [default]
     return values[0] if values.count(values[0]) == len(values) else agreed(values, name)

@@ -49,9 +49,11 @@ def export_(saved: dict[str, Any], moment_keys: Sequence[str]) -> None:
 
 
 def drop_noise_counts_(saved: dict[str, Any], optimizer: Optimizer, rule_of: RuleOf) -> None:
-    """Leaves out the counts that only seed the rounding of float16 weights.
+    """Removes from the state_dict `saved` the step counts that only seed stochastic rounding.
 
-    torch.distributed.checkpoint fails on a key that its files lack, as those of version 0.2 do.
+    Those are the counts of float16 weights whose update needs none otherwise; `rule_of` gives a
+    group's update rule. torch.distributed.checkpoint fails on a key that its files lack, and the
+    files of version 0.2 lack these.
     """
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     rules, names = list(map(rule_of, optimizer.param_groups)), formats.chosen_names(optimizer)
@@ -84,7 +86,10 @@ def _exported(
 
 
 def unpack_(saved: dict[str, Any], device: torch.device | str) -> None:
-    """Replaces the packed moments of an exported state_dict, one parameter at a time."""
+    """Replaces each packed tensor of Adam's moments in the state_dict `saved` by torch's two.
+
+    `exp_avg` and `exp_avg_sq` are made in bfloat16 and put on `device`, one parameter at a time.
+    """
     for state in saved["state"].values():
         if isinstance(state, dict) and PACKED_KEY in state:
             moments = conversion.unpacked(state.pop(PACKED_KEY).bfloat16(), torch.bfloat16)
@@ -153,7 +158,11 @@ def loading(optimizer: Optimizer, rule_of: RuleOf, moment_keys: Sequence[str]) -
 def _without_placeholders(
     state: Mapping[str, Any], moment_keys: Sequence[str], name: str
 ) -> dict[str, Any]:
-    """Drops the placeholders that `_exported` adds for torch.distributed.checkpoint."""
+    """Returns one parameter's saved `state` without placeholders for torch.distributed.checkpoint.
+
+    These are mainly the integers that `_exported` puts under `moment_keys` in place of tensors.
+    Raises, naming the parameter `name`, if its packed moments were saved but not loaded.
+    """
     marks = {key for key in (*moment_keys, PACKED_KEY) if type(state.get(key)) is int}
     if marks.issuperset(Adam.moments) and not isinstance(state.get(PACKED_KEY), Tensor):
         raise ValueError(
@@ -166,14 +175,21 @@ def _without_placeholders(
 
 
 def unwrap_moments_(optimizer: Optimizer) -> None:
-    """Unwraps `_Uncast` moments. It runs in `__setstate__`, so that a subclass sees tensors."""
+    """Replaces each `_Uncast` wrapper in the optimizer's state by the tensor inside it.
+
+    The wrappers keep `load_state_dict` from casting the moments. This runs in `__setstate__`, so
+    that a subclass sees tensors.
+    """
     for state in optimizer.state.values():
         if isinstance(state, dict):
             state.update({k: value.moment for k, value in state.items() if type(value) is _Uncast})
 
 
 def _rules_of(optimizer: Optimizer, groups: list[dict[str, Any]], rule_of: RuleOf) -> list[Rule]:
-    """Returns the rules of the saved groups, and raises if those do not match the optimizer."""
+    """Returns the update rule that `rule_of` makes from each of a state_dict's parameter `groups`.
+
+    Raises ValueError if their sizes differ from the optimizer's groups, or an option is missing.
+    """
     sizes = [[len(group["params"]) for group in each] for each in (groups, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(f"the state's groups have {sizes[0]} parameters, not {sizes[1]}")

@@ -92,7 +92,11 @@ def require_steppable(state: Mapping[str, Any], rule: Rule, parameter: Tensor, n
 def keys_to_make(
     state: Mapping[str, Any], rule: Rule, format: MomentFormat, parameter: Tensor
 ) -> list[str]:
-    """Returns the state keys that are missing, or have the wrong dtype, device or layout."""
+    """Returns the keys of a parameter's optimizer `state` that must be made before a step.
+
+    They are missing, or have the wrong dtype, device or layout for the update `rule` and the
+    storage `format` of the moments.
+    """
     counts = rule.needs_step_count or is_rounded_stochastically(parameter, format) or STEP in state
     counters = [STEP] * counts + [STARTED] * (STARTED in state)
     keys = [key for key in counters if not _is_count_for(state.get(key), parameter)]
@@ -106,7 +110,11 @@ def keys_to_make(
 def complete_(
     table: dict[Tensor, Any], rule: Rule, format: MomentFormat, parameter: Tensor
 ) -> None:
-    """Creates the entries that `keys_to_make` lists. If that fails, the state is unchanged."""
+    """Creates or converts the optimizer state that `parameter` needs for a step, in place.
+
+    `table` is `optimizer.state`, `rule` the update rule, and `format` how the moments are stored.
+    If this fails, the state is unchanged.
+    """
     state, entries = table.get(parameter, {}), {}
     if not (keys := keys_to_make(state, rule, format, parameter)):
         return
@@ -168,7 +176,11 @@ def _is_moment_for(
 
 
 def _made_moment(old: Tensor | None, rule: Rule, format: MomentFormat, parameter: Tensor) -> Tensor:
-    """Creates a zero moment, or gives `old`, already in `format`, the right layout and sharding."""
+    """Returns a moment tensor, such as `exp_avg`, with the layout and sharding `parameter` needs.
+
+    It holds the values of `old`, which is already in the storage `format`, or zeros if that is
+    None.
+    """
     gradient, dtype = parameter.grad, format.dtype(parameter)
     old = old.to_dense() if old is not None and old.is_sparse else old
     if gradient is not None and can_step_rows(parameter, gradient, rule):

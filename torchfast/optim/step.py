@@ -108,7 +108,11 @@ class Stepper:
             cache.remove_started_flags(settings.rules, may_synchronize=is_new)
 
     def _options(self, optimizer: Any, options: StepOptions, cache: ParameterCache) -> StepOptions:
-        """Adds a GradScaler's scale and overflow flag, or a trainer's norm, to `options`."""
+        """Returns the clipping and skipping `options`, plus a GradScaler's scale and overflow flag.
+
+        The flag is also set if a trainer has reported a gradient norm above the limit for skipping.
+        Raises if a global norm is needed and only shards are visible, or if the scale was lost.
+        """
         if options.has_norm and self.sees_only_a_shard:
             raise ValueError(ONLY_A_SHARD)
         if options.has_norm and cache.has_hidden_shards:
@@ -140,7 +144,11 @@ class Stepper:
     def _rebuild_cache(
         self, optimizer: Optimizer, settings: Hyperparameters, keep_alive: object
     ) -> tuple[ParameterCache, object]:
-        """Adds the parameters that have new gradients, to a new cache if `keep_alive` is None."""
+        """Adds the parameters with a first gradient to the cache of the tensors that are stepped.
+
+        `keep_alive` is the result of the cache's check; None means stale, and starts a new cache.
+        Returns the cache, and an object that keeps its tensors alive.
+        """
         cache, self.cache = self.cache if keep_alive is not None else None, None
         record = self.record if cache else new_record(_main_device(optimizer))
         assert record is not None
@@ -190,7 +198,10 @@ class Stepper:
 
 
 def _main_device(optimizer: Optimizer) -> torch.device:
-    """The device for the step record: a GPU if any parameter is on one, else the CPU, else meta."""
+    """Returns the device for the tensor that holds a step's gradient norm and skip flag.
+
+    That is a GPU if any parameter is on one, else the CPU, else meta.
+    """
     parameters = (_sharding.local(entry.parameter) for entry in entries_of(optimizer))
     devices = dict.fromkeys(map(counting_device, parameters))
     return min(devices, key=lambda d: ("cuda", "cpu", "meta").index(d.type), default=backends.CPU)

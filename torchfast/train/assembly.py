@@ -39,7 +39,11 @@ def make_counter(desc: TrainerDesc, job: Job, stack: ExitStack) -> CounterHook |
 
 
 class Parts:
-    """The objects that one worker trains with. `job` is its own copy; `stack` closes the hooks."""
+    """Builds and holds what one worker of `fit` trains with: model, data, optimizer, EMA and hooks.
+
+    `desc` says how to run. `job` has this worker's copies of the model and optimizer, which are
+    changed in place, and `shared` the shared memory for Hogwild. Closing `stack` removes the hooks.
+    """
 
     def __init__(
         self, desc: TrainerDesc, job: Job, shared: Shared | None, stack: ExitStack

@@ -90,7 +90,11 @@ def seed_of(*words: object) -> int:
 
 
 class Feed:
-    """Reads one rank's batches. Unless `is_own` is true, all ranks read the same batches."""
+    """Iterates over the user's training or validation `data` on one rank, epoch by epoch.
+
+    `is_own` is true if the data gives each rank different batches, as with a DistributedSampler.
+    Otherwise all ranks read the same batches.
+    """
 
     def __init__(self, data: Any, rank: int, ranks: int, seed: int) -> None:
         sampler = getattr(data, "sampler", None)

@@ -111,7 +111,10 @@ class Checkpoints:
                     folders.remove_checkpoint(path)
 
     def load(self) -> dict[str, Any] | None:
-        """Restores the newest checkpoint, if there is one, and returns its `rest`."""
+        """Restores the model, the optimizer and the EMA from the newest checkpoint.
+
+        Returns the dict of other state that was passed to `save`, or None without a checkpoint.
+        """
         if not (found := existing(self._directory)):
             return None
         is_verified = folders.verify_checksums(folder := found[-1])
@@ -162,7 +165,11 @@ class Checkpoints:
         return saved
 
     def _from_format_1(self, old: dict[str, Any]) -> dict[str, Any]:
-        """Converts format 1, which keys the optimizer's state by name and has no group members."""
+        """Converts one rank's checkpoint data `old` from file format 1 to the current format.
+
+        Format 1 keys the optimizer's state by parameter name, and does not list each group's
+        members.
+        """
         if old["states"].keys() != self._parameters.keys() or len(old["groups"]) != len(
             self._groups
         ):

@@ -22,7 +22,11 @@ class Criterion:
         self._whole_target: Any = None  # set if one target holds all labels of the step
 
     def begin(self, shares: Sequence[Share], spans_ranks: bool) -> Tensor | bool:
-        """Starts a step with this rank's shares. Returns whether any label has a nonzero weight."""
+        """Starts an optimizer step by summing the weights of its labels, which normalise the loss.
+
+        `shares` are this rank's parts of the step's batches, and `spans_ranks` sums over all ranks.
+        Returns whether any label has a nonzero weight, or True if the loss has no such weights.
+        """
         weights: list[Any] = [self._weight_of(each.batch.values["target"]) for each in shares]
         self._label_weight, self._samples = None, sum(share.total for share in shares)
         if any(weight is None for weight in weights):
@@ -35,7 +39,10 @@ class Criterion:
         return self._label_weight > 0
 
     def labels_per_sample(self, dtype: torch.dtype) -> Tensor | int:
-        """The step's total label weight per sample, or 1 if the loss is a plain mean."""
+        """Returns the summed weight of the step's labels that are not ignored, per sample.
+
+        This applies to a mean cross-entropy or NLL loss. Any other loss gives 1.
+        """
         return 1 if self._label_weight is None else self._label_weight.to(dtype) / self._samples
 
     def _weight_of(self, target: Any) -> Tensor | None:

@@ -95,7 +95,10 @@ def fit(
 
 
 def _show_log(stack: ExitStack) -> None:
-    """Logs to stderr if the script has not set up logging, so that fetched values appear."""
+    """Prints the "torchfast.train" log to stderr until `stack` closes, unless it has a handler.
+
+    The values that a run logs then appear even if the script has not set up logging.
+    """
     log = logging.getLogger("torchfast.train")
     if not log.hasHandlers():
         handler = logging.StreamHandler()

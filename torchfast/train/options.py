@@ -68,10 +68,11 @@ class Dump(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class Counters(Config):
-    """The keys of `counters`, which counts each row's shows and clicks into `Result.counters`.
+    """The options of `TrainerDesc.counters`, which counts the use of each embedding table row.
 
-    A sample's clicks are its "click", or else its target. Every rank holds all the counts.
-    `fit(counters=)` starts from earlier counts, which inference with `cvm` requires.
+    A row's lookups ("shows") and clicks go into `Result.counters`. A sample's clicks are its
+    "click" value, or else its target. Every rank holds all the counts. `fit(counters=)` starts from
+    earlier counts, which inference with `cvm` requires.
 
     Args:
         tables: The names of the tables.
@@ -98,7 +99,9 @@ class Counters(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class Copy(Config):
-    """The keys of `copy`, which copies tables or tensors in the model, also at the end of a run.
+    """The options of `TrainerDesc.copy`, which copies tensors of the model onto others in it.
+
+    Embedding tables or other tensors are copied every `period` batches, and at the end of a run.
 
     Args:
         sources: The names of the tables or tensors to copy.

@@ -104,14 +104,21 @@ class Loop:
                 watch = Stopwatch(desc.debug)
 
     def _begin(self, group: list[Share]) -> tuple[list[Share], Any]:
-        """Moves a step's batches to the device. Also returns whether any label has a weight."""
+        """Moves `group`, the batches of one optimizer step, to the device, and prepares their loss.
+
+        Returns the moved batches, and whether any of their labels counts in the loss.
+        """
         strategy = self._strategy
         group = [share._replace(batch=share.batch.to(strategy.batch_device)) for share in group]
         spans_ranks = strategy.splits_data and not strategy.lock
         return group, self._parts.criterion.begin(group, spans_ranks)
 
     def _step(self, group: list[Share], watch: Stopwatch) -> None:
-        """One step of the optimizer, on the batches of `group`."""
+        """Runs forward and backward on each batch in `group`, and then takes one optimizer step.
+
+        The hooks are called along the way, and `watch` times the phases. Inference runs only
+        forward.
+        """
         parts, strategy, at, update = self._parts, self._strategy, self._at, self._parts.update
         (group, has_labels), samples = self._begin(group), sum(share.total for share in group)
         if parts.optimizer:
@@ -192,6 +199,9 @@ class Loop:
 
 
 def _mean(total: Any, weights: Any) -> list[float]:
-    """The weighted mean over all ranks. The list is empty if no rank had a loss."""
+    """Sums `total` and `weights` over all ranks, and returns `[total / weights]`.
+
+    The list is empty if the weights sum to 0, as when no rank had a loss.
+    """
     total, weights = _ranks.total(float(total), float(weights))
     return [total / weights] if weights else []

@@ -14,8 +14,11 @@ from torchfast.train.strategies import Strategy
 
 
 class WeightUpdate:
-    """Unscales, clips, steps and averages, in one fused step if the optimizer is torchfast's and
-    knows of all gradients."""
+    """Unscales and clips the gradients, steps the optimizer, and updates the EMA.
+
+    This is one fused step if the optimizer is torchfast's, and can itself compute the norm of the
+    gradients of all ranks.
+    """
 
     def __init__(self, strategy: Strategy, ema: ModelEMA | None) -> None:
         desc, optimizer = strategy.desc, strategy.job.optimizer
@@ -54,7 +57,11 @@ class WeightUpdate:
             self.scaler.unscale_(self._optimizer)
 
     def step(self) -> bool:
-        """Returns False if the step is known to have been skipped."""
+        """Clips the gradients if asked, steps the optimizer, and updates the GradScaler.
+
+        Returns False if the step is known to have been skipped for a non-finite or too large
+        gradient norm. A fused step decides that by itself, and always gives True here.
+        """
         is_taken = True
         if self._is_fused:
             self.scaler.step(self._optimizer)

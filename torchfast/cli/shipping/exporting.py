@@ -20,7 +20,7 @@ Runner = Callable[[Sequence[Tensor]], list[Tensor]]  # runs the exported file on
 
 
 class Interface(NamedTuple):
-    """The inputs and outputs of the exported file."""
+    """An exported model's example inputs and output names, and whether its batch size may vary."""
 
     example: tuple[Tensor, ...]
     has_dynamic_batch: bool
@@ -35,7 +35,11 @@ class Interface(NamedTuple):
 
 
 class _TensorsOnly(nn.Module):
-    """Returns the tensors of a result, so that the file opens without the model's library."""
+    """Wraps a model for export, so that it returns plain tensors instead of an output class.
+
+    The exported file then opens without the model's library. With `names`, the tensors are returned
+    as a dict with those keys.
+    """
 
     def __init__(self, model: nn.Module, names: Sequence[str] = ()) -> None:
         super().__init__()

@@ -24,7 +24,11 @@ _MAY_LEAVE_OUT_FROZEN = re.compile(r"(averages/\d+|live_weights|checkpoint-\d+/e
 
 
 class Candidate(NamedTuple):
-    """The tensors under one prefix of one dict, with a name such as `state_dict/model`."""
+    """One set of weights found in a checkpoint: the tensors under one key prefix of one dict.
+
+    `name` is its path, such as `state_dict/model`. `kind` is "average" (as of an EMA), "live" (the
+    trained weights themselves), or None if not known.
+    """
 
     name: str
     kind: str | None
@@ -32,9 +36,10 @@ class Candidate(NamedTuple):
 
 
 def choose(model: nn.Module, checkpoint: Any, take: str | None) -> Candidate:
-    """Chooses one set of weights from the checkpoint: by default the average, if there is one.
+    """Returns the checkpoint's weights for `model`: by default the averaged (EMA) ones, if any.
 
-    `take` is a kind ("average" or "live"), or the name of a candidate.
+    `take` is "average", "live" (not averaged), or a path in the checkpoint such as
+    `state_dict/model`. Raises ValueError unless exactly one such set of weights fits the model.
     """
     found = list(_candidates(model, checkpoint))
     if not found:
@@ -73,7 +78,10 @@ def choose(model: nn.Module, checkpoint: Any, take: str | None) -> Candidate:
 
 
 def _unknown_average(model: nn.Module, checkpoint: Any) -> str | None:
-    """Returns the name of a matrix that seems to be averaged but matches no key of the model."""
+    """Looks in the checkpoint for averaged (EMA) weights whose keys are not the model's.
+
+    Returns the path of the first matrix whose name suggests such an average, or None.
+    """
     own = tuple(state_of(model))
     for path, table in _dicts_in(checkpoint, (), set()):
         for key, value in table.items():
@@ -141,9 +149,10 @@ def _state_of_pickled(module: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def _prefixes(state: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
-    """Returns the prefixes, such as `module.`, under which `state` holds the model's keys.
+    """Returns the prefixes, such as `module.`, under which `state` holds the keys of `own`.
 
-    A prefix counts if it has the most matches, or if it names a kind and all its keys match.
+    `own` is the model's state_dict. A prefix counts if it has the most matches, or if it has a word
+    for averaged or live weights, such as `ema.`, and all its keys match.
     """
     matches = Counter[str]()
     for key in (key for key, value in state.items() if isinstance(value, Tensor)):
@@ -165,7 +174,11 @@ def _kind_of(name: str) -> str | None:
 def _with_missing_tensors(
     model: nn.Module, partial: Candidate, whole: list[Candidate]
 ) -> Candidate:
-    """Fills in what averages often omit: buffers, and for torchfast's EMA the frozen weights."""
+    """Returns the weights `partial`, with missing tensors taken from a complete set in `whole`.
+
+    Saved averages often omit buffers, and torchfast's EMA also the frozen weights. Nothing is
+    filled in unless `whole` has exactly one distinct set of another kind (averaged or live).
+    """
     others = _distinct([each for each in whole if each.kind != partial.kind])
     if partial.kind is None or len(others) != 1:
         return partial
@@ -178,7 +191,7 @@ def _with_missing_tensors(
 
 
 def _distinct(candidates: list[Candidate]) -> list[Candidate]:
-    """Leaves out each candidate that has the values of an earlier one."""
+    """Returns the sets of weights in `candidates`, without those that equal an earlier one."""
     kept: list[Candidate] = []
     for candidate in candidates:
         tensors = [(k, v) for k, v in candidate.state.items() if isinstance(v, Tensor)]

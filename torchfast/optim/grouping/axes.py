@@ -8,7 +8,10 @@ from torchfast.optim.grouping.roles import Layout
 
 
 class Span(NamedTuple):
-    """`size` positions along an axis of the weight, which lie `stride` apart in a storage."""
+    """Where one axis of a weight lies in the storage of a tensor that is made from the weight.
+
+    `size` positions along the weight's axis `axis` are `stride` elements apart there.
+    """
 
     stride: int
     size: int
@@ -20,7 +23,11 @@ def spans_of(weight: Tensor) -> list[Span]:
 
 
 def along(spans: list[Span], view: Tensor, dim: int) -> list[Span]:
-    """The spans along one dimension of a view, with their strides in that dimension's steps."""
+    """Returns the parts of a weight's axes that run along dimension `dim` of `view`.
+
+    `spans` say where the weight's axes lie in the storage of `view`. The strides in the result are
+    counted in steps along `dim`.
+    """
     step, found = view.stride(dim), []
     for stride, size, axis in spans if step and view.shape[dim] > 1 else ():
         low, high = max(stride, step), min(stride * size, step * view.shape[dim])
@@ -32,7 +39,11 @@ def along(spans: list[Span], view: Tensor, dim: int) -> list[Span]:
 def after_copy(
     spans: list[Span], source: Tensor, result: Tensor, dims: dict[int, int]
 ) -> list[Span]:
-    """The spans in the result's storage. `dims` maps dimensions of the source to the result's."""
+    """Returns where a weight's axes lie in the storage of `result`, which is copied from `source`.
+
+    `spans` say where they lie in the storage of `source`, and `dims` maps the dimensions of
+    `source` to those of `result`.
+    """
     return [
         span._replace(stride=span.stride * result.stride(new))
         for old, new in dims.items()
@@ -41,7 +52,11 @@ def after_copy(
 
 
 def layout_of(weight: Tensor, inputs: set[int], outputs: set[int]) -> Layout | None:
-    """The matrix, given the axes that a product sums over and those that its result keeps."""
+    """Returns how to view `weight` as a matrix or a stack of matrices, or None if neither fits.
+
+    `inputs` are the weight's axes that a matmul sums over, and `outputs` those that its result
+    keeps.
+    """
     if not (inputs and outputs) or inputs & outputs:
         return None
     batched = {axis for axis, size in enumerate(weight.shape) if size > 1} - inputs - outputs

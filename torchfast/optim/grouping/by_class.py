@@ -18,7 +18,10 @@ _WEIGHTS = "weight", "weight_v", "weight_orig", "original", "original1"  # also 
 
 
 def role_by_class(parameter: Tensor, key: str, layers: Sequence[nn.Module]) -> Role:
-    """`key` is its name in the first of the `layers` that hold it."""
+    """Chooses Muon or AdamW for a parameter from its shape, its name and the class of its layer.
+
+    `layers` are the modules that hold the parameter, and `key` is its name in the first of them.
+    """
     layer, kind = layers[0], type(layers[0]).__name__
     if roles.is_vector(parameter) or "bias" in key or key == "A_log":
         return roles.VECTOR
@@ -45,7 +48,7 @@ def _is_matrix_of(layer: nn.Module, key: str) -> bool:
 
 
 def _is_transposed_linear(module: nn.Module) -> bool:
-    """GPT-2's layer in transformers, which stores its outputs as columns."""
+    """Whether `module` is transformers' `Conv1D`: GPT-2's linear layer with a transposed weight."""
     return any(
         kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
         for kind in type(module).__mro__
@@ -93,7 +96,11 @@ def possible_outputs(model: nn.Module, modules: Modules) -> set[nn.Module]:
 
 
 def _last_layers_of_parts(model: nn.Module) -> Iterator[nn.Module]:
-    """As of a decoder or an auxiliary head. A ModuleDict's children may be whole models."""
+    """Yields the likely output layers of the model's children, such as a decoder or auxiliary head.
+
+    A child's declared output layers come first, and otherwise its last trained linear or
+    convolution layer is considered. The children of a ModuleDict are treated as whole models.
+    """
     for part in () if isinstance(model, nn.Sequential) else model.children():
         last, is_model = _trained_layers(part)[-1:], isinstance(model, nn.ModuleDict)
         is_block = isinstance(part, nn.Sequential | nn.ModuleList | nn.MultiheadAttention)

@@ -21,7 +21,7 @@ Splits = Mapping[str, int | Sequence[int]]
 
 
 class _Groups(list[dict[str, Any]]):
-    """Parameter groups that print as a table of what went where."""
+    """A list of parameter groups that prints as a table of each parameter's optimizer and why."""
 
     rows: list[tuple[str, str, str, str]]
 
@@ -167,7 +167,11 @@ def _options(role: Role) -> dict[str, Any]:
 def _splits(
     patterns: Splits, is_interleaved: bool, names: Names, found: Mapping[Tensor, Role]
 ) -> dict[Tensor, dict[str, Any]]:
-    """The options that split each weight's outputs."""
+    """Returns, by weight, the Muon group options that split a fused weight, such as QKV, in parts.
+
+    `patterns` maps name patterns to the number or the lengths of the parts, which alternate if
+    `is_interleaved`. `names` and `found` hold each parameter's names and `Role`.
+    """
     matches = {
         p: pattern for p, pattern in _matching(patterns, names).items() if not roles.is_vector(p)
     }
@@ -205,14 +209,21 @@ def _outputs(parameter: Tensor, role: Role) -> int:
 
 
 def _matched_module(aliases: list[str], pattern: str) -> str:
-    """The innermost module that the pattern names, or the parameter if it names that."""
+    """Returns the longest dotted prefix of a parameter's name that matches the glob `pattern`.
+
+    That is the name of a module around the parameter, or of the parameter itself. `aliases` are the
+    parameter's names, which are tried in order.
+    """
     paths = (name.split(".") for name in aliases)
     prefixes = (".".join(path[:end]) for path in paths for end in range(len(path), 0, -1))
     return next(prefix for prefix in prefixes if fnmatchcase(prefix, pattern))
 
 
 def _layer_of(module: nn.Module, path: str, modules: Mapping[nn.Module, list[str]]) -> nn.Module:
-    """The module itself, or the layer whose weight it computes."""
+    """Returns the layer that a `ParametrizationList` belongs to, or any other `module` itself.
+
+    `path` is the name of `module`, and `modules` maps each of the model's modules to its names.
+    """
     if not isinstance(module, nn.utils.parametrize.ParametrizationList):
         return module
     layer = ".".join(path.split(".")[:-2])
@@ -220,7 +231,10 @@ def _layer_of(module: nn.Module, path: str, modules: Mapping[nn.Module, list[str
 
 
 def _matching(patterns: Iterable[str], names: Names) -> dict[Tensor, str]:
-    """The pattern that each parameter matches. One that matches none is an error."""
+    """Maps each parameter to the last glob pattern that matches its name or a module around it.
+
+    `names` has each parameter's names. Raises ValueError for a pattern that matches no parameter.
+    """
     found: dict[Tensor, str] = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         own = {

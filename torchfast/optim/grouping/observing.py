@@ -39,7 +39,7 @@ _KEEPING = """
 
 @dataclass(eq=False)
 class _Weight:
-    """What the run has shown of one parameter."""
+    """One parameter, and how a forward pass has used it in matmuls and convolutions."""
 
     tensor: Tensor
     path: list[str]
@@ -50,7 +50,10 @@ class _Weight:
 
 
 class _Origin(NamedTuple):
-    """Where a storage's values come from. The sets of weights are bit masks."""
+    """Which of the model's weights and inputs a tensor's storage was computed from.
+
+    `upstream` and `latest` are sets of weights, as bit masks with one bit for each weight.
+    """
 
     made_of: tuple[tuple[_Weight, list[axes.Span]], ...] = ()  # if it is a weight, or made of some
     upstream: int = 0  # the weights whose products it depends on, with a gradient
@@ -60,7 +63,11 @@ class _Origin(NamedTuple):
 
 
 class _Observer(OperatorMode):
-    """`followed` has the weights whose output reaches another weighted layer."""
+    """A dispatch mode that records how each weight is used in matmuls and convolutions.
+
+    `followed` is a bit mask of the weights whose output reaches another layer with weights, and
+    which are therefore not output layers.
+    """
 
     def __init__(self, run: CpuRun, undo: Undo, weights: list[_Weight]) -> None:
         super().__init__()
@@ -137,7 +144,11 @@ class _Observer(OperatorMode):
         )
 
     def _uses(self, name: str, args: Any) -> Iterator[tuple[_Weight, Role | None]]:
-        """The weights by which this operator multiplies, each with its role in this use."""
+        """Yields each weight that the aten operator `name` multiplies by, and its `Role` there.
+
+        The role says whether this use suits Muon or AdamW. It is None if the weight is not used as
+        a matrix or a filter.
+        """
         if name in _CONVS:
             for weight, spans in self._origin(args[1]).made_of:
                 is_depthwise = name == "convolution" and args[8] > 1 and args[1].shape[1] == 1
@@ -168,7 +179,7 @@ class _Observer(OperatorMode):
 
 
 def _kept_dims(name: str, args: Any, source: Tensor, result: Tensor) -> dict[int, int]:
-    """For each dimension of the source that the result keeps, its place there."""
+    """Maps each dimension of `source` that the operator `name` keeps to its index in `result`."""
     dims = {dim: dim + result.ndim - source.ndim for dim in range(source.ndim)}
     if name == "index":
         return {old: new for old, new in dims.items() if old >= len(args[1])}
@@ -182,7 +193,10 @@ def _kept_dims(name: str, args: Any, source: Tensor, result: Tensor) -> dict[int
 
 @protected_run()
 def observed_roles(model: Any, example: Example) -> Mapping[Tensor, Role]:
-    """The role of each parameter that enters a product in the run."""
+    """Runs the model on `example`, on shapes if possible, to choose Muon or AdamW for each weight.
+
+    Returns that choice, as a `Role`, for each parameter used in a matmul or a convolution.
+    """
     given, model = owner_of(model, example), unsharded(model)
     owner = owner_of(model, example)
     names = {module: each[0] for module, each in named_modules(owner).items()}
@@ -216,7 +230,11 @@ def observed_roles(model: Any, example: Example) -> Mapping[Tensor, Role]:
 
 
 def _role_of(weight: _Weight, is_followed: bool) -> Role:
-    """Of several uses, one that needs AdamW decides."""
+    """Chooses Muon or AdamW for a weight from all its observed uses, and returns that `Role`.
+
+    It is AdamW if any use needs AdamW, if the uses differ in matrix shape, or if no other layer
+    with weights follows (`is_followed` is false).
+    """
     role = min(weight.uses, key=lambda use: use[:2])._replace(interleaves=weight.interleaves)
     if len({use.layout and use.layout[:2] for use in weight.uses}) > 1:
         return Role("adamw", "used as matrices of different shapes")

@@ -16,7 +16,11 @@ class Layout(NamedTuple):
 
 
 class Role(NamedTuple):
-    """`layout` is None if it is not known, or if the parameter is no matrix of a product."""
+    """Which optimizer a parameter gets (`rule`, "muon" or "adamw"), why, and whether it decays.
+
+    `layout` says which of its axes form a matrix. It is None if that is not known, or if the
+    parameter is not a matrix in a matmul.
+    """
 
     rule: str
     reason: str

@@ -19,9 +19,11 @@ from torchfast.train.options import Dump
 
 
 class DumpHook(ReadingHook):
-    """Writes a JSON line per sample with its `fields`, and one per batch with `parameters`.
+    """A training hook that writes named values, such as outputs or gradients, to JSON Lines files.
 
-    The options are those of a TrainerDesc's `dump`. `seed` selects the random sample.
+    Each sample gets a line with the values named in `fields`, and each batch one with those in
+    `parameters`. The options are those of a TrainerDesc's `dump`, and `seed` decides which samples
+    are written if they are chosen at random.
     """
 
     def __init__(self, model: nn.Module, *, seed: int = 0, **options: Any) -> None:
@@ -42,7 +44,10 @@ class DumpHook(ReadingHook):
             )
 
     def _earlier_files(self) -> list[Path]:
-        """The files of this rank, and of ranks that this run does not have."""
+        """Returns the existing dump files that this rank is responsible for.
+
+        They have this rank's number, or that of a rank beyond this run's world size.
+        """
         found = []
         for path in sorted(self._folder.glob("part-*")):
             match = re.fullmatch(rf"{re.escape(self._stem)}-(\d+)-\d+", path.name)

@@ -26,10 +26,11 @@ def tables_of(model: nn.Module, names: Collection[str] | None = None) -> dict[st
 
 
 class CounterHook(Hook):
-    """Counts each row's shows (lookups) and clicks, in `counts[table]` of shape (rows, 2).
+    """A training hook that counts the lookups ("shows") and clicks of each embedding table row.
 
-    A sample's clicks are its "click", or else its "target". The options are those of a
-    TrainerDesc's `counters`. A batch sees the counts of the batches before it.
+    `counts[table]` has the shape (rows, 2). A sample adds its "click" value, or else its "target",
+    to the clicks of the rows that it looks up. The options are those of a TrainerDesc's `counters`,
+    and a batch sees the counts of the batches before it.
     """
 
     def __init__(self, model: nn.Module, **options: Any) -> None:
@@ -73,7 +74,11 @@ class CounterHook(Hook):
         return torch.cat([torch.stack([shows, clicks - shows], -1).to(output), output], -1)
 
     def weighted(self, losses: Tensor, weights: Tensor | None = None) -> Tensor:
-        """Each sample's loss times its weight, which is raised if one of its rows is rare."""
+        """Returns the per-sample `losses` times `weights` (by default 1).
+
+        A rare sample's weight is raised. A sample is rare if one of its embedding rows was looked
+        up fewer than `rare_below` times.
+        """
         threshold, ratio = self._options.rare_below, self._options.rare_ratio
         raised = (
             torch.ones(len(losses))
@@ -121,7 +126,10 @@ class CounterHook(Hook):
 
 
 class ScaleHook(Hook):
-    """Multiplies the tables' gradients by the batch size, which undoes a mean loss for them."""
+    """A training hook that multiplies the gradients of the embedding `tables` by the batch size.
+
+    Those tables then train as if the loss were a sum over the samples, and not a mean.
+    """
 
     def __init__(self, model: nn.Module, tables: Collection[str]) -> None:
         super().__init__()
@@ -134,9 +142,11 @@ class ScaleHook(Hook):
 
 
 class CopyHook(Hook):
-    """Copies tables or tensors every `period` batches, and at the end of its `with` block.
+    """A training hook that copies embedding tables or tensors of the model onto others in it.
 
-    A row is touched if it has had a gradient since the last copy.
+    It copies `sources` to `destinations` every `period` batches, and at the end of its `with`
+    block. With `touched_only`, it copies only the rows that have had a gradient since the last
+    copy.
     """
 
     def __init__(self, model: nn.Module, **options: Any) -> None:

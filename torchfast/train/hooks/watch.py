@@ -16,7 +16,11 @@ log = logging.getLogger("torchfast.train")
 
 
 class FetchHook(ReadingHook):
-    """Logs values under their labels every `period` batches, with the mean of `step.seconds`."""
+    """A training hook that logs named values, such as the loss, every `period` batches.
+
+    `labels` maps each value's name to the text it is logged under. The line also has the mean time
+    of each phase in `step.seconds`.
+    """
 
     def __init__(self, model: nn.Module, labels: Mapping[str, str], period: int = 100) -> None:
         self._labels, self._period = labels, _checks.integer("period", period, 1)

@@ -27,7 +27,10 @@ class Share(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """How a batch enters the gradient of its step."""
+    """What one batch's backward pass needs to know when gradients accumulate over several batches.
+
+    That is how to scale the loss, the samples in the whole optimizer step, and whether it is last.
+    """
 
     scale: Callable[[Tensor], Tensor]  # the GradScaler's
     samples: int  # in all batches of the step, on all ranks
@@ -35,7 +38,11 @@ class Backward(NamedTuple):
 
 
 class Stopwatch:
-    """Adds the time since the last lap to a phase. Unless enabled, it does nothing."""
+    """Times the phases of a training step, such as "forward", in the dict `seconds`.
+
+    `lap(phase)` adds the time since the previous lap to that phase. Unless `enabled`, it does
+    nothing.
+    """
 
     def __init__(self, enabled: bool) -> None:
         self.seconds: dict[str, float] = {}
@@ -64,7 +71,11 @@ class Strategy:
         return device_of_rank(desc.device, local_rank)
 
     def place(self, example: Batch, costs: dict[str, int]) -> None:
-        """Puts the model where it runs. `costs` are the MACs of each of its modules."""
+        """Moves the model to its device, wraps or shards it as needed, and compiles it if asked.
+
+        `example` is a batch of the data. `costs` has the multiply-accumulates of each module, by
+        which a pipeline balances its stages.
+        """
         self._example = example
         self._runner = self._distribute()
         if self.desc.compile:
@@ -100,7 +111,11 @@ class Strategy:
     def run(
         self, share: Share, criterion: Criterion, watch: Stopwatch, backward: Backward | None
     ) -> dict[str, Any]:
-        """Runs the forward pass, and in training the backward pass. Returns output and loss."""
+        """Runs the model and the loss on `share`, this rank's part of a batch.
+
+        If `backward` is given, it also runs the backward pass, and `watch` times both passes.
+        Returns a dict with "output" and "loss".
+        """
         with self.autocast(self.device):
             output = share.batch.example.run(self._runner)
             loss = criterion(output, share.batch.values)
@@ -112,7 +127,7 @@ class Strategy:
         return {"output": output, "loss": loss}
 
     def _replicas(self) -> int:
-        """The number of ranks over which the gradients are then averaged."""
+        """Returns the number of ranks over which the backward pass averages the gradients."""
         return 1
 
     def averaged(self, ema: ModelEMA) -> AbstractContextManager[Any]:
@@ -127,7 +142,10 @@ class Strategy:
         return tensor, _ranks.rank() == 0
 
     def whole(self, module: nn.Module) -> dict[str, Any]:
-        """The state_dict of the whole model, given this rank's part or its average."""
+        """Returns the whole model's state_dict on the CPU, gathered from all ranks if it is split.
+
+        `module` is this rank's part of the model, or the EMA's copy of that part.
+        """
         return {
             name: _sharding.whole(self.stored(name, x)[0]).cpu() if isinstance(x, Tensor) else x
             for name, x in module.state_dict().items()

@@ -16,8 +16,11 @@ from torchfast.train.strategies.base import Backward, Criterion, Share, Stopwatc
 
 
 class DataParallel(Strategy):
-    """A rank without samples runs a dummy batch at weight 0. Unlike DDP's `join`, that keeps its
-    optimizer and its average equal to the others'."""
+    """Trains with DistributedDataParallel, weighting each rank's gradient by its number of samples.
+
+    A rank without samples runs a dummy batch at weight 0. Unlike DDP's `join`, that keeps its
+    optimizer and its EMA equal to the other ranks'.
+    """
 
     def _distribute(self) -> nn.Module:
         module = super()._distribute()

@@ -47,7 +47,10 @@ class FullySharded(DataParallel):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Broadcasts rank 0's buffers first, as DDP does, since only those are saved."""
+        """A context for validation that first broadcasts rank 0's buffers, and reshards on exit.
+
+        DDP broadcasts the buffers too, and only those of rank 0 are saved.
+        """
         for buffer in self.module.buffers() if self.splits_weights else ():
             dist.broadcast(sent := buffer.to(_ranks.transfer_device(buffer.device)).contiguous(), 0)
             buffer.copy_(sent)
@@ -59,7 +62,11 @@ class FullySharded(DataParallel):
 
 
 def _blocks_of(module: nn.Module, uses: Counter[Any]) -> Iterator[nn.Module]:
-    """Yields the blocks to shard: non-leaf items of lists and Sequentials with no outside ties."""
+    """Yields the submodules to wrap in `fully_shard`: the non-leaf items of lists and Sequentials.
+
+    An item is left out if it has no parameters, or shares one with a module outside it. `uses`
+    counts how often each parameter occurs in the whole model.
+    """
     for child in module.children():
         own = Counter(p for _, p in child.named_parameters(remove_duplicate=False))
         is_item = isinstance(module, nn.ModuleList | nn.Sequential)

@@ -62,7 +62,10 @@ class Pipeline(Strategy):
         return self.splits_weights
 
     def prepare(self, batch: Batch, criterion: Criterion) -> None:
-        """Selects the schedule for this batch's shape, since a stage's shapes are fixed."""
+        """Selects or builds the `torch.distributed.pipelining` schedule for this batch's shape.
+
+        Each input shape needs its own schedule, since a pipeline stage's shapes are fixed.
+        """
         if _ranks.world_size() == 1:
             return
         args = batch.example.args

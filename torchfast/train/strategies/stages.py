@@ -10,7 +10,11 @@ from torchfast.common._contents import all_tensors
 
 
 def split(model: nn.Module, costs: dict[str, int], count: int) -> list[list[str]]:
-    """Returns each stage's layer names, with balanced costs. Tied layers stay together."""
+    """Cuts an `nn.Sequential` into `count` pipeline stages, and returns each stage's layer names.
+
+    The stages are balanced by `costs`, the work of each layer by name. Layers that share a tensor
+    stay in one stage.
+    """
     if type(model).forward is not nn.Sequential.forward:
         raise TypeError(f"a pipeline needs an nn.Sequential, not a {type(model).__name__}")
     names = list(model._modules)

@@ -49,11 +49,11 @@ def _to_device(device: torch.device, table: nn.Module, args: Any, output: Tensor
 
 
 class ShardedTables(DataParallel):
-    """Each rank holds a contiguous range of each table's rows, as with DTensor's `Shard(0)`.
+    """Data-parallel training in which the embedding tables are sharded by row across the ranks.
 
-    The lookups are all-to-all exchanges of the rows in use, and the weight is a plain shard:
-    DTensor's own embedding gives every rank a dense gradient of the whole table, and no
-    EmbeddingBag.
+    Each rank holds a contiguous range of rows, as with DTensor's `Shard(0)`, and lookups are
+    all-to-all exchanges of the rows in use. The weight is a plain tensor, since DTensor's own
+    embedding gives every rank a dense gradient of the whole table, and has no EmbeddingBag.
     """
 
     def place(self, example: Batch, costs: dict[str, int]) -> None:
