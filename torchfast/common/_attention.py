@@ -22,10 +22,12 @@ def fused(
     enable_gqa: bool = False,
     always_groups: bool = False,
 ) -> Tensor:
-    """Computes `scaled_dot_product_attention`, saving the score matrix only where a GPU would.
+    """Computes `scaled_dot_product_attention`, saving for backward what a GPU would save.
 
-    A GPU saves it for inputs that are not 4-D, for float64, and for grouped-query attention that no
-    fused kernel supports.
+    The score matrix is saved only where no fused kernel applies: for inputs that are not 4-D or
+    differ in batch size, for float64, and for unsupported grouped-query attention. `always_groups`
+    assumes that the fused kernels support `enable_gqa` in every torch version; without it, dropout
+    may be omitted, which changes no tensor's size.
     """
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(

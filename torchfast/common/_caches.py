@@ -18,10 +18,11 @@ def caches_restored(
     is_stale: Callable[[Tensor], bool],
     has_stale: Callable[[], bool] = lambda: True,
 ) -> Iterator[None]:
-    """On exit, undoes each cache entry that holds a tensor for which `is_stale` is true.
+    """On exit, removes the tensors for which `is_stale` is true from caches outside the model.
 
-    The caches are every `lru_cache`, and the variables and dicts of the model's classes and of the
-    Python modules that define them. If `has_stale()` is false, the `lru_cache`s are skipped.
+    Class attributes, globals and their dicts, for the model's classes and the Python modules that
+    define them, get back their earlier entries. Any `functools.lru_cache` with such a tensor is
+    emptied; that search is skipped if `has_stale()` is false.
     """
     classes = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
     owners = classes | {sys.modules[c.__module__] for c in classes if c.__module__ in sys.modules}

@@ -20,11 +20,11 @@ _OF_EVERY_MODULE = set(vars(nn.Module()))
 
 
 def nested_tables(modules: list[nn.Module], roots: Parts | None = None) -> Iterator[Any]:
-    """The containers inside the modules' attributes, and the attributes of their helper objects.
+    """Yields the dicts, lists, deques and sets that are nested in the attributes of `modules`.
 
-    A helper is a namespace, a dataclass, or of a class that is defined beside one of the modules.
-    Anything else, such as a trainer, may be in use by other threads. `roots` replaces the
-    attributes.
+    It also yields and searches the `__dict__` of namespaces, dataclasses and objects whose class is
+    defined in the same file as a module's; other objects, such as a trainer, may be in use by other
+    threads. If `roots` is given, the search starts from these (name, value) pairs instead.
     """
     homes = {type(module).__module__ for module in modules}
 
@@ -50,7 +50,11 @@ def nested_tables(modules: list[nn.Module], roots: Parts | None = None) -> Itera
 
 @contextmanager
 def variables_of_hooks_restored(modules: list[nn.Module]) -> Iterator[None]:
-    """Restores where hooks keep results: their closures, globals and objects."""
+    """On exit, undoes what the modules' forward and backward hooks stored during the block.
+
+    It restores the hooks' closure variables, the globals that they use, and the containers and
+    attributes of the objects that they refer to.
+    """
     functions, values = [], []
     waiting = list(hooks_of(modules))
     for hook in waiting:  # grows on the way

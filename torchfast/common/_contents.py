@@ -22,7 +22,10 @@ def sparse_tables(model: nn.Module) -> list[Any]:
 
 
 def refuse_tensors(model: nn.Module, unfit: Callable[[Tensor], bool], problem: str) -> None:
-    """Raises ValueError, naming the first parameter or buffer for which `unfit` is true."""
+    """Raises ValueError if `unfit(tensor)` is true for a parameter or buffer of `model`.
+
+    The message is the name of the first such tensor, followed by the text `problem`.
+    """
     for tensor in filter(unfit, all_tensors(model)):
         named = (*model.named_parameters(), *model.named_buffers())
         raise ValueError(f"{next(name for name, each in named if each is tensor)} {problem}")

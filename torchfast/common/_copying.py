@@ -95,7 +95,15 @@ def _copy_with_memo(
     memo: dict[int, Any],
     rebuilt: Collection[Any] = (),
 ) -> Any:
-    """Copies all of the model that is not yet in `memo`, which has the copies of its `tensors`."""
+    """Deep-copies `model` without its wrappers and FSDP2, reusing the copies in deepcopy's `memo`.
+
+    Args:
+        model: The model to copy.
+        tensors: Its parameters and buffers, whose copies `memo` already has.
+        sharded: Its modules that are under `fully_shard`.
+        memo: The existing copies, by the id of the original.
+        rebuilt: Objects that deepcopy rejects, which are copied attribute by attribute.
+    """
     modules = list(model.modules())
     for module in modules:  # most of deepcopy's time would go to empty hook dicts
         for value in vars(module).values():
@@ -139,7 +147,11 @@ def _finished_tensors(memo: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _state(module: nn.Module, is_sharded: bool) -> dict[str, Any]:
-    """Returns the attributes of `module` that are deep-copied."""
+    """Returns the attributes of `module` that a deep copy must copy, by name.
+
+    Wrappers such as DDP, and TorchScript modules, have none. If the model `is_sharded`, FSDP2's own
+    attributes and hooks are left out.
+    """
     if wrapped_child(module) or isinstance(module, torch.jit.ScriptModule):
         return {}
     if is_sharded:

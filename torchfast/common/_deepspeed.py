@@ -45,7 +45,10 @@ def refuse_stage_3(model: nn.Module) -> None:
 
 
 def attributes_to_copy(value: object) -> dict[str, Any]:
-    """An object's attributes, except ZeRO's links to master weights and optimizer state."""
+    """Returns the attributes of `value` that a copy of it should get.
+
+    For a tensor, this omits DeepSpeed ZeRO's links to master weights and optimizer state.
+    """
     attributes = vars(value)
     if not (isinstance(value, Tensor) and "_hp_mapping" in attributes):
         return attributes

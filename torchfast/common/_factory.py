@@ -7,7 +7,10 @@ from typing import Any
 
 
 def load_factory(spec: str) -> Callable[..., Any]:
-    """Imports the callable that `spec` names. The current folder is searched, as by `python -m`."""
+    """Imports and returns the callable that `spec` names as "package.module:name".
+
+    The current folder is added to `sys.path`, as by `python -m`.
+    """
     module, _, name = spec.partition(":")
     if not module or not name or module.endswith(".py"):
         raise ValueError(

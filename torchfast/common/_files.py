@@ -74,7 +74,11 @@ def save(state: Mapping[str, Any], path: PathLike) -> None:
 def load(
     path: PathLike, kind: str, version: int, *, mmap: bool = False, verify: bool = True
 ) -> dict[str, Any]:
-    """Reads a file that `save` wrote onto the CPU, and checks its "kind" and "format"."""
+    """Loads the dict that `save` wrote to `path` onto the CPU, with `weights_only=True`.
+
+    It raises ValueError unless the entries "kind" and "format" equal `kind` and `version`. `verify`
+    checks the file's checksum first, and `mmap` is passed to `torch.load`.
+    """
     path = Path(path).expanduser()
     with path.open("rb") as file, suppress(zipfile.BadZipFile):  # `verify_checksum` reports it
         if not zipfile.is_zipfile(file):

@@ -26,7 +26,12 @@ def flatten(averages: Sequence[Mapping[str, Any]], updates: int, skipped: int) -
 
 
 def unflatten(flat: Mapping[str, Any], count: int) -> dict[str, Any] | None:
-    """Reverses `flatten`, with the keys of `ModelEMA.state_dict`. None if `flat` has no EMA."""
+    """Converts an EMA's entries in a parent module's state_dict to `ModelEMA.state_dict`'s form.
+
+    `flat` has keys such as "ema.weight" and "ema_1.weight", and `count` is the expected number of
+    averaged models. The result has "averages", "updates" and "skipped", or is None if `flat` holds
+    no EMA.
+    """
     if not _is_counts(flat.get(_COUNTS)):
         return None
     version, updates, skipped = flat[_COUNTS].tolist()

@@ -150,7 +150,10 @@ def operands(*values: Any) -> list[Tensor]:
 
 
 def map_operands(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """As `tree_map_only` for the tensors among an operator's arguments, but faster."""
+    """Returns `value` with each tensor in its tuples, lists and dicts replaced by `function(t)`.
+
+    It is a faster `tree_map_only` for the arguments of an operator.
+    """
     if isinstance(value, Tensor):
         return function(value)
     if type(value) in (tuple, list):
@@ -172,9 +175,10 @@ def running_autograd_node() -> int | None:
 
 @functools.cache
 def transparent(function: Any) -> Callable[..., Any]:
-    """A copy of a torch function that skips `__torch_function__`, so modes see its inner calls.
+    """Returns a copy of a Python function of torch that skips its `__torch_function__` check.
 
-    torch.overrides.redispatch_function does this, but only in recent versions.
+    A TorchFunctionMode can call the copy to see the calls inside the function.
+    `torch.overrides.redispatch_function` does this too, but only in recent versions.
     """
     scope = {**function.__globals__, "has_torch_function": lambda tensors: False}
     return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)

@@ -40,7 +40,7 @@ def world_size() -> int:
 
 
 def local_rank() -> int:
-    """The rank on this machine, or -1."""
+    """Returns LOCAL_RANK if it is set, else the global rank, or -1 without a process group."""
     return int(os.environ.get("LOCAL_RANK", rank() if is_distributed() else -1))
 
 
@@ -84,7 +84,11 @@ def join_torchrun(backend: str) -> None:
 
 @functools.cache
 def _store_of_torchrun(place: object) -> tuple[Any, int, int]:
-    """The store, rank and world size. The cache keeps the store alive, as rank 0 may host it."""
+    """Returns the store, rank and world size from torchrun's "env://" rendezvous.
+
+    The result is cached to keep the store alive, as rank 0 may host it. `place`, the master's
+    address and port and the rank, serves only as the cache key.
+    """
     return next(dist.rendezvous("env://"))
 
 
@@ -120,7 +124,10 @@ def gather(value: Any) -> list[Any]:
 
 
 def summed(tensor: Tensor) -> Tensor:
-    """Returns the sum over all ranks, on the tensor's device. NCCL does not synchronize."""
+    """Returns the sum of `tensor` over all ranks, on its device, without changing `tensor`.
+
+    With NCCL, this does not synchronize the host with the GPU.
+    """
     if world_size() == 1:
         return tensor
     dist.all_reduce(sent := tensor.to(transfer_device(tensor.device), copy=True))

@@ -34,7 +34,12 @@ def parts_of(value: Any) -> Parts:
 
 
 def _parts_with_code(value: Any) -> Iterator[tuple[Any, Any]]:
-    """Like `parts_of`, plus what a function refers to, and at most `_BREADTH` container items."""
+    """Yields (name, object) for what `value` directly refers to, even if it is a callable.
+
+    For a function these are its closure variables, globals and defaults; for a partial or a method,
+    its function and bound arguments. Other values give at most `_BREADTH` items or attributes, and
+    mappings other than dicts give none, as they may be lazy.
+    """
     if isinstance(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # an empty cell
@@ -57,7 +62,11 @@ def _names_in(code: CodeType) -> list[str]:
 def reachable(
     roots: Parts, parts: Callable[[Any], Parts] = _parts_with_code, depth: int = _DEPTH
 ) -> Iterator[tuple[int, Any, Any]]:
-    """Yields (distance, name, object) once for each object within `depth` links of the roots."""
+    """Yields (distance, name, object) once for each object within `depth` references of `roots`.
+
+    `roots` holds (name, object) pairs, and `parts(object)` returns such pairs for what an object
+    refers to. The search is breadth-first.
+    """
     seen: dict[int, Any] = {}
     for distance in range(depth + 1):
         level = []
@@ -70,7 +79,10 @@ def reachable(
 
 
 def leaves_in(value: Any, _open: frozenset[int] = frozenset()) -> Iterator[Any]:
-    """Yields the leaves of a nested value in order, including repeats."""
+    """Yields the leaves of nested containers and object attributes in order, including repeats.
+
+    Tensors and modules are leaves. `_open` holds the ids of the enclosing objects, to stop cycles.
+    """
     if not (parts := list(parts_of(value))):
         yield value
     elif id(value) not in _open:
@@ -88,7 +100,10 @@ def plain_items(value: Any) -> Parts:
 
 
 def tensors_within(values: Iterable[Any], depth: int) -> Iterator[Tensor]:
-    """Yields the tensors in built-in containers only, so is safe on another library's cache."""
+    """Yields the tensors in `values`, and in dicts, lists, tuples and deques up to `depth` deep.
+
+    It opens no other object, and so is safe to use on another library's cache.
+    """
     found = reachable(enumerate(values), plain_items, depth)
     return (value for _, _, value in found if issubclass(type(value), Tensor))
 

@@ -21,9 +21,10 @@ _DEPTH = 24  # a wrapper takes two or three levels
 
 
 def rebind_(modules: Iterable[nn.Module], copies: Mapping[int, Any]) -> None:
-    """Rebinds the attributes and hooks of copied modules. `copies` is the memo of deepcopy.
+    """Makes the functions and hooks of deep-copied `modules` refer to the copy, not the original.
 
-    Whatever does not lead to a module or tensor of the original stays shared with it.
+    deepcopy shares functions, so a closure would still use the original's modules and tensors.
+    `copies` is deepcopy's memo. Whatever refers to none of those stays shared with the original.
     """
     rebinder = _Rebinder(copies)
     attributes = [
@@ -86,7 +87,12 @@ class _Rebinder:
     def explore_hooks(
         self, value: Any, is_behind_function: bool = False, depth: int = _DEPTH
     ) -> None:
-        """Like `explore`, but skips objects, containers and globals, where hooks store results."""
+        """Records what the hooks in `value` refer to, to find references to the original model.
+
+        It follows at most `depth` references. It skips the places where hooks store results:
+        objects that are not callable, globals, and dicts and lists that were reached through a
+        function (`is_behind_function`).
+        """
         is_mutable = issubclass(type(value), dict | list)
         if depth == 0 or (is_mutable and is_behind_function) or not self._visit(value):
             return
@@ -98,8 +104,11 @@ class _Rebinder:
                 )
 
     def _visit(self, value: Any) -> bool:
-        """Marks `value` as seen. False if seen before, or if it is a module or tensor, whose copy
-        is then recorded."""
+        """Marks `value` as seen, and returns whether the objects that it refers to need a search.
+
+        They do not if it was seen before, or is a module or tensor. For a module or tensor that was
+        copied, the copy is recorded as its replacement.
+        """
         if id(value) in self._seen:
             return False
         self._seen[id(value)] = value

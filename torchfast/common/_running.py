@@ -51,9 +51,10 @@ class Example(NamedTuple):
         return cls(args, dict(kwargs or {}))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Example":
-        """Applies `function` to each tensor.
+        """Returns a copy of these call arguments in which each tensor is `function(tensor)`.
 
-        Other objects are copied, since a model may write to them, as it does to a KV cache.
+        Argument objects with attributes are deep-copied where possible, since a model may write to
+        them, as it does to a KV cache.
         """
 
         def mapped(value: Any) -> Any:
@@ -74,7 +75,10 @@ class Example(NamedTuple):
 
 
 def clear_caches(is_stale: Callable[[Tensor], bool]) -> None:
-    """Empties each `functools.lru_cache` in which a run has left a tensor without values."""
+    """Empties each `functools.lru_cache` that holds a tensor for which `is_stale` is true.
+
+    This removes the fake or meta tensors that a forward pass without data has left behind.
+    """
     kind = type(functools.cache(id))
     cache: Any
     for cache in [each for each in gc.get_objects() if type(each) is kind]:
@@ -107,10 +111,11 @@ if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not e
 
 @contextmanager
 def protected_run() -> Iterator[None]:
-    """For a block that changes a model or torch's modes, and must always undo that.
+    """Holds a global lock and delays signals, so that a block can always undo its changes.
 
-    Threads take turns, since one would restore what another has swapped in. Ctrl-C is raised only
-    where any exception could be: in the model's own code, at `deliver_signals`, or after the block.
+    It is for blocks that change a model or torch's modes; without the lock, one thread would
+    restore what another has swapped in. Ctrl-C is raised only where any exception could be: in the
+    model's own code, at `deliver_signals`, or after the block.
     """
     if _runs.signals is not None:
         yield
@@ -124,7 +129,10 @@ def protected_run() -> Iterator[None]:
 
 
 def deliver_signals() -> None:
-    """Handles the signals that `protected_run` has delayed. Call it where an operator may raise."""
+    """Runs the handlers of the signals, such as Ctrl-C, that a `protected_run` block has delayed.
+
+    A handler may raise, so call this only where an operator may raise too.
+    """
     if _runs.signals is not None:
         _runs.signals.deliver()
 

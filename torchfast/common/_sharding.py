@@ -47,7 +47,10 @@ def placement(tensor: Any) -> object:
 
 
 def placed_like(target: Any, values: Any) -> Tensor:
-    """`values`, whole or sharded in the way that `target` is."""
+    """Returns `values` sharded like the DTensor `target`, or unsharded if `target` is plain.
+
+    If `values` is a DTensor with other placements, this is a collective.
+    """
     if placement(values) == placement(target):
         return values
     if not is_sharded(target):
@@ -59,7 +62,10 @@ def placed_like(target: Any, values: Any) -> Tensor:
 
 
 def shard_groups(tensor: Any, with_replicas: bool = False) -> tuple[tuple[Any, str], ...]:
-    """The process groups across which a tensor is split, each with its kind of device."""
+    """Returns (process group, device type) for each mesh axis along which a DTensor is split.
+
+    `with_replicas` adds the axes along which it is replicated. A plain tensor has no groups.
+    """
     if not is_sharded(tensor):
         return ()
     mesh = tensor.device_mesh

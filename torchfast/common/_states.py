@@ -25,7 +25,10 @@ def state_of(part: Any) -> Any:
 
 
 def load_state(part: Any, state: Any) -> None:
-    """Restores what `state_of` returned, through the part's own `load_state_dict`."""
+    """Loads `state`, as `state_of` returned it, into a module, generator or `state_dict` owner.
+
+    A module may be inside wrappers such as DDP or `torch.compile`. Its own `load_state_dict` runs.
+    """
     if isinstance(part, torch.Generator):
         part.set_state(state)
     elif isinstance(part, nn.Module):
@@ -47,7 +50,10 @@ def with_tied_keys(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]
 
 
 def state_to_fill(model: nn.Module, saved: Collection[str]) -> dict[str, Any]:
-    """Returns the model's state_dict, without the keys of its EMAs if `saved` has none of them."""
+    """Returns the model's state_dict, as the target for a checkpoint that has the keys `saved`.
+
+    The entries of any ModelEMA that is a submodule are left out if the checkpoint has none of them.
+    """
     own: dict[str, Any] = state_of(model)
     held = _held_ema.keys_in(own)
     return {k: v for k, v in own.items() if k not in held} if held.isdisjoint(saved) else own

@@ -58,13 +58,13 @@ def _cell(value: object) -> str:
 
 
 def some(names: Collection[str], limit: int = 8) -> str:
-    """The first few of `names`, for an error message."""
+    """Joins the first `limit` names with commas for an error message, and adds "and N more"."""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(islice(names, limit)) + more
 
 
 def brief(error: BaseException) -> str:
-    """An error in one line."""
+    """Formats an exception in one line, as its class name and the start of its message."""
     first, *rest = str(error).strip().splitlines() or [""]
     reason = f" {rest[0].strip()}" if rest and first.endswith(":") else ""
     return f"{type(error).__name__}: {first}{reason}"

@@ -47,7 +47,11 @@ def is_refusal(error: BaseException) -> bool:
 
 
 class Exceptions(NamedTuple):
-    """The objects that deepcopy must not be asked to copy."""
+    """The objects in a model that deepcopy cannot copy, by how the model's copy handles them.
+
+    The copy refers to the `shared` ones as they are. The `rebuilt` ones are copied attribute by
+    attribute.
+    """
 
     shared: list[Any]
     # These are uncopyable but refer to the model, so their attributes are copied one by one.

@@ -21,7 +21,7 @@ _WRAPPERS = (
 
 
 def wrapped_child(module: nn.Module) -> str | None:
-    """The name of the child that `module` only wraps, if it is a wrapper."""
+    """Returns the name of the submodule inside a wrapper such as DDP, or None for other modules."""
     for home, name, child in _WRAPPERS:
         if child in module._modules and isinstance(
             module, getattr(sys.modules.get(home), name, ())

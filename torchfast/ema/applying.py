@@ -26,12 +26,16 @@ _holding_average: WeakKeyDictionary[nn.Module, MutableMapping[int, Tensor]] = We
 
 
 class Training(NamedTuple):
-    """What a trainer callback passes to `applied`, so that evaluating does not alter training.
+    """The options with which a trainer callback loads EMA weights into a model for evaluation.
+
+    They keep the evaluation inside `applied` from altering the training.
 
     Attributes:
-        optimizers: Their `eval` and `train` act on the saved live weights during the block.
+        optimizers: During the block, the `eval()` and `train()` of schedule-free optimizers among
+            these act on the backup of the model's own weights.
         receives_buffers: Whether DDP broadcasts another rank's buffers before a forward pass.
-        kept: Collects the names of untrained tensors that the block wrote; those writes persist.
+        kept: Collects the names of buffers and frozen parameters that the block wrote. Those writes
+            persist.
     """
 
     optimizers: Sequence[Any]
@@ -55,9 +59,17 @@ def applied(
     edited_by_train: Collection[str] | None,
     training: Training | None = None,
 ) -> Iterator[None]:
-    """Copies `average` into `model`, and restores the live weights on exit.
+    """Copies the EMA weights of `average` into `model` for a block, then restores the model's own.
 
     The weights are overwritten, not swapped: FSDP and CUDA graphs hold their addresses.
+
+    Args:
+        average: The averaged copy of the model.
+        model: The model that is being trained.
+        rules: Which tensors are averaged, copied, shared or ignored.
+        edited_by_train: The names of the tensors that `train()` or `eval()` writes, as a LoRA merge
+            does. None if the model needs no switch to training mode before it is written.
+        training: A trainer callback's options, if one is the caller.
     """
     with ExitStack() as stack:
         stack.enter_context(exact_merged_weights(model, edited_by_train))
@@ -141,9 +153,12 @@ def _restore(
     training: Training | None,
     written: dict[str, bool],
 ) -> None:
-    """Restores the live weights, and records in `written` the writes that this undoes.
+    """Writes the model's own weights back from `backups` at the end of an `applied` block.
 
-    `loaded` is empty if copying the average into the model failed partway.
+    A tensor that differs from `loaded`, the values that the model was given, was changed in the
+    block, and `written` receives its name if that change is lost; `loaded` is empty if loading
+    failed partway. With a trainer's `training` options, changes to buffers and frozen parameters
+    are kept. `edited_by_train` names tensors that `train()` itself writes, which are not compared.
     """
     mixed: list[str] = []  # changed by both the training and the evaluation
     with training_form(model, edited_by_train):
@@ -181,9 +196,10 @@ def _restore(
 
 
 def _was_written(backup: _Backup, loaded: Tensor) -> bool:
-    """True if the tensor differs from `loaded`. Only the values show a write through `.data`.
+    """True if the model's tensor that `backup` belongs to no longer has the values `loaded`.
 
-    A conversion to another dtype or device does not count as a write.
+    It compares values, since nothing else shows a write through `.data`. A conversion to another
+    dtype or device does not count as a write.
     """
     now = getattr(backup.slot.owner, backup.slot.table).get(backup.slot.key)
     if now is not None and now.dtype != backup.memory.dtype:
@@ -192,7 +208,11 @@ def _was_written(backup: _Backup, loaded: Tensor) -> bool:
 
 
 def _classify_write(backup: _Backup, loaded: Tensor) -> dict[str, bool]:
-    """Returns {name: whether a forward pass may have made the write}, or {} for mere rounding."""
+    """Classifies how the tensor of `backup` has changed since it was given the EMA values `loaded`.
+
+    It returns {name: True} for a change that a forward pass may make, such as masking, clamping or
+    renormalising, {name: False} for any other, and {} for mere rounding error.
+    """
     now = getattr(backup.slot.owner, backup.slot.table)[backup.slot.key].detach()
     if now.shape != loaded.shape or not now.is_floating_point():
         return {backup.name: False}
@@ -217,7 +237,11 @@ def differs(tensor: Tensor, values: Tensor) -> bool:
 
 
 def _undo_moves(backups: list[_Backup]) -> None:
-    """Undoes a `.half()`, `.cpu()` or reassignment, which would leave the average in the model."""
+    """Points each backed-up parameter and buffer at its original memory again.
+
+    This undoes a `.half()`, `.cpu()` or reassignment inside an `applied` block, which would
+    otherwise leave the EMA weights in the model.
+    """
     for _, slot, average, original, _ in backups:
         if average is None:
             continue
@@ -232,7 +256,10 @@ def _undo_moves(backups: list[_Backup]) -> None:
 def _clone_state_views(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any
 ) -> None:
-    """A state_dict hook that clones the views, which `applied()` would overwrite on exit."""
+    """A state_dict hook that replaces the module's entries by clones while it holds EMA weights.
+
+    The entries are views of the weights, which `applied()` overwrites when its block ends.
+    """
     if (copies := _holding_average.get(module)) is None:  # a deep copy made inside the block
         return
     for key, tensor in (*module._parameters.items(), *module._buffers.items()):

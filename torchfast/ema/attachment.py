@@ -122,7 +122,11 @@ class Attachment:
                 member.is_late = True
 
     def end_round(self, member: Member, skipped: Tensor | None) -> tuple[bool, Tensor | None]:
-        """Counts a step. Returns whether an update is due, and the update's skip flag."""
+        """Records a step of the optimizer `member`. Returns (is an EMA update due, skip flag).
+
+        An EMA update is due once all required optimizers have stepped. `skipped` is nonzero if this
+        step was skipped; the returned flag is None, or is nonzero if all of those steps were.
+        """
         if not self.rounds.add_step(member, skipped):
             return False, None
         if self.must_search:
@@ -135,7 +139,11 @@ class Attachment:
         self.engine.pending_update = PendingUpdate(skipped, from_optimizer, override)
 
     def end_trainer_step(self, has_stepped: bool) -> None:
-        """Updates the EMA if only some optimizers stepped, or the trainer stepped without any."""
+        """Updates the EMA at the end of a trainer's step, if the optimizers' hooks have not.
+
+        That is needed if only some of the optimizers stepped, or if the trainer reports a step
+        (`has_stepped`) that no hook has seen.
+        """
         has_seen_step, self.has_seen_step = self.has_seen_step, False
         if self.rounds.steps or (has_stepped and not has_seen_step):
             self.set_pending(self.rounds.end() if self.rounds.steps else None, from_optimizer=False)
@@ -143,7 +151,11 @@ class Attachment:
 
 
 class _Follower:
-    """The `AttachedEma` of one optimizer. Only an attached optimizer keeps the EMA alive."""
+    """Receives the step notifications of one optimizer, and turns them into updates of an EMA.
+
+    It implements `AttachedEma`. It keeps the EMA alive only if the optimizer was passed to
+    `attach`, and not if the optimizer was discovered by a global step hook.
+    """
 
     def __init__(self, attachment: Attachment, member: Member) -> None:
         self._weak, self._member, self.lock = (

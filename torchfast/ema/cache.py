@@ -28,7 +28,10 @@ _requires_grad, _follow = attrgetter("requires_grad"), methodcaller("follow")
 
 
 class Division(NamedTuple):
-    """Splits the averages into those that a fused optimizer step updates, and the rest."""
+    """An EMA's tensors, split by whether an optimizer's kernel updates them during its own step.
+
+    `tables` lists those that the kernels of `optimizer` update, and `rest` updates the others.
+    """
 
     optimizer: Any  # a weak reference to the optimizer's kernels, which hold the moments
     tables: Tables
@@ -36,13 +39,16 @@ class Division(NamedTuple):
 
 
 class ModelCache:
-    """Pairs each tensor of a model with its averages.
+    """Pairs each tensor of a model with its EMA copies, and holds the kernels that update them.
+
+    EMA updates reuse it until the model's tensors change.
 
     Attributes:
-        kernels: Updates the averages, except those of `late_kernels`.
-        late_kernels: For offloaded averages, updates those whose sources only an optimizer writes.
-        division: `kernels` as it was divided for the last step of one of torchfast's optimizers.
-        streams: The GPU's streams if the averages are offloaded, and otherwise None.
+        kernels: Updates the EMA tensors, except those of `late_kernels`.
+        late_kernels: If the EMA is offloaded to the CPU, updates the EMA tensors of large
+            parameters that only an optimizer writes, which a side stream may therefore read.
+        division: `kernels` as last split between a torchfast optimizer's kernel and the rest.
+        streams: The GPU's streams if the EMA is offloaded, and otherwise None.
         device: Where the kernels run.
     """
 
@@ -102,7 +108,12 @@ class ModelCache:
     def _make_tracks(
         self, sources: dict[str, Tensor], rules: TensorRules, snapshot: ModelSnapshot
     ) -> tuple[dict[str, Track], dict[str, list[str]]]:
-        """Returns one track per distinct tensor, and for each name all names tied to it."""
+        """Pairs each of the model's tensors in `sources` with its EMA tensors, as a `Track`.
+
+        It returns the pairs by name, with only one for tied weights, and a map from each name to
+        all names of the same tensor. `rules` tells which tensors are copied instead of averaged,
+        and `snapshot` records the EMA tensors for change detection.
+        """
         columns = [slots_of(average, snapshot) for average in self._averages]
         tied: dict[object, list[str]] = {}
         for name in sources:
@@ -149,7 +160,11 @@ class ModelCache:
         )
 
     def check(self, model: nn.Module, averages: list[nn.Module], allow_moves: bool) -> object:
-        """Returns None if the cache is stale, or else an object that keeps the tensors alive."""
+        """Checks that this cache still describes `model` and its EMA copies, `averages`.
+
+        It returns None if not, and otherwise an object that keeps the tensors alive. With
+        `allow_moves`, a tensor that only has a new address can leave the cache valid.
+        """
         if self.model is not model or self._averages != averages or self.is_stale:
             return None
         if any(map(_requires_grad, self._frozen.values())):
@@ -157,7 +172,11 @@ class ModelCache:
         return self._detector.check(allow_moves)
 
     def divide(self, optimizer: Any, is_capturing: bool) -> Division:
-        """Splits `kernels` for this optimizer's fused step, and caches the split."""
+        """Splits the EMA tensors into those that the optimizer's kernels can update, and the rest.
+
+        `optimizer` is the optimizer's `StepKernels`. The split is cached, and it raises if a new
+        one is needed during a CUDA graph capture (`is_capturing`).
+        """
         old = self.division
         if old and old.optimizer() is optimizer and all(map(_follow, filter(None, old.tables))):
             return old

@@ -14,7 +14,11 @@ from torchfast.ops import memory, rounding
 
 
 def require_fit(copy: nn.Module, live: dict[str, Slot], rules: TensorRules) -> None:
-    """Raises unless `copy` can be the average of the model whose slots are `live`."""
+    """Raises unless the module `copy` can serve as the EMA of a model.
+
+    `live` has the model's parameters and buffers by name. Except for those that `rules` ignores,
+    the tensors must match and be readable, and the two must not share a module that is updated.
+    """
 
     def tensors(slots: dict[str, Slot]) -> dict[str, Tensor]:
         return {name: slot.tensor for name, slot in slots.items() if rules.of(name) != IGNORE}
@@ -35,11 +39,11 @@ def require_fit(copy: nn.Module, live: dict[str, Slot], rules: TensorRules) -> N
 def conform(
     copy: nn.Module, live: dict[str, Slot], sources: Mapping[str, Tensor], rules: TensorRules
 ) -> None:
-    """Prepares the average `copy` for the kernels, without changing its averaged values.
+    """Gives the EMA module `copy` the dtypes, strides and weight ties that its update needs.
 
-    A buffer that the model has resized is the exception: it restarts from the model's values.
-    `live` holds the model's slots, and `sources` this rank's shards of the averaged and copied
-    ones.
+    The averaged values stay, except that a buffer which the model has resized restarts from the
+    model's values. `live` has the model's parameters and buffers by name, and `sources` this rank's
+    shards of those that `rules` averages or copies.
     """
     in_model = {id(slot.tensor) for slot in live.values()}
     for name, slot in slots_of(copy).items():
@@ -114,7 +118,10 @@ def copy_from_model_(
 
 
 def separate_mirrors(average: nn.Module, rules: TensorRules) -> None:
-    """Clones the MIRROR tensors, which `TensorRules.copy_of` created as aliases of the model's."""
+    """Gives the EMA module `average` its own copy of each frozen tensor that `train()` edits.
+
+    `rules` marks these as MIRROR. Until this call they share memory with the model's tensors.
+    """
     with torch.inference_mode(False):
         for name, slot in slots_of(average).items():
             if rules.of(name) == MIRROR:
@@ -122,7 +129,11 @@ def separate_mirrors(average: nn.Module, rules: TensorRules) -> None:
 
 
 def convert(tensor: Tensor, dtype: torch.dtype, slots: dict[str, Slot]) -> None:
-    """Changes a tensor's dtype in place, or else replaces it in every slot that holds it."""
+    """Casts `tensor` to `dtype` in place, by assigning to its `.data`.
+
+    A subclass such as DTensor is instead replaced by a cast copy in each module that holds it.
+    `slots` lists the parameters and buffers with their modules.
+    """
     if memory.is_plain(tensor) or has_own_class(tensor):
         tensor.data = tensor.data.to(dtype)
         return

@@ -11,11 +11,11 @@ from torchfast.ops.ema.update import Counting
 
 
 class UpdateCounts:
-    """Holds the counts on the host until a kernel first advances them.
+    """The numbers of an EMA's updates and skipped updates, kept on the host or on the GPU.
 
-    From then on each count is the host's integer plus an offset in the `progress` tensor, and
-    reading it synchronises with the device. Only the offsets change after that, because a captured
-    CUDA graph has the host's integers built in.
+    They are Python integers until a kernel first advances them. From then on each is that integer
+    plus an offset in the `progress` tensor, and reading it synchronizes. Only the offsets change
+    after that, because a captured CUDA graph has the integers built in.
     """
 
     def __init__(self, updates: int, skipped: int = 0) -> None:
@@ -24,7 +24,10 @@ class UpdateCounts:
         self.progress = torch.empty(0, device="meta")
 
     def move_to(self, device: torch.device) -> None:
-        """Allocates `progress`. This must precede a graph capture, or each replay would zero it."""
+        """Allocates the tensor in which kernels count EMA updates on `device`, keeping the counts.
+
+        This must precede a CUDA graph capture, or each replay would zero the tensor.
+        """
         # MPS lacks float64.
         device = torch.device("cpu") if device.type in ("mps", "meta") else device
         if self.progress.device != device:
@@ -44,7 +47,11 @@ class UpdateCounts:
         return self.host_updates + int(values[UPDATES]), self.host_skipped + int(values[SKIPPED])
 
     def count(self, counting: Counting, schedules: Sequence[Schedule]) -> None:
-        """Counts an update. The fast path uses `count_update` of csrc/bindings/device.h."""
+        """Applies one EMA update's change, `counting`, to the counts of updates and skips.
+
+        If the device does the counting, the decay `schedules` are evaluated there too. The fast
+        path uses `count_update` of csrc/bindings/device.h instead.
+        """
         if counting.clock is None:
             self.write(counting.updates, counting.skipped)
         else:

@@ -44,12 +44,15 @@ class PendingUpdate(NamedTuple):
 
 
 class Engine:
-    """`update` launches an update, and `wait` finishes it. Every read of an average waits first.
+    """Runs the updates of a ModelEMA, and holds its averages, the averaged copies of the model.
+
+    `update` launches an update, and `wait` finishes it. Every read of an average waits first.
 
     Attributes:
         device: Where the user has asked for the averages to be, if anywhere.
         pending_update: The update that is due but not yet launched, if any.
-        unloaded: The tensors that a loaded state lacked. They mirror the model until an update.
+        unloaded: The names of the tensors that a loaded state lacked. They take the model's values
+            until the next update.
     """
 
     def __init__(
@@ -79,7 +82,7 @@ class Engine:
         self._held_for_graphs: list[object] = []  # keeps alive the memory that CUDA graphs use
 
     def begin(self, model: nn.Module) -> None:
-        """Puts fresh copies of `model` into eval mode, and builds the cache."""
+        """Puts a new EMA's modules into eval mode, and pairs their tensors with `model`'s."""
         self.forms.begin()
         with self.weights(), self.forms.live_weights_unmerged(model):
             self._rebuild_cache(model, ModelSnapshot())
@@ -87,7 +90,12 @@ class Engine:
     def update(
         self, model: nn.Module | None, skipped: Tensor | None = None, from_optimizer: bool = False
     ) -> None:
-        """Counts an update and launches it. With a valid cache, it does not synchronize."""
+        """Counts an EMA update and launches it, from `model` or, for None, from the last one given.
+
+        A nonzero `skipped` cancels the update, and `from_optimizer` promises that the weights will
+        not change before the next optimizer step. While the cache of the model's tensors is valid,
+        this does not synchronize.
+        """
         with self.lock:
             if self.forms.edited is None:
                 update = self.prepare(model, skipped, from_optimizer)
@@ -125,9 +133,15 @@ class Engine:
         from_optimizer: bool,
         fused: Any = None,
     ) -> EmaUpdate:
-        """Validates and sets up an update, without writing any average. The caller holds the lock.
+        """Validates an EMA update from `model` and returns it, without applying it yet.
 
-        `fused` is the kernels of an optimizer that should update averages within its own step.
+        The caller holds `lock`.
+
+        Args:
+            model: The model that is being trained, or None for the last one given.
+            skipped: If given, nonzero if the optimizer skipped its step, which cancels the update.
+            from_optimizer: Whether the weights stay unchanged until the next optimizer step.
+            fused: The kernels of an optimizer that should update the EMA within its own step.
         """
         if self.is_applied:
             self.refuse_while_applied()
@@ -171,9 +185,12 @@ class Engine:
     def _decide(
         self, cache: ModelCache, skipped: Tensor | None, is_capturing: bool
     ) -> tuple[Counting | None, EmaStep | None, bool]:
-        """Returns the count change, the EMA step or None, and whether C++ can apply the count.
+        """Decides whether the next EMA update counts, and with which decays it moves the averages.
 
-        If they depend on a value on the GPU, a kernel computes them, so that nothing synchronizes.
+        It returns the change to the update counts, the `EmaStep` (None if nothing moves), and
+        whether native code can apply that change. During a CUDA graph capture, or if the decision
+        depends on a GPU value such as the optimizer's `skipped` flag, it is left to a kernel where
+        possible, so that nothing synchronizes.
         """
         counts, timing, is_stochastic = self.counts, self.timing, self.rules.dtype is torch.bfloat16
         depends_on_device = skipped is not None or self.skip_nonfinite or counts.on_device
@@ -204,7 +221,11 @@ class Engine:
         return Counting(counts, done + 1, skips), moves, not counts.on_device
 
     def _scan(self, cache: ModelCache, clock: Clock) -> Tensor:
-        """Scans the weights. The returned flag is nonzero if any rank has a non-finite one."""
+        """Returns a flag tensor that is nonzero if a weight of the model is inf or NaN on any rank.
+
+        `cache` lists the weights, and `clock` is the EMA's timing in the form that the kernels
+        take.
+        """
         for kernels in (cache.late_kernels, cache.kernels):
             kernels.scan(self.counts.progress, clock)
         _sharding.all_reduce_(flag := self.counts.progress[NONFINITE], cache.process_groups, "MAX")
@@ -242,7 +263,11 @@ class Engine:
 
     @contextmanager
     def weights(self) -> Iterator[list[nn.Module]]:
-        """Yields the up-to-date averages in their training form, for saving, loading or copying."""
+        """Finishes any pending update, and yields the EMA modules for saving, loading or copying.
+
+        During the block, submodules that override `train()` are as in training mode, so that
+        weights which `eval()` merges, such as a LoRA's, are unmerged.
+        """
         with self.lock:
             self._catch_up()
             self._enter_training_form()
@@ -303,7 +328,10 @@ class Engine:
         self._held_for_graphs.append((cache, cache.division, keep_alive, self.counts.progress))
 
     def _rebuild_cache(self, model: nn.Module, snapshot: ModelSnapshot) -> ModelCache:
-        """Builds a new cache. `snapshot` collects the tensors that it reads, to keep them alive."""
+        """Pairs the tensors of `model` with the EMA's anew, and stores and returns that cache.
+
+        `snapshot` collects the tensors that are read, to keep them alive and to detect changes.
+        """
         self._complete_update()
         _sharding.reshard(model)
         _sharding.refuse_fsdp1(model)
@@ -332,11 +360,11 @@ class Engine:
             self.forms.enter_training_form()
 
     def _prepare_for_use(self) -> None:
-        """Makes the averages safe to use through a reference that bypasses `wait`.
+        """Makes the EMA modules safe to run for a user who holds a direct reference to one.
 
-        Eval-mode caches are rebuilt at once. Merging weights after every update would be too slow,
-        and an offloaded update may still be running. In those two cases the averages' methods are
-        intercepted, so that their next use calls `wait`.
+        Submodules that override `train()` return to eval mode at once, which rebuilds their caches.
+        If that would merge weights, which is too slow after every update, or if an offloaded update
+        is still running, the modules' methods are instead patched to call `wait` at their next use.
         """
         if not (self.forms.edited or (self._transfer and self._transfer.is_running)):
             self.forms.leave_training_form()
@@ -348,7 +376,10 @@ class Engine:
                 self._interceptions.enter_context(intercept_use(module, lambda: wait()()))  # type: ignore[misc]
 
     def _complete_update(self) -> None:
-        """Completes the last update, and removes the interceptions of `_prepare_for_use`."""
+        """Waits for a running update of an offloaded EMA, and unpatches the EMA modules' methods.
+
+        `_prepare_for_use` patches those methods so that their next use waits for the update.
+        """
         if interceptions := self._interceptions:
             self._interceptions = None
             interceptions.close()

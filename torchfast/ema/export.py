@@ -64,7 +64,11 @@ def independent_copy(
 def _mixes_dtypes(
     tensors: Mapping[str, Tensor], rules: TensorRules, model_dtypes: Mapping[str, torch.dtype]
 ) -> bool:
-    """Whether averaged and frozen tensors have one dtype in the model, and two in the average."""
+    """Whether a parameter has the dtype of the frozen weights in the model, but not in the EMA.
+
+    Such a mix can make the EMA's forward pass fail. `tensors` are the EMA's by name, `rules` tells
+    which of them are frozen, and `model_dtypes` has each one's dtype in the model.
+    """
     frozen = {tensor.dtype for name, tensor in tensors.items() if not rules.is_saved(name)}
     return any(
         model_dtypes.get(name) in frozen - {tensor.dtype}

@@ -45,9 +45,10 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
 
 @contextmanager
 def intercept_use(module: nn.Module, before: Callable[[], object]) -> Iterator[None]:
-    """Calls `before` ahead of the next use of `module`. `before` must exit this context.
+    """Patches the methods of `module` so that its next use first calls the function `before`.
 
-    Module hooks cannot do this: none runs on a deep copy, and the copy would inherit them.
+    `before` must exit this context, which removes the patches. Module hooks cannot do this: none
+    runs when the module is deep-copied, and the copy would inherit them.
     """
     attributes, names = vars(module), [name for name in _USES if hasattr(type(module), name)]
     shadowed = {name: attributes[name] for name in names if name in attributes}

@@ -11,11 +11,11 @@ class UpdateCount(NamedTuple):
 
 
 class Cadence:
-    """Receives the attributes `decays`, `start` and `every`."""
+    """A stand-in class for unpickling a format-1 ModelEMA's `decays`, `start` and `every`."""
 
 
 class Recipe:
-    """Receives the attributes `rules` and `dtype`."""
+    """A stand-in class for unpickling a format-1 ModelEMA's `rules` and `dtype`."""
 
 
 for _name in ("cadence", "count", "recipe"):  # where such a pickle looks for the classes
@@ -24,7 +24,7 @@ sys.modules[f"{__package__}.swa"] = swa  # a pickled AveragedModel refers to thi
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """Converts the pickled attributes from format 1 to format 2."""
+    """Converts the attributes of a ModelEMA that was pickled in format 1 to those of format 2."""
     attributes = {name: value for name, value in state.items() if name != "_is_applied"}
     return {
         "averages": attributes.pop("emas"),

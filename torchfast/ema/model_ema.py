@@ -365,7 +365,10 @@ class ModelEMA(nn.Module):
         destination.update({prefix + key: value for key, value in flat.items()})
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        """Loads a parent's state. If that has no EMA, an EMA without updates copies the model."""
+        """Loads this EMA's entries, those under `prefix`, from a parent module's state_dict.
+
+        If there are none and this EMA has had no update yet, it takes the model's weights instead.
+        """
         flat = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
         if (found := _held_ema.unflatten(flat, len(self.decays))) is None:
             if not self.updates and not any(p.is_meta for p in self.ema.parameters()):

@@ -28,16 +28,20 @@ _all_steps = GlobalStepHook()  # global, since any optimizer may hold some of th
 
 
 def can_be_read_late(slot: Slot) -> bool:
-    """Whether a side stream may read this tensor, because only an optimizer should write it."""
+    """Whether an offloaded EMA update may read this tensor on a side stream, after the step.
+
+    This holds for large trainable parameters, which only an optimizer should write. It does not
+    hold for an embedding with `max_norm`, whose forward pass writes its weight.
+    """
     renormalises = getattr(slot.owner, "max_norm", None) is not None  # in an Embedding's forward
     is_trained = slot.table == "_parameters" and slot.tensor.requires_grad
     return is_trained and slot.tensor.numel() > _SMALL and not renormalises
 
 
 def pin_averages(averages: Sequence[nn.Module], sources: Mapping[str, Tensor]) -> Streams | None:
-    """Moves the averages into pinned memory, if the kernels of their model's GPU can update them.
+    """Moves EMA modules on the CPU into pinned memory, if the model's GPU can update them there.
 
-    Returns the streams of that GPU, or else None.
+    `sources` has the model's tensors by name. Returns the streams of that GPU, or else None.
     """
     remote = [
         (sources[name].device, slot, _sharding.local(slot.tensor))
@@ -63,7 +67,10 @@ def pin_averages(averages: Sequence[nn.Module], sources: Mapping[str, Tensor]) -
 
 
 def _pin_in_blocks(tensors: list[Tensor], streams: Streams) -> None:
-    """Packs the tensors into pinned blocks, since torch rounds each one up to a power of two."""
+    """Moves the data of `tensors` into a few shared blocks of pinned memory.
+
+    Pinning them singly would waste memory, as torch rounds each allocation up to a power of two.
+    """
 
     def padded(tensor: Tensor) -> int:
         return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
@@ -87,7 +94,10 @@ def _pin_in_blocks(tensors: list[Tensor], streams: Streams) -> None:
 
 
 class Transfer:
-    """Synchronises an offloaded update with later writes of weights and reads of averages."""
+    """Runs the GPU's update of an EMA in pinned host memory, possibly on a side stream.
+
+    It makes later writes to the model's weights, and reads of the EMA, wait for that update.
+    """
 
     def __init__(self, streams: Streams) -> None:
         self.streams = streams
@@ -105,7 +115,11 @@ class Transfer:
     def start(
         self, kernels: EmaKernels, step: EmaStep, keep_alive: object, read_late: dict[str, Tensor]
     ) -> None:
-        """Updates the parameters' averages, on the side stream if `read_late` is not empty."""
+        """Launches `kernels` to apply the EMA update `step` to averages in pinned host memory.
+
+        If `read_late`, the parameters by name that may be read while training goes on, is not
+        empty, the update may run on the side stream. `keep_alive` is held until it has finished.
+        """
         overlaps = bool(read_late) and self._may_overlap
         with self.streams.on_side_stream() if overlaps else nullcontext():
             kernels.update(step, in_background=True)
@@ -114,7 +128,7 @@ class Transfer:
         self._versions = list(map(version_of, self._being_read.values()))
 
     def before_weights_change(self) -> None:
-        """Makes the current stream wait until the weights have been read."""
+        """Makes the current stream wait until the offloaded EMA update has read the weights."""
         if backends.capturing(self.streams.device):
             # A capture cannot wait for an earlier event, and synchronized when it began. But its
             # replays will write weights without calling this, so no later update may overlap them.

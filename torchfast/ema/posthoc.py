@@ -98,7 +98,11 @@ def _is_of_another_rank(path: Path) -> bool:
 
 
 def _prepare_folder(folder: Path, updates: int, is_resumed: bool) -> None:
-    """Raises if the folder has another run's snapshots. On resuming, moves later ones aside."""
+    """Makes `folder` ready for a run's first EMA snapshot, taken after `updates` updates.
+
+    A new run raises if the folder has snapshots. A resumed run moves those at or after `updates`
+    into a subfolder.
+    """
     in_the_way = [
         path
         for count, paths in _files_by_count(folder).items()
@@ -166,7 +170,11 @@ def _header_of(path: Path) -> _Header:
 
 
 def _snapshots_up_to(directory: Path, updates: int | None) -> list[_Header]:
-    """The files of all complete snapshots. A killed process can leave an incomplete one."""
+    """Returns the headers of the EMA snapshot files in `directory`, up to update count `updates`.
+
+    None means all. A snapshot that lacks some of its files, as a killed process can leave, is
+    skipped with a warning, or raises if it is the one at `updates`.
+    """
     paths = _files_by_count(directory)
     if updates is not None and paths and _checks.integer("updates", updates) not in paths:
         known = _text.some([str(count) for count in sorted(paths)])

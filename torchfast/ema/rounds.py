@@ -20,14 +20,16 @@ def parameters_of(optimizer: Optimizer | None) -> Iterator[Tensor]:
 
 
 class Member:
-    """An optimizer that an EMA follows.
+    """An optimizer whose steps an EMA observes, with what is known about when it steps.
 
     Attributes:
         is_attached: Whether it was given to `attach`. Otherwise it was discovered by a step hook.
-        is_late: Whether it steps after the required optimizers, so that the update waits for it.
-        replaced_at: The round in which another optimizer last took its place.
-        partners: Optimizers that share parameters with this one but step in the same iterations,
-            so that this one does not replace them.
+        is_late: Whether it steps after the optimizers that trigger the EMA update, so that the
+            update waits for it.
+        replaced_at: The number of EMA updates that had become due when another optimizer last took
+            its place.
+        partners: Optimizers that share parameters with this one but step in the same iterations, so
+            that this one does not replace them.
     """
 
     def __init__(self, optimizer: Optimizer, is_attached: bool) -> None:
@@ -98,7 +100,11 @@ class Rounds:
             self.awaited.pop().is_late = False
 
     def add_step(self, member: Member, skipped: Tensor | None) -> bool:
-        """Counts a step, which was skipped if `skipped` is nonzero. True if it ends the round."""
+        """Records a step of the optimizer `member`, and returns True if an EMA update is now due.
+
+        It is due once all required optimizers have stepped. `skipped` is nonzero for a skipped
+        step.
+        """
         if member in self.awaited:
             self.awaited.remove(member)
             return False
@@ -153,7 +159,10 @@ class Rounds:
                     self._last = later
 
     def end(self) -> Tensor | None:
-        """Ends the round. Returns None, or a tensor that is nonzero if all steps were skipped."""
+        """Closes the group of optimizer steps that lead to one EMA update, and starts the next.
+
+        Returns None, or a tensor that is nonzero if all of those steps were skipped.
+        """
         for member in self.members:
             if member not in self.required:
                 member.record_gradient()

@@ -53,7 +53,11 @@ class TensorRules:
         return TensorRules(self.by_name | mirrors, self.dtype, self.trainable_only)
 
     def ignore_batch_counts(self, unpaired: Collection[str]) -> None:
-        """Ignores unpaired `num_batches_tracked` buffers, which timm drops when it freezes."""
+        """Makes the EMA ignore the `num_batches_tracked` buffers among the names `unpaired`.
+
+        Those names exist in only one of the model and its EMA. timm drops these buffers when it
+        freezes a BatchNorm.
+        """
         self.by_name.update((name, IGNORE) for name in unpaired if is_batch_count(name))
 
     def of(self, name: str) -> str:
@@ -63,7 +67,10 @@ class TensorRules:
         return self.of(name) not in (SHARE, MIRROR)
 
     def followed(self, slots: dict[str, Slot]) -> dict[str, Slot]:
-        """The slots that an update writes."""
+        """Returns the parameters and buffers in `slots` that an EMA update averages or copies.
+
+        The others are ignored, or share their memory with the model.
+        """
         return {name: slot for name, slot in slots.items() if self.of(name) not in (SHARE, IGNORE)}
 
     def dtype_for(self, *tensors: Tensor) -> torch.dtype:
@@ -89,17 +96,18 @@ class TensorRules:
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """Returns a new tensor on the same memory, so that changes to the object spare the model.
+    """Returns a new tensor object on the memory of `tensor`, for an EMA to share with the model.
 
-    Examples are `.half()` on an average, and a quantised layer that moves the attributes of its
-    weight when it first runs.
+    Changing that object leaves the model's alone, as when `.half()` is called on the EMA, or a
+    quantised layer moves its weight's attributes at its first run. A subclass without ordinary
+    storage is returned as it is.
     """
     is_ordinary = is_plain(tensor) or has_own_class(tensor)
     return of_same_class(tensor, tensor.detach()) if is_ordinary else tensor
 
 
 def share_(slot: Slot, live: Slot) -> None:
-    """Makes a slot of an average refer to the memory that the model's tensor has now."""
+    """Makes an EMA's parameter or buffer, `slot`, share the memory of the model's, `live`."""
     if not has_own_class(live.tensor):
         return slot.put(_alias(live.tensor))
     # A quantised tensor's attributes must match its layer, so replace it only if it has moved.
@@ -143,7 +151,11 @@ def must_be_copied(slot: Slot) -> bool:
 
 
 def _chosen_rules(slots: dict[str, Slot], policy: Policy) -> dict[int, str]:
-    """The policy's rules by tensor id, so that all names of a tied weight get the same rule."""
+    """Returns what the user's `policy` chooses for each tensor: "average", "copy" or "ignore".
+
+    `slots` has the model's tensors by name. The result is keyed by tensor id, so that all names of
+    a tied weight get the same choice; a conflict raises.
+    """
     choose = _by_pattern(policy, list(slots)) if isinstance(policy, Mapping) else policy
     if not callable(choose):
         raise TypeError(f"policy must be a dict or a function, not {policy!r}")

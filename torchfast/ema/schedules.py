@@ -21,7 +21,10 @@ def _capped(value: Any, cap: float) -> Any:
 
 
 def _check_field(schedule: object, name: str, maximum: float = math.inf, zero: bool = True) -> None:
-    """Checks a field, and makes it a plain float so that it can be saved."""
+    """Raises unless the field `name` of a decay schedule is a number from 0 to `maximum`.
+
+    `zero` tells whether 0 itself is allowed. The field becomes a plain float, so it can be saved.
+    """
     value = _checks.real(name, getattr(schedule, name), 0, maximum)
     if value == 0 and not zero:
         raise ValueError(f"{name} must be greater than 0")

@@ -55,7 +55,11 @@ def require_match(
     what: str,
     resizable: Collection[str] = (),
 ) -> None:
-    """Raises unless the two sets of tensors agree in names, shapes and kind of dtype."""
+    """Raises ValueError unless the tensors `found` match an EMA's tensors, `expected`.
+
+    They must agree in names, in kind of dtype (float, complex or integer), and in shape unless the
+    name is in `resizable`. `what` names the origin of `found` in the message.
+    """
     problems = {
         "missing": [name for name in expected if name not in found],
         "not in the average": [name for name in found if name not in expected],
@@ -71,7 +75,11 @@ def require_match(
 def mismatched(
     expected: Mapping[str, Any], found: Mapping[str, Any], resizable: Collection[str] = ()
 ) -> list[str]:
-    """The names whose tensors differ in their kind of dtype, or in shape unless `resizable`."""
+    """Returns the names that are in both dicts of tensors, but whose tensors do not match.
+
+    They differ in kind (float, complex, integer, or on the meta device), or in shape if the name is
+    not in `resizable`.
+    """
     return [
         name
         for name, tensor in expected.items()
@@ -82,7 +90,10 @@ def mismatched(
 
 
 def buffer_names(slots: Mapping[str, Slot]) -> set[str]:
-    """The names of the buffers. Unlike parameters they may be resized, as observers' are."""
+    """Returns the names of the buffers among a model's parameters and buffers, `slots`.
+
+    Unlike parameters, buffers may be resized, as those of quantisation observers are.
+    """
     return {name for name, slot in slots.items() if slot.table == "_buffers"}
 
 

@@ -64,7 +64,11 @@ class LoadReport:
 
 
 def weights_of(average: nn.Module, rules: TensorRules, to_clone: Collection[str]) -> dict[str, Any]:
-    """The average's state_dict for saving. Its tensors are views, except those in `to_clone`."""
+    """Returns the state_dict of the EMA module `average`, without what is not to be saved.
+
+    It omits the frozen tensors that `rules` takes from the model, quantisation constants, and
+    nested EMAs. Its tensors are views, except those named in `to_clone`.
+    """
     weights = average.state_dict()
     constants = _constants_of_quantised_layers(weights, average, rules) | _held_ema.keys_in(weights)
     for name in list(weights):
@@ -99,7 +103,11 @@ def is_own(saved: Mapping[str, Any]) -> bool:
 def read(
     saved: Any, updates: int | None, current: State, rules: TensorRules, average: nn.Module
 ) -> State:
-    """Converts a ModelEMA state, or the state_dict of a model or an AveragedModel, to a State."""
+    """Parses `saved`, the state_dict of a ModelEMA, a model or an AveragedModel, into a `State`.
+
+    `updates`, if given, is the update count. `current`, `rules` and `average` are the state, the
+    per-tensor rules and the first averaged module of the EMA that will load the result.
+    """
     if not isinstance(saved, Mapping):
         raise TypeError(f"the state must be a dict, not a {type(saved).__name__}")
     if is_own(saved):
@@ -121,7 +129,11 @@ def read(
 
 
 def unsaved_norm_tensors(saved: Mapping[str, Any], model: nn.Module | None) -> list[str]:
-    """Names the norm-layer tensors that `saved` lacks. With trainable_only, 0.2 saved none."""
+    """Returns the names of the frozen tensors of norm layers, if the EMA state `saved` has none.
+
+    These are the statistics and frozen weights of layers such as BatchNorm in `model`. torchfast
+    0.2 did not save them with `trainable_only`.
+    """
     slots = slots_of(model) if model is not None and is_own(saved) else {}
     names = [name for name, slot in slots.items() if is_frozen_in_norm_layer(slot)]
     return names if names and saved["averages"][0].keys().isdisjoint(names) else []
@@ -130,7 +142,11 @@ def unsaved_norm_tensors(saved: Mapping[str, Any], model: nn.Module | None) -> l
 def keep_what_fits(
     state: State, current: State, resizable: Collection[str]
 ) -> tuple[State, LoadReport]:
-    """Drops the tensors that do not match the average, and reports their names."""
+    """Returns a loaded `state` without the tensors that do not match the EMA's `current` state.
+
+    It also returns a report of the missing, unexpected and mismatched names. The buffers named in
+    `resizable` may differ in shape.
+    """
     expected, found = current.averages[0], state.averages[0]
     # If a layer's parameters do not match, its masks and observers must not be resized either.
     layers = tuple(n[: n.rfind(".") + 1] for n in mismatched(expected, found, resizable))

@@ -19,7 +19,10 @@ def call_on_batch(model: nn.Module, batch: Any) -> Any:
 def recompute_(
     model: nn.Module, batches: Iterable[Any], forward: Callable[[nn.Module, Any], Any]
 ) -> None:
-    """Writes the statistics only once all batches have run."""
+    """Recomputes the running statistics of the model's BatchNorms as the mean over `batches`.
+
+    `forward(model, batch)` runs one batch. The statistics are written only once all have run.
+    """
     kind = nn.modules.batchnorm._BatchNorm
     norms: list[Any] = [m for m in model.modules() if isinstance(m, kind) and m.track_running_stats]
     if not norms:

@@ -44,7 +44,12 @@ def decay_at(schedule: Schedule, step: int) -> float:
 
 @dataclass(frozen=True)
 class Timing:
-    """Update n is step `n - start` of the schedules. Up to step 0 the decay is 0."""
+    """The decay schedules of an EMA, and the updates at which they apply.
+
+    The first `start` updates copy the model (decay 0), and update n after them is step `n - start`
+    of the schedules. The averages then move at each `every`-th step, by the product of the decays
+    since they last moved.
+    """
 
     decays: tuple[Schedule, ...]
     start: int
@@ -71,7 +76,11 @@ class Timing:
         return [1 - math.prod(decay_at(schedule, s) for s in steps) for schedule in self.decays]
 
     def clock(self, host_updates: int, stochastic: bool) -> Clock:
-        """This timing in the form that the kernel evaluates."""
+        """Returns these EMA schedules as a `Clock`, from which a kernel computes the decays.
+
+        `host_updates` is the part of the update count that the host holds, and `stochastic` turns
+        on the stochastic rounding of 16-bit averages.
+        """
         return Clock(host_updates, self.start, self.every, stochastic, self._formulas)
 
     @cached_property
@@ -92,12 +101,18 @@ class Timing:
         return True
 
     def to_json(self) -> str:
-        """Returns one string, since torch.distributed.checkpoint loads only keys it expects."""
+        """Returns the EMA's decay schedules, `start` and `every` as a JSON string.
+
+        It is a single string because torch.distributed.checkpoint loads only keys that it expects.
+        """
         decays = [_describe(schedule) for schedule in self.decays]
         return json.dumps({"decays": decays, "start": self.start, "every": self.every})
 
     def restored(self, text: str) -> "Timing":
-        """Reads what `to_json` wrote. Custom schedules are not saved, and come from `self`."""
+        """Returns a new Timing with the decay schedules, `start` and `every` of the JSON `text`.
+
+        `to_json` does not save custom schedules, so those are taken from `self`.
+        """
         saved = json.loads(text)
         for own, entry in zip(self.decays, saved["decays"], strict=True):
             if entry is None and type(own) in BUILT_IN:

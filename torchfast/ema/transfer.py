@@ -50,7 +50,12 @@ def copy_into(
     rules: TensorRules,
     edited_by_train: Collection[str] | None,
 ) -> None:
-    """Overwrites `model` with `average`, which must be in its training form (see modes.py)."""
+    """Overwrites the parameters and buffers of `model` with those of the EMA module `average`.
+
+    `rules` tells which to leave out. Weights that `eval()` merges, such as a LoRA's, must be
+    unmerged in `average`. `edited_by_train` has their names; unless it is None, submodules of
+    `model` that override `train()` are switched to training mode for the copy.
+    """
     with training_form(model, edited_by_train):
         pairs, live = pairs_of(average, model, rules), slots_of(model)
         # Another instance also needs the shared tensors.
@@ -64,7 +69,11 @@ def copy_into(
 def live_weights(
     model: nn.Module, rules: TensorRules, edited_by_train: Collection[str] | None
 ) -> dict[str, Tensor]:
-    """Unsharded CPU copies of the tensors that an average would overwrite. Ties are kept."""
+    """Returns unsharded CPU copies, by name, of the model's tensors that its EMA would overwrite.
+
+    `rules` selects the tensors, and tied ones stay tied. Weights that `eval()` merges, named in
+    `edited_by_train`, are copied unmerged.
+    """
     _sharding.reshard(model)
     with exact_merged_weights(model, edited_by_train), training_form(model, edited_by_train):
         slots = rules.followed(slots_of(model))

@@ -18,25 +18,41 @@ class AttachedEma(Protocol):
     lock: Any  # held from `prepare_update` to the last write
 
     def begin_step(self, optimizer: Optimizer) -> bool:
-        """Called before the hooks and the closure. False if the EMA ignores this step."""
+        """Tells the EMA that `optimizer` begins a step, before its hooks and its closure run.
+
+        Returns False if the EMA ignores this step.
+        """
 
     def prepare_update(self, kernels: Any, skipped: Tensor | None) -> EmaUpdate | None:
-        """Returns the update to fuse into the step of `kernels`, or None if it cannot be fused."""
+        """Returns the EMA update for the optimizer's `kernels` to apply within their own step.
+
+        It is None if the two cannot be fused. `skipped` is nonzero if the step is skipped.
+        """
 
     def before_pass(self, update: EmaUpdate) -> None:
-        """This and `after_pass` do the EMA's unfused writes, unless one native call does all."""
+        """Counts the EMA `update`, just before the optimizer's kernels write the weights.
+
+        `after_pass` then updates the averages that those kernels did not. Neither is called if one
+        native call does the whole step.
+        """
 
     def after_pass(self, update: EmaUpdate) -> None: ...
 
     def add_step(self, skipped: Tensor | None) -> None:
-        """Reports a step without a fused update. `skipped` is nonzero if the step was skipped."""
+        """Tells the EMA of an optimizer step that did not update the EMA in its own kernel.
+
+        `skipped` is nonzero if the step was skipped.
+        """
 
     def finish_step(self) -> None:
         """Called after the hooks, even if one raised. Runs any pending EMA update."""
 
 
 class FusingOptimizer(Optimizer):
-    """An optimizer that calls its attached EMAs itself. Any other is followed by step hooks."""
+    """The base of optimizers that notify their attached EMAs from within their own `step`.
+
+    They can thus fuse the EMA update into the step. An EMA observes other optimizers by step hooks.
+    """
 
     _attached_emas: list[AttachedEma]
 
@@ -60,7 +76,10 @@ class GlobalStepHook:
         self._handle: Any = None
 
     def listen(self, method: Any) -> Callable[[], object]:
-        """Calls `method` until its object is freed, or the returned function is called."""
+        """Registers the bound `method` as a pre-hook on the steps of all optimizers.
+
+        It is removed when its object is freed, or when the returned function is called.
+        """
         self.listeners = (*self.listeners, listener := weakref.WeakMethod(method))
         self._handle = self._handle or register_optimizer_step_pre_hook(self)
         return weakref.finalize(method.__self__, self._remove, listener)

@@ -32,14 +32,17 @@ def _valid(name: str, origin: str) -> str:
 
 
 def requested() -> str:
-    """What `use_backend` asks for, or else TORCHFAST_BACKEND."""
+    """Returns "auto", "native" or "torch", as set by `use_backend` or else TORCHFAST_BACKEND."""
     return _override.get() or _valid(
         os.environ.get("TORCHFAST_BACKEND", "").strip().lower() or "auto", "TORCHFAST_BACKEND"
     )
 
 
 def register_loader(device_type: str, load: Callable[[torch.device], Loaded]) -> None:
-    """Registers a loader. Importing one here would be circular: its self-check runs the ops."""
+    """Registers `load` as the function that loads the native kernels for a type of device.
+
+    Importing such a function here would be circular, since its self-check runs the ops.
+    """
     _LOADERS[device_type] = load
 
 
@@ -67,12 +70,15 @@ def kernels(device: torch.device) -> "Device | None":
 
 
 def inspector() -> "Device | None":
-    """The CPU extension, for its checks of tensor metadata, which work for any device."""
+    """Returns the native CPU kernels, whose checks of tensor metadata work for any device.
+
+    It returns None if they are unavailable, or if the "torch" backend is requested.
+    """
     return None if requested() == "torch" else load_cpu().kernels
 
 
 def offload_streams(device: torch.device) -> "Streams | None":
-    """The streams of `device`, if its kernels can update averages that lie in host memory."""
+    """Returns the streams of `device` if it can update an EMA in pinned memory, or else None."""
     return availability(device).offload_streams if kernels(device) else None
 
 
@@ -93,7 +99,10 @@ def capturing(device: torch.device) -> bool:
 
 @contextmanager
 def forced(candidate: "Device | None") -> Iterator[None]:
-    """Makes this thread's ops use `candidate`, or pure torch for None. The self-check needs it."""
+    """For a block, makes this thread's ops use the kernels `candidate`, or pure torch for None.
+
+    The self-check uses this to compare new kernels with their reference implementations.
+    """
     token = _forced.set((candidate,))
     try:
         yield

@@ -60,7 +60,7 @@ _SMOOTH: dict[Activation, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Te
 
 
 class Normalisation(NamedTuple):
-    """The arguments of `F.batch_norm` after its input. The default changes no value."""
+    """The arguments of `F.batch_norm` after its input. The defaults leave the input unchanged."""
 
     running_mean: Tensor | None = None
     running_var: Tensor | None = None
@@ -76,7 +76,11 @@ def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class BatchNormAct:
-    """One forward call of the op, with the coefficients that `apply` and `backward` reuse."""
+    """One call of a fused BatchNorm and activation, without autograd.
+
+    `forward` saves each channel's mean, inverse standard deviation, scale and bias as
+    `coefficients`, which `apply` and `backward` reuse.
+    """
 
     coefficients: Tensor
 
@@ -84,7 +88,7 @@ class BatchNormAct:
         self.norm, self._kernels = norm, backends.kernels(device)
 
     def forward(self, x: Tensor, activation: Activation) -> Tensor:
-        """Returns the activated values, and updates the running statistics."""
+        """Returns `activation(batch_norm(x))`, and in training updates the running statistics."""
         if dispatch_mode_count() or x.is_meta:
             out, self.coefficients = _ops.batch_norm_act(x, *self.norm, *activation)
         else:
@@ -92,7 +96,7 @@ class BatchNormAct:
         return out
 
     def apply(self, x: Tensor, activation: Activation) -> Tensor:
-        """Recomputes the output of `forward` from the saved coefficients."""
+        """Recomputes `activation(batch_norm(x))` with the statistics that `forward` has saved."""
         if dispatch_mode_count() or x.is_meta:
             return _ops.batch_norm_act_apply(x, self.coefficients, *activation)
         return _apply(self._kernels, x, self.coefficients, activation)
@@ -100,7 +104,11 @@ class BatchNormAct:
     def backward(
         self, gradient: Tensor, x: Tensor, activation: Activation, needs: Sequence[bool]
     ) -> list[Tensor | None]:
-        """The gradients of x, gamma and beta, where `needs` asks for them."""
+        """Returns the gradients of `x` and of the BatchNorm's weight and bias.
+
+        `gradient` is that of the activation's output. `needs` has a flag for each of the three, and
+        an unneeded one is None.
+        """
         tensors, training = (gradient, x, self.coefficients), self.norm.training
         if not (dispatch_mode_count() or x.is_meta):
             return _backward(self._kernels, *tensors, activation, training, needs)

@@ -30,26 +30,38 @@ class ModelSnapshot:
         self.shards: list[Tensor] = []
 
     def table(self, owner: object, name: str) -> dict[str, Any]:
-        """Records and returns a copy of the dict `owner.<name>`."""
+        """Returns a copy of the dict `owner.<name>`, and records it for change detection."""
         return self.all_items(self.item(owner.__dict__, name))
 
     def all_items(self, live: dict[str, Any]) -> dict[str, Any]:
-        """Records and returns a copy of a whole dict, so that a new key counts as a change too."""
+        """Returns a copy of the dict `live`, and records it so that changes are detected.
+
+        A new key counts as a change too.
+        """
         self.dicts[id(live)] = live, dict(live), True
         return self.dicts[id(live)][1].copy()
 
     def item(self, live: dict[Any, Any], key: object) -> Any:
-        """Records and returns one value of a dict. The dict's other items may change freely."""
+        """Returns `live[key]`, and records it so that its replacement is detected as a change.
+
+        The dict's other items may change freely.
+        """
         seen: dict[Any, Any] = self.dicts.setdefault(id(live), (live, {}, False))[1]
         return seen.setdefault(key, live[key])
 
     def disregard(self, owner: object, name: str, key: str, while_in: set[str]) -> None:
-        """Allows one value of a table to be replaced, for as long as its key is in `while_in`."""
+        """Exempts the value of `key` in the recorded dict `owner.<name>` from change detection.
+
+        The exemption lasts as long as `key` is in the set `while_in`.
+        """
         live = self.dicts[id(owner.__dict__)][1][name]
         self.dicts[id(live)][1][key] = while_in
 
     def tensor(self, tensor: Tensor) -> Tensor:
-        """Records a tensor, or a DTensor's shard, and returns an alias of its present memory."""
+        """Records a tensor for change detection, and returns a detached view of its current memory.
+
+        For a DTensor, the view is of this rank's shard.
+        """
         if is_sharded(tensor):
             self.sharded.append(tensor)
             self.shards.append(tensor := shard_of(tensor))
@@ -59,7 +71,10 @@ class ModelSnapshot:
 
 
 class ChangeDetector:
-    """Compares a model with its snapshots."""
+    """Detects whether a model's dicts or tensors have changed since a cache was built from them.
+
+    It compares objects, addresses and layouts with those in a `ModelSnapshot`, and reads no values.
+    """
 
     def __init__(self) -> None:
         self._backend = backends.overridden()
@@ -74,12 +89,12 @@ class ChangeDetector:
         written: Collection[int],
         address_setters: Mapping[int, Callable[[int], None]],
     ) -> None:
-        """Tracks these dicts and tensors too.
+        """Adds the dicts and tensors of `snapshot` to those that `check` examines for changes.
 
         Args:
-            snapshot: What the cache read.
-            written: The ids of the aliases that the cache writes to.
-            address_setters: By the id of an alias, a function that takes its tensor's new address.
+            snapshot: What a cache has read from a model. It has a detached view of each tensor.
+            written: The ids of the views that the cache writes to.
+            address_setters: By the id of a view, a function that takes its tensor's new address.
                 Such a tensor may be replaced by one of the same dtype, device and layout without
                 making the cache stale.
         """
@@ -97,7 +112,11 @@ class ChangeDetector:
             self._fallback.add(dicts, tensors)
 
     def check(self, allow_moves: bool) -> object | None:
-        """Returns None if the cache is stale, or else an object that keeps the storages alive."""
+        """Returns None if a recorded dict or tensor, or the requested backend, has changed.
+
+        Otherwise it returns an object that keeps the storages alive. With `allow_moves`, a tensor
+        that has an address setter may have a new address without counting as changed.
+        """
         if backends.overridden() != self._backend or (
             self._fallback and not self._fallback.is_unchanged(allow_moves)
         ):
@@ -115,11 +134,11 @@ class _Tracked(NamedTuple):
 
 
 class _PythonDetector:
-    """The checks of `ChangeDetector` in Python. They use `map`, so that their loops run in C.
+    """The Python fallback of `ChangeDetector`, which finds changes to recorded dicts and tensors.
 
-    A tensor whose `.data` was replaced can keep the cache valid, but one replaced in its dict
-    cannot. That needs an overlap check of all tensors, so it is off if a native detector tracks
-    some of them.
+    With `may_follow`, a tensor whose `.data` was replaced need not count as changed, though one
+    replaced in its dict does. That needs an overlap check of all tensors, so it is off if a native
+    detector tracks some of them. The checks use `map`, so that their loops run in C.
     """
 
     def __init__(self, may_follow: bool) -> None:
@@ -183,7 +202,10 @@ class _PythonDetector:
         return allow_moves and self._may_follow and self._follow(moved)
 
     def _follow(self, moved: list[int]) -> bool:
-        """Points the aliases at moved tensors. False if a layout changed or the memory overlaps."""
+        """Updates the cached addresses of the tensors at the indices `moved`, whose `.data` is new.
+
+        Returns False if one has no address setter or has another layout, or if tensors overlap.
+        """
         self._spans += (span(tracked.alias) for tracked in self._plain[len(self._spans) :])
         now = [self._tensors[i].detach() for i in moved]
         for i, tensor in zip(moved, now, strict=True):
@@ -210,7 +232,11 @@ def _are_alike(tensor: Tensor, alias: Tensor) -> bool:
 
 
 def _can_compare_views(tensor: Tensor, alias: Tensor) -> bool:
-    """True if address and layout identify the view. They do not show conjugation or a device."""
+    """True if address and layout suffice to tell whether `tensor` still matches its view `alias`.
+
+    They do not show conjugation, negation or a device. So this is false for complex, negated and
+    empty tensors, and for those without plain storage, which are their own `alias`.
+    """
     return alias is not tensor and alias.numel() > 0 and not (alias.is_neg() or alias.is_complex())
 
 

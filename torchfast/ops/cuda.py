@@ -15,7 +15,10 @@ from torchfast.ops.streams import Streams
 
 
 class Host:
-    """The device guard and the allocations that csrc/bindings/cuda_module.cpp asks of torch."""
+    """The callbacks by which the CUDA extension selects a GPU and allocates memory through torch.
+
+    csrc/bindings/cuda_module.cpp calls them.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.streams = device, Streams(device)
@@ -27,7 +30,11 @@ class Host:
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def upload(self, table: bytearray, spare: int) -> Tensor:
-        """Copies a kernel's table to the GPU. The copy blocks, so any stream may read it next."""
+        """Copies the bytes `table`, a kernel's list of tensors, to a new uint8 tensor on the GPU.
+
+        The tensor has `spare` more bytes at its end. The copy blocks, so any stream may read it
+        next.
+        """
         _refuse_capture(self.device)
         memory = self.allocate(len(table) + spare)
         memory[: len(table)].copy_(torch.frombuffer(table, dtype=torch.uint8))
@@ -86,7 +93,11 @@ def load_cuda(index: int) -> Loaded:
 
 
 def connect(module: Any, host: Host) -> Loaded:
-    """Self-checks the kernels. An old driver or an unsupported GPU fails in the first launch."""
+    """Creates the kernels of the CUDA extension `module` for the GPU of `host`, and tests them.
+
+    If they fail, it warns and returns the reason in place of the kernels. An old driver or an
+    unsupported GPU shows in this first launch.
+    """
     device = host.device
     try:
         kernels = module.Device(torch_interface(), device.index or 0, host)

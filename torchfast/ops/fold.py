@@ -28,7 +28,10 @@ class Fold(NamedTuple):
 
 
 class FoldError(ValueError):
-    """The fold at `index` cannot be done, and nothing has been written."""
+    """Raised if a BatchNorm cannot be folded into its layer. No weight has been changed.
+
+    `index` is the position of that pair in the list given to `fold_`, and `reason` the cause.
+    """
 
     def __init__(self, index: int, reason: str) -> None:
         super().__init__(index, reason)
@@ -43,7 +46,11 @@ _FAULTS = (
 
 
 def fold_(folds: Sequence[Fold]) -> None:
-    """Validates all folds and then applies them, with one native call for each per device."""
+    """Folds BatchNorms into the weights and biases of their layers, in place.
+
+    All pairs are validated first, so a FoldError leaves every tensor unchanged. Validating and
+    writing each take one native call per device.
+    """
     written = [tensor for fold in folds for tensor in (fold.weight, fold.bias)]
     for group in memory.overlapping(written):
         raise FoldError(group[1] // 2, "the layer shares its weight or bias with an earlier one")
@@ -82,7 +89,11 @@ def fold_(folds: Sequence[Fold]) -> None:
 
 
 def _require_valid(index: int, fold: Fold) -> None:
-    """Raises if a fold that the kernels did not take is invalid for pure torch too."""
+    """Raises FoldError, with `index`, if a layer and BatchNorm cannot be folded in pure torch.
+
+    It is for pairs that the kernels rejected. Their tensors must be dense, have data and agree in
+    channels, and the weight and bias must not be expanded.
+    """
     groups = fold.transposed_groups
     channels = fold.weight.size(1) * groups if groups else len(fold.weight)
     for name, tensor in fold._asdict().items():
@@ -151,7 +162,10 @@ class _TorchFold:
 
 
 def round_folded(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds float64 results. float32 subnormals, which slow inference, become zero."""
+    """Rounds the float64 results of folding a BatchNorm to `dtype`.
+
+    float32 subnormals, which slow inference, become zero.
+    """
     rounded = round_to_nearest(values, dtype)
     if dtype == torch.float32:
         rounded.masked_fill_(rounded.abs() < torch.finfo(dtype).tiny, 0)

@@ -53,7 +53,11 @@ class TorchInterface(NamedTuple):
 
 
 def torch_interface() -> TorchInterface:
-    """Builds the interface, without shortcuts if torch lacks one or has another tensor layout."""
+    """Returns the torch types and C function addresses that the native modules need.
+
+    The addresses, which speed up reading tensor metadata, are all left out if this torch lacks one
+    of the functions, or lays out its Python tensor objects differently.
+    """
     addresses = [address_of(name) for name in SHORTCUTS]
     probe = torch.Tensor()
     first_field = ctypes.c_void_p.from_address(id(probe) + object.__basicsize__).value
@@ -62,7 +66,7 @@ def torch_interface() -> TorchInterface:
 
 @functools.cache
 def address_of(function: str) -> int:
-    """The address of a function of the torch in use, or 0."""
+    """Returns the address of the C symbol `function` in torch's libraries, or 0 if absent."""
     try:
         # A lookup in torch's extension module also searches the libraries that it links, except
         # on Windows.

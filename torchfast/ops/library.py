@@ -71,7 +71,11 @@ def _ema_update_(averages: list[Tensor], tensors: list[Tensor], decay: float | T
 
 
 def _noise_seed(averages: list[Any]) -> int | Tensor:
-    """Seeds the rounding by a call counter or, in a CUDA graph, which would freeze that, by RNG."""
+    """Returns a new seed for the stochastic rounding of the EMA tensors `averages`.
+
+    It is a count of calls. A CUDA graph would freeze that, so while one is captured, 16-bit
+    averages get a random tensor instead.
+    """
     device = getattr(averages[0], "device", None) if averages else None
     is_captured = isinstance(device, torch.device) and backends.capturing(device)
     if is_captured and any(getattr(each, "dtype", None) in LOW_PRECISION for each in averages):

@@ -37,7 +37,11 @@ def is_compiled(name: str) -> bool:
 
 
 def load(name: str, connect: Callable[[Any], Loaded]) -> Loaded:
-    """Imports a native module and passes it to `connect`. Warns if the binary is broken."""
+    """Imports the native extension `name`, and returns `connect(module)`, which has its kernels.
+
+    If the extension is not compiled or is broken, the result has the reason instead. A broken one
+    also warns.
+    """
     if not is_compiled(name):
         return Loaded(None, f"{name} is not compiled: {_build_note(name)}")
     try:

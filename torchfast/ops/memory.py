@@ -57,7 +57,10 @@ def span(tensor: Tensor) -> tuple[int, int, int]:
 
 
 def require_readable(tensor: Tensor, name: str) -> None:
-    """Refuses a tensor that torch's own operators would fail or crash on."""
+    """Raises if `tensor` is sparse or nested, or if its storage has been freed.
+
+    torch's own operators would fail or crash on it. `name` names the tensor in the message.
+    """
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; only dense ones are supported")
     if not is_plain(tensor):
@@ -90,7 +93,7 @@ def identity(tensor: Tensor) -> object:
 
 
 def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """The positions of each group of tensors whose memory may overlap."""
+    """Yields the list of indices of each group of two or more tensors whose memory may overlap."""
     if (inspector := backends.inspector()) and inspector.are_apart(list(tensors)):
         return  # This is the usual case, and the search below takes a microsecond per tensor.
     spans = []
@@ -115,7 +118,11 @@ def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
 
 
 def writing(inference: bool) -> AbstractContextManager[Any]:
-    """Lets pure torch write in place wherever the kernels can, including inference tensors."""
+    """Returns a context for in-place writes: `inference_mode` if `inference`, else `no_grad`.
+
+    So pure torch can write any tensor that the kernels can. In a forked child, the context also
+    keeps torch to one thread.
+    """
     mode = torch.inference_mode() if inference else torch.no_grad()
     return _in_one_thread(mode) if is_forked() else mode
 

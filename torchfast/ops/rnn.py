@@ -10,7 +10,10 @@ from torchfast.ops import backends
 
 
 class Cell(NamedTuple):
-    """The costs per hidden unit: gates, elementwise operations, and additions of biases."""
+    """The operation counts of one type of RNN cell, per hidden unit and time step.
+
+    They are the number of gates, of elementwise operations, and of bias additions.
+    """
 
     gates: int
     pointwise: int
@@ -21,7 +24,10 @@ CELLS = {"RNN": Cell(1, 1, 2), "GRU": Cell(3, 7, 6), "LSTM": Cell(4, 8, 8)}
 
 
 class Config(NamedTuple):
-    """Integers, or int64 tensors that broadcast."""
+    """The sizes and options of an RNN, named as the arguments of `nn.LSTM`.
+
+    Each is an integer, or an int64 tensor that broadcasts with the others.
+    """
 
     input_size: Any
     hidden_size: Any
@@ -32,7 +38,10 @@ class Config(NamedTuple):
 
 
 def cost(cell: Cell, config: Config, tokens: Any) -> tuple[Any, Any]:
-    """Returns (macs, elementwise) of an RNN over `tokens`. It takes numbers or tensors."""
+    """Returns an RNN's multiply-accumulates and elementwise operations for `tokens` time steps.
+
+    `cell` has the counts of its cell type, and `config` its sizes, as numbers or tensors.
+    """
     inputs, hidden, layers, bidirectional, bias, proj = config
     directions = bidirectional + 1
     output = proj + hidden * (proj == 0)
@@ -60,7 +69,11 @@ def raise_faults(faults: int) -> None:
 
 
 def cost_array(cell: Cell, config: Config, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """Computes `cost` for int64 tensors of one device. Invalid input or an overflow raises."""
+    """Returns tensors of an RNN's multiply-accumulates and elementwise operations, per sequence.
+
+    `lengths` and the sizes in `config` are int64 tensors on one device that broadcast together, and
+    `cell` has the counts of the cell type. Invalid input or an overflow raises.
+    """
     operands = torch.broadcast_tensors(*config, lengths)
     shape = operands[0].shape
     if kernels := backends.kernels(lengths.device):
@@ -104,7 +117,10 @@ def _find_faults(cell: Cell, config: Config, lengths: Tensor) -> int:
 
 
 def add_tokens_(total: Tensor, lengths: Tensor) -> None:
-    """Adds int64 `lengths` to `total`, which is (tokens, faults), without a sync."""
+    """Adds the sum of the int64 sequence `lengths` to `total[0]`, without synchronizing.
+
+    A negative length or an overflow sets an error bit in `total[1]` instead of raising.
+    """
     kernels = backends.kernels(lengths.device)
     if kernels and kernels.add_tokens(total, lengths.contiguous()):
         return

@@ -10,7 +10,10 @@ _PER_ELEMENT = 0x6A09E667
 
 
 def round_to_nearest(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds once. torch takes float64 to 16 bits through float32, and so rounds twice."""
+    """Casts `values` to `dtype` with a single rounding to the nearest value.
+
+    torch's own cast takes float64 to 16 bits through float32, and so rounds twice.
+    """
     if values.dtype != torch.float64 or dtype.itemsize >= 4:
         return values.to(dtype)
     nearest = values.float()
@@ -20,9 +23,10 @@ def round_to_nearest(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def convert(values: Tensor, device: torch.device | str, dtype: torch.dtype) -> Tensor:
-    """Moves and casts in separate calls, so that the transfer uses the smaller dtype.
+    """Returns `values` on `device` in `dtype`, and transfers them in the smaller of the two dtypes.
 
-    MPS has no float64, and in torch 2.14 a single `to` from MPS to CPU float64 writes nothing.
+    The move and the cast are separate calls also because MPS has no float64, and in torch 2.14 a
+    single `to` from MPS to CPU float64 writes nothing.
     """
     if dtype.itemsize < values.itemsize:
         return round_to_nearest(values, dtype).to(device)
@@ -35,14 +39,21 @@ def signed(word: int) -> int:
 
 
 def mix(x: Tensor) -> Tensor:
-    """An integer hash. int32 products wrap, and the masks make the shifts unsigned."""
+    """Hashes each element of the int32 tensor `x` to 32 pseudo-random bits.
+
+    The products wrap around, and the masks make the shifts unsigned.
+    """
     x = (x ^ (x >> 16 & 0xFFFF)) * 0x7FEB352D
     x = (x ^ (x >> 15 & 0x1FFFF)) * signed(0x846CA68B)
     return x ^ (x >> 16 & 0xFFFF)
 
 
 def noise_key(noise: int | Tensor, salt: int, stream: int) -> Tensor:
-    """Returns the noise seed of a step and a tensor. Each rounded array has its own `stream`."""
+    """Hashes three integers into the int32 seed for the stochastic rounding of one tensor.
+
+    `noise` identifies the step and `salt` the parameter. `stream` tells apart the tensors that are
+    rounded for it: its weights, each moment and each EMA.
+    """
     count = noise if isinstance(noise, Tensor) else torch.tensor(noise, device="cpu")
     return mix(mix(mix(count.long().int()) + signed(salt)) + stream)
 
@@ -54,20 +65,30 @@ def places_in(tensor: Tensor) -> Tensor:
 
 
 def average_noise(places: Tensor, key: Tensor) -> Tensor:
-    """32 random bits for each element of an average, which depend on its place in memory."""
+    """Returns 32 random bits per element, for the stochastic rounding of an EMA tensor.
+
+    They are a hash of `places`, the elements' offsets in memory, and the seed `key`.
+    """
     return mix(places + key)
 
 
 def weight_noise(places: Tensor, key: Tensor) -> Tensor:
-    """32 random bits for each weight. Within a group they advance by a random increment."""
+    """Returns 32 random bits per element, for the stochastic rounding of a parameter.
+
+    `places` has the elements' offsets in memory, and `key` is the seed. Each run of 64 elements
+    gets the values `start + i * increment`, where both numbers are hashed from the run's index and
+    the seed.
+    """
     start = mix((places // _NOISE_GROUP & 2**32 // _NOISE_GROUP - 1) + key)
     return start + places % _NOISE_GROUP * mix(start)
 
 
 def moment_noise(places: Tensor, step: Tensor, key: Tensor) -> Tensor:
-    """32 bits for each element of a moment, which cover their range evenly over the steps.
+    """Returns 32 bits of noise per element, for the stochastic rounding of an optimizer's moment.
 
-    They are the van der Corput sequence, shuffled within each aligned run of 2^k steps.
+    `places` has the elements' offsets in memory, and `key` is the seed. As the count `step`
+    advances, each element's noise covers its range evenly: it follows the van der Corput sequence,
+    shuffled within each aligned run of 2^k steps.
     """
     bits = torch.arange(32, dtype=torch.int32, device=step.device)
     rest = step >> bits

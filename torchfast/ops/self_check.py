@@ -34,7 +34,10 @@ _STEP_DTYPES = (
 
 @contextmanager
 def _ordinary_torch() -> Iterator[None]:
-    """Disables the caller's modes, since the self-check's result is kept for the whole process."""
+    """Runs a block under `no_grad`, without the caller's dispatch, device and inference modes.
+
+    The kernels' self-check must not depend on those, as its result is kept for the whole process.
+    """
     with unwatched(), torch.device("cpu"), torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -65,7 +68,11 @@ def check_kernels(kernels: "Device", device: torch.device) -> None:
 
 
 def _agree_to_rounding(found: Tensor, expected: Tensor) -> bool:
-    """Allows for a GPU's other summation order and approximate roots, which flip rare roundings."""
+    """Whether a kernel's result, `found`, equals the reference `expected` up to rounding.
+
+    A GPU sums in another order and approximates roots. So 1 in 500 elements of a 16-bit tensor may
+    differ, and other dtypes need only be close.
+    """
     if found.itemsize == 2:
         return int((found != expected).sum()) <= found.numel() // 500
     return torch.allclose(found, expected, rtol=1e-5, atol=1e-6)
@@ -73,7 +80,10 @@ def _agree_to_rounding(found: Tensor, expected: Tensor) -> bool:
 
 @_ordinary_torch()
 def check_offload(kernels: "Device", streams: Streams) -> None:
-    """Checks an update of an average in pinned memory, large enough that each block loops."""
+    """Raises unless the GPU `kernels` correctly update an EMA tensor in pinned host memory.
+
+    The test runs on the side stream of `streams`, and is large enough that each CUDA block loops.
+    """
     expected = _values(80_001, torch.float32, backends.CPU)
     source, average = expected.flip(0), streams.pinned_like(expected).copy_(expected)
     on_device, step = source.to(streams.device), EmaStep([0.25])
@@ -129,7 +139,11 @@ def _ema_problem(device: torch.device) -> list[Tensor]:
 
 
 def _optim_problem(device: torch.device) -> list[Tensor]:
-    """A clipped step and a skipped one of each rule and format, with a fused average."""
+    """Runs two small optimizer steps on `device`, and returns the results for the self-check.
+
+    The first is clipped and also updates an EMA, and the second is skipped for an infinite
+    gradient. They cover each optimizer formula and each storage format of the moments.
+    """
     parameters, gradients, tracks = list[Parameter](), list[Tensor](), list[Track]()
     for (group, rule), format, size, (dtype, gradient_dtype) in product(
         enumerate(EXAMPLES), FORMATS.values(), (5, 9001), _STEP_DTYPES
@@ -164,7 +178,11 @@ def _optim_problem(device: torch.device) -> list[Tensor]:
 
 
 def _batch_norm_problem(device: torch.device, promoted: torch.dtype | None = None) -> list[Tensor]:
-    """Runs both layouts, with vectorised and scalar sizes. Inputs are cast to `promoted`."""
+    """Runs small fused BatchNorms forward and backward, and returns the results for the self-check.
+
+    The cases cover both memory layouts, with vectorised and scalar sizes. The inputs are cast to
+    the dtype `promoted`, if it is given.
+    """
     results: list[Any] = []
     shapes = (5, 8, 24), (3, 3, 7), (300, 16), (41, 3)
     activations = batch_norm.RELU6, batch_norm.SILU, batch_norm.HARDSWISH, batch_norm.GELU

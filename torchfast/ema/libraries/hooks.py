@@ -14,7 +14,10 @@ from torchfast.ops.attached import clear_scaler_attributes
 
 
 class StepHooks:
-    """Calls an `AttachedEma` once per optimizer step, through step hooks or a wrapper of `step`."""
+    """Notifies an EMA before and after each step of an optimizer that is not from torchfast.
+
+    It uses the optimizer's step hooks, or wraps `step` if the optimizer does not run hooks.
+    """
 
     def __init__(self, optimizer: Optimizer, ema: Any) -> None:
         self._ema, self._is_stepping = ema, False

@@ -23,7 +23,10 @@ def _with_inner(optimizers: Iterable[Any]) -> list[Any]:
 
 
 def is_schedule_free(optimizer: Any) -> bool:
-    """True if the innermost optimizer has `eval`, which needs the live weights on their device."""
+    """True if the optimizer, inside any wrappers, has an `eval` method, as schedule-free ones do.
+
+    That method moves the trained weights, so their backup must stay on the model's device.
+    """
     return any(hasattr(each, "eval") for each in _with_inner([optimizer])[-1:])
 
 
@@ -31,7 +34,10 @@ def is_schedule_free(optimizer: Any) -> bool:
 def redirected_to_copies(
     optimizers: Iterable[Any], copies: Mapping[Tensor, Tensor]
 ) -> Iterator[None]:
-    """Redirects the optimizers' `eval` and `train`, and nothing else, to the parameter copies."""
+    """For a block, makes schedule-free optimizers' `eval()` and `train()` act on parameter copies.
+
+    `copies` maps each parameter to its copy. Other methods, and other optimizers, are unaffected.
+    """
     every = _with_inner(filter(is_schedule_free, optimizers))
     with ExitStack() as stack:
         for optimizer, name in product(every, ("eval", "train")):
@@ -47,7 +53,10 @@ def redirected_to_copies(
 
 @contextmanager
 def _with_copies(every: list[Any], copies: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Temporarily replaces the optimizers' parameters with their copies, keeping the state."""
+    """For a block, replaces the parameters of the optimizers `every` by `copies[parameter]`.
+
+    Each copy takes over its parameter's optimizer state.
+    """
     lists = {id(g["params"]): g["params"] for each in every for g in each.param_groups}.values()
     states = {
         id(state): state for each in every if (state := getattr(each, "state", None))

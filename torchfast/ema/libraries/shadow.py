@@ -14,9 +14,10 @@ def is_shadow_state(state: object) -> bool:
 
 
 def named(state: Mapping[str, Any], model: nn.Module, others: Mapping[str, Any]) -> dict[str, Any]:
-    """Converts the state to a state_dict. `others` adds entries that are not parameters or buffers.
+    """Converts the state of diffusers' EMAModel or of torch-ema to a state_dict for `model`.
 
-    Tensors that those libraries do not average are taken from the live model, as they do.
+    Tensors that those libraries do not average are taken from `model`, as they do. `others` adds
+    entries that are neither parameters nor buffers.
     """
     _sharding.reshard(model)
     slots, shadows = slots_of(model), state["shadow_params"]

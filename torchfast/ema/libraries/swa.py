@@ -33,7 +33,11 @@ def multi_avg_fn(
 def _average(
     schedule: Schedule, averages: Sequence[Tensor], tensors: Sequence[Tensor], done: Tensor | int
 ) -> None:
-    """AveragedModel calls this once for each device and dtype."""
+    """Moves `averages` towards `tensors` in place, with the decay `schedule(done + 1)`.
+
+    `done` is the number of earlier updates, and integer tensors are copied. AveragedModel calls
+    this once for each device and dtype.
+    """
     if averages and (averages[0].is_floating_point() or averages[0].is_complex()):
         n = int(done) + 1
         update_lists_(list(averages), list(tensors), EmaStep([1 - decay_at(schedule, n)], n))

@@ -41,7 +41,11 @@ def copy_extra_state(pairs: Iterable[Pair]) -> None:
 def copy_settings(
     source: nn.Module, target: nn.Module, include: Collection[str], exclude: Collection[str]
 ) -> None:
-    """Copies a submodule's attributes that hold only numbers and strings, or one tensor scalar."""
+    """Copies the public attributes of `source` that are numbers, strings or scalars to `target`.
+
+    Containers of numbers and strings count too, and `include` and `exclude` filter by name. If any
+    value changes, tensors that may be cached from it, such as a rotary table, are also copied.
+    """
     changed = {
         name: value
         for name, value in public_attributes(source, include, exclude).items()

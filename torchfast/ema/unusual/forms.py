@@ -11,11 +11,14 @@ from torchfast.ema.unusual import modes
 
 
 class AverageForms:
-    """Tracks and switches the form that the averages are in.
+    """Switches EMA modules that override `train()` between training mode and eval mode.
+
+    Such modules may cache tables or merge weights in eval mode. So they are updated as in training
+    mode, their "training form", and are run in eval mode.
 
     Attributes:
-        edited: The names of the tensors that a change of mode writes. None if the averages have
-            only one form, as nearly all do.
+        edited: The names of the tensors that a change of mode writes. None if the modules need no
+            switching, as is nearly always so.
     """
 
     def __init__(self, averages: list[nn.Module]) -> None:
@@ -27,7 +30,10 @@ class AverageForms:
         self._live_mode_dependent: list[nn.Module] = []
 
     def begin(self) -> None:
-        """Puts fresh copies of a model into eval mode."""
+        """Puts the newly created EMA modules into eval mode.
+
+        If `eval()` would merge weights, that waits until their first use, to avoid rounding error.
+        """
         if self.edited:  # merging now, and unmerging for the first update, would round
             self._training_forms = [
                 modes.TrainingForm(a, is_fresh_copy=True) for a in self._averages

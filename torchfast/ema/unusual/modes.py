@@ -43,7 +43,10 @@ def mode_dependent(model: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def _without_side_effects(modules: list[nn.Module]) -> Iterator[None]:
-    """Restores the side effects of `train()`: mode flags, `requires_grad` and the RNG state."""
+    """On exit, restores the modules' `training` flags and `requires_grad`, and the CPU RNG state.
+
+    This undoes the side effects of calling `train()` in the block, for submodules too.
+    """
     below = _with_descendants(modules)
     parameters = [p for module in below for p in module._parameters.values() if p is not None]
     modes, trainable = [m.training for m in below], [p.requires_grad for p in parameters]
@@ -66,9 +69,11 @@ def _switch(modules: list[nn.Module], modes: list[bool]) -> None:
 
 
 class TrainingForm:
-    """Switches a model's mode-dependent modules to training mode, until `leave`.
+    """Calls `train()` on the submodules that override it, and switches them back at `leave`.
 
-    The `training` flags keep their values, so BatchNorm and dropout behave as before.
+    This drops their eval-mode caches and unmerges weights such as a LoRA's. The `training` flags
+    keep their values, so BatchNorm and dropout behave as before. With `is_fresh_copy`, `leave` puts
+    the whole model into eval mode instead.
     """
 
     def __init__(self, model: nn.Module, is_fresh_copy: bool = False) -> None:
@@ -104,9 +109,10 @@ class UnmergedWeights:
 
     @contextmanager
     def restored_after_unmerging(self) -> Iterator[None]:
-        """Restores the copies after the block has unmerged the weights.
+        """Removes the rounding error of a block that unmerges weights, such as a LoRA's.
 
-        An element that differs by more than a rounding error was edited by the user, and is kept.
+        On exit it writes back the copies that were saved before the merge. An element that differs
+        by more than a rounding error was edited by the user, and is kept.
         """
         slots = slots_of(self._model)
         merged = {name: slots[name].tensor.abs() for name in self._saved if name in slots}
@@ -121,7 +127,11 @@ class UnmergedWeights:
 
 @contextmanager
 def training_form(model: nn.Module, edited: Collection[str] | None) -> Iterator[None]:
-    """Holds `model` in its training form. `edited` comes from `tensors_edited_by_train`."""
+    """For a block, calls `train()` on the submodules that override it, keeping `training` flags.
+
+    This drops their eval-mode caches and unmerges weights such as a LoRA's. It does nothing if
+    `edited`, the result of `tensors_edited_by_train`, is None.
+    """
     if edited is None or all(module.training for module in mode_dependent(model)):
         yield
         return
@@ -134,7 +144,11 @@ def training_form(model: nn.Module, edited: Collection[str] | None) -> Iterator[
 
 @contextmanager
 def exact_merged_weights(model: nn.Module, edited: Collection[str] | None) -> Iterator[None]:
-    """Restores the exact merged weights after a block that unmerges and merges them again."""
+    """On exit, restores bit for bit the weights that `eval()` had merged, such as a LoRA's.
+
+    `edited` has their names. A block that unmerges and merges them again would otherwise leave
+    rounding error. Nothing is restored if the block has left the modules in another mode.
+    """
     modules = mode_dependent(model) if edited else []
     modes = [module.training for module in modules]
     slots = {} if all(modes) else slots_of(model)

@@ -14,7 +14,11 @@ def is_rounding(before: Tensor, after: Tensor) -> bool:
 
 
 def is_projection(before: Tensor, after: Tensor, live: Tensor) -> bool:
-    """Whether `after` is `before` masked, clamped, reduced to signs or renormalised."""
+    """Whether the weight `after` is `before` masked, clamped, reduced to signs or renormalised.
+
+    A rescaling of the whole tensor counts only if it gives a norm of 1, or the norm of `live`, the
+    model's own weight.
+    """
     tolerance = _tolerance(after)
     before, after, live = (t.to("cpu").double().contiguous() for t in (before, after, live))
     is_changed = before != after

@@ -46,10 +46,10 @@ class EmaStep(NamedTuple):
 def blend_(
     average: Tensor, source: Tensor, weight: float | Tensor, key: Tensor | None = None
 ) -> None:
-    """Updates one average in pure torch, with the kernels' result bit for bit.
+    """Does `average += weight * (source - average)` in pure torch, bit for bit as the kernels do.
 
-    It takes any dtypes, layouts and devices. With a `key`, the average has 16 bits and is rounded
-    stochastically.
+    It takes any dtypes, layouts and devices. `key`, if given, seeds the stochastic rounding of a
+    16-bit average.
     """
     if _sharding.is_sharded(average):
         average, source = map(_sharding.local, (average, _sharding.placed_like(average, source)))
@@ -83,7 +83,10 @@ def blend_(
 
 
 def blend_track_(track: Track, step: EmaStep) -> None:
-    """Updates all averages of one tensor. This is the kernels' reference implementation."""
+    """Moves each EMA tensor of `track` towards the model's tensor, by its weight in `step`.
+
+    This is the reference implementation of the EMA kernels.
+    """
     for index, average in enumerate(track.averages):
         weight: float | Tensor
         noise: int | Tensor
@@ -99,8 +102,10 @@ def blend_track_(track: Track, step: EmaStep) -> None:
 
 
 def has_nonfinite(track: Track) -> Tensor:
-    """Whether the source has an inf or NaN. An inf that equals its average, as in a constant
-    attention mask, does not count."""
+    """Returns a bool tensor that tells whether the model's tensor in `track` has an inf or a NaN.
+
+    An inf that equals its EMA value, as in a constant attention mask, does not count.
+    """
     source = track.source
     if not backends.is_asynchronous(source.device) and source.sum().isfinite():
         return torch.tensor(False, device=source.device)

@@ -27,8 +27,9 @@ _SGD_AS_EMA = {
 
 
 class ForeachEma:
-    """Applies `blend_` to one average of each track, in batches.
+    """Updates many EMA tensors in pure torch, in batches.
 
+    Each of `tracks` pairs a model's tensor with its averages, of which number `index` is updated.
     `lerp` would let a NaN into the average, and turn an infinity into NaN. `blend_` guards against
     both, but launches too many operators to be called for each tensor.
     """
@@ -79,9 +80,10 @@ class ForeachEma:
 
 
 class _CheckedBatch:
-    """A batch on the CPU, which skips the NaN guard if all values are finite, as is usual.
+    """Updates (average, model tensor) pairs on the CPU in one fused call, if all are finite.
 
-    The check also loads the tensors into the CPU cache for the update.
+    Otherwise, which is rare, each pair goes through `blend_`, which guards against NaN. The check
+    also loads the tensors into the CPU cache for the update.
     """
 
     def __init__(self, pairs: list[Pair]) -> None:
@@ -100,7 +102,10 @@ class _CheckedBatch:
 
 
 class _GatheredBatch:
-    """A batch on a GPU, which blends flat copies, since checking the values would synchronize."""
+    """Updates (average, model tensor) pairs on a GPU, as two flat copies in `scratch`.
+
+    One call of `blend_` then guards all of them against NaN; a check for NaN would synchronize.
+    """
 
     def __init__(self, pairs: list[Pair], scratch: Tensor) -> None:
         self._averages, sources = _columns(pairs)

@@ -9,8 +9,10 @@ from torchfast.ops.ema.blend import EmaStep, Track, blend_track_
 
 
 def check_pairs(averages: list[Any], tensors: list[Any]) -> None:
-    """Checks types and shapes. It reads no tensor data, so it can run while torch.compile
-    traces."""
+    """Raises unless each EMA tensor and its entry in `tensors` are floats or complex, of one shape.
+
+    It reads no tensor data, so it can run while `torch.compile` traces.
+    """
     if len(averages) != len(tensors):
         raise ValueError(f"there are {len(averages)} averages for {len(tensors)} tensors")
     for i, (average, tensor) in enumerate(zip(averages, tensors, strict=True)):
@@ -33,7 +35,10 @@ def check_pairs(averages: list[Any], tensors: list[Any]) -> None:
 
 
 def update_lists_(averages: list[Any], tensors: list[Any], step: EmaStep) -> None:
-    """Updates the lists in one native call if possible, and else per device or pair by pair."""
+    """Moves each tensor of `averages` towards its entry in `tensors`, by the weight in `step`.
+
+    It takes one native call if possible, and else one per device, or goes pair by pair.
+    """
     if averages and len(averages) == len(tensors) and isinstance(averages[0], Tensor):
         device = averages[0].device
         kernels = backends.kernels(device)
@@ -55,7 +60,10 @@ def update_lists_(averages: list[Any], tensors: list[Any], step: EmaStep) -> Non
 
 
 def _distinct_tracks(averages: list[Tensor], tensors: list[Tensor]) -> list[Track]:
-    """Makes one track per distinct pair, so that tied weights are updated only once."""
+    """Returns a `Track` for each distinct (average, tensor) pair, so tied weights update once.
+
+    It raises for a tensor that cannot be read, and for an expanded average.
+    """
     tracks: dict[object, Track] = {}
     for i, (average, tensor) in enumerate(zip(averages, tensors, strict=True)):
         memory.require_readable(average, f"averages[{i}]")
@@ -68,7 +76,11 @@ def _distinct_tracks(averages: list[Tensor], tensors: list[Tensor]) -> list[Trac
 
 
 def _split_by_overlap(tracks: list[Track]) -> tuple[list[Track], list[Track]]:
-    """Splits the tracks into those that can run in parallel, and those whose memory overlaps."""
+    """Splits (average, model tensor) pairs into two lists: independent ones, and overlapping ones.
+
+    The first can be updated in parallel. In the second, an average may share memory with another
+    tensor, so the pairs must be updated in order.
+    """
     count = len(tracks)
     tensors = [track.averages[0] for track in tracks] + [track.source for track in tracks]
     overlapping = {

@@ -32,7 +32,10 @@ class Formula(NamedTuple):
 
 
 class Clock(NamedTuple):
-    """An EMA's timing in the form that the kernel evaluates: see `ema.timing.Timing`."""
+    """What a kernel needs to compute an EMA's decays: update count, `start`, `every`, schedules.
+
+    It is made from an `ema.timing.Timing`.
+    """
 
     host_updates: int = 0
     start: int = 0
@@ -47,7 +50,11 @@ def new(device: torch.device) -> Tensor:
 
 
 def with_step(weight: Tensor, noise: int | Tensor) -> Tensor:
-    """Returns a progress tensor that moves one average by `weight`, with `noise` as the seed."""
+    """Returns the state tensor from which an EMA kernel reads one update's settings on the device.
+
+    The update moves a single average by `weight`, which is 1 - decay. `noise` seeds the stochastic
+    rounding.
+    """
     progress = weight.new_ones(_SIZE)
     progress[NOISE].fill_(noise)
     progress[WEIGHTS].copy_(weight.reshape(()))
@@ -57,7 +64,11 @@ def with_step(weight: Tensor, noise: int | Tensor) -> Tensor:
 def advance_(
     progress: Tensor, clock: Clock, schedules: Sequence[Callable[[Any], Any]], skip: Tensor | None
 ) -> None:
-    """Counts an update and writes its EmaStep, unless `skip` or the NONFINITE flag is nonzero."""
+    """Counts an EMA update in the state tensor `progress`, and writes its `1 - decay` values there.
+
+    They come from `schedules`, at the step that `clock` gives, without synchronizing. If `skip` is
+    nonzero, or `progress` has flagged a non-finite weight, the update is marked inactive instead.
+    """
     if clock.formulas and (kernels := backends.kernels(progress.device)):
         return kernels.advance_ema(progress, clock, skip)
     update = progress[UPDATES] + (clock.host_updates + 1)

@@ -12,7 +12,10 @@ def is_elsewhere(source: Tensor, average: Tensor) -> bool:
 
 
 class Staging:
-    """Holds a staging tensor on the averages' device for each source that is on another one."""
+    """Holds copies of a model's tensors on the device of their EMA, if that is another device.
+
+    `fetch` refreshes the copies before an EMA update.
+    """
 
     def __init__(self) -> None:
         self._pairs: list[tuple[Tensor, Tensor]] = []
@@ -22,7 +25,10 @@ class Staging:
         return bool(self._pairs)
 
     def near(self, track: Track) -> Track:
-        """Returns the track, with a staging tensor for its source if that is on another device."""
+        """Returns `track`, a model's tensor and its averages, with all on the averages' device.
+
+        A model's tensor on another device is replaced by a buffer, which `fetch` fills.
+        """
         source, device = track.source, track.averages[0].device
         if not (is_elsewhere(source, track.averages[0]) and is_plain(source)):
             return track

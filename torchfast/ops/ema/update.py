@@ -20,7 +20,11 @@ if TYPE_CHECKING:
 
 
 class Counting(NamedTuple):
-    """An update's change to the counts: new host values or, with a `clock`, `progress.advance_`."""
+    """How one EMA update changes `counts`, the numbers of updates and of skipped updates.
+
+    Without a `clock`, `updates` and `skipped` are the new values. With one, the device advances the
+    counts itself, unless the flag `skip` is nonzero.
+    """
 
     counts: Any  # an ema.counts.UpdateCounts
     updates: int = 0
@@ -30,13 +34,14 @@ class Counting(NamedTuple):
 
 
 class EmaKernels:
-    """Updates a fixed list of tracks. No average may overlap another, or any source.
+    """Updates a fixed list of EMA tensors, with native kernels where possible and else with torch.
 
-    The native tables hold raw pointers. The caller must check that the tensors have not moved (see
-    change_detection.py), and must increment the averages' version counters.
+    No average may overlap another, or any tensor of the model. The kernels hold raw pointers, so
+    the caller must check that the tensors have not moved (see change_detection.py), and must
+    increment the averages' version counters.
 
     Args:
-        tracks: The sources and their averages.
+        tracks: Each tensor of the model (the source) with its averages.
         offloaded: Each average that is not on its source's device is in pinned host memory, and the
             kernels of the source's device update it there.
         exact: The pure-torch path gives the kernels' result bit for bit, at the cost of speed.
@@ -67,7 +72,11 @@ class EmaKernels:
         self._inference = any(a.is_inference() for track in self.rest for a in track.averages)
 
     def scan(self, progress: Tensor, clock: Clock) -> None:
-        """Sets the NONFINITE flag in `progress` if a source is not finite."""
+        """Checks the model's tensors for inf and NaN, before an EMA update.
+
+        If it finds one, it sets the NONFINITE entry of the state tensor `progress`. `clock` is the
+        EMA's timing in the form that the kernels take.
+        """
         if self.rest:
             with writing(self._inference):
                 for track in self.rest:
@@ -79,7 +88,10 @@ class EmaKernels:
                 progress[NONFINITE].copy_(local[NONFINITE])
 
     def divided(self, passes: Sequence[Any]) -> "tuple[Tables, EmaKernels]":
-        """Splits the averages into those that each fused step can update, and the rest."""
+        """Splits the EMA tensors by whether an optimizer's kernels, `passes`, can update them.
+
+        It returns a table of averages (or None) for each kernel, and an EmaKernels for the rest.
+        """
         tables, remaining = [], dict(self.native)
         for part in passes:
             own = remaining.get(part.device)

@@ -32,11 +32,11 @@ def suits_fused_operators(parameter: Parameter) -> bool:
 
 
 class ForeachStep:
-    """Steps a fixed list of parameters that suit torch's fused operators.
+    """Runs the optimizer step of a fixed list of parameters with torch's own fused operators.
 
-    The gradients of each step must have the dtypes and layouts of the given ones. Those operators
-    would write scaled gradients back, so batches of gradients are scaled in memory that is
-    kept between steps.
+    The gradients of each step must have the dtypes and layouts of `gradients`. Those operators
+    would write unscaled or clipped gradients back, so the gradients are scaled in batches, in
+    scratch memory that is kept between steps.
     """
 
     def __init__(self, parameters: Sequence[Parameter], gradients: Sequence[Tensor]) -> None:
@@ -56,7 +56,10 @@ class ForeachStep:
         self._scratch: dict[object, Tensor] = {}
 
     def allocate(self, may_scale: bool) -> None:
-        """Allocates the scratch memory that `step` will need, so that it cannot fail halfway."""
+        """Allocates scratch memory for gradients, so that the optimizer step cannot fail midway.
+
+        It is needed if they may be clipped or unscaled (`may_scale`), or must be converted.
+        """
         for batch in self._batches:
             kind = batch.weights[0].device, batch.weights[0].dtype
             if (may_scale or not batch.can_read_gradients) and kind not in self._scratch:

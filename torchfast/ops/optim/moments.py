@@ -19,12 +19,19 @@ PACKED_KEY = f"{PACKED_PREFIX}1"  # the version is in the key, since all tools p
 
 
 def compute_dtype(parameter: Tensor) -> torch.dtype:
-    """At least float32, because 16 bits would round small updates away."""
+    """Returns the dtype in which a parameter's optimizer step is computed: at least float32.
+
+    16 bits would round small updates away.
+    """
     return torch.promote_types(parameter.dtype, torch.float32)
 
 
 class MomentFormat:
-    """The float32 format, and the base of the others: one unrounded tensor for each moment."""
+    """How an optimizer stores its moments, such as Adam's `exp_avg`, between steps.
+
+    This base class keeps one unrounded tensor, of at least float32, for each. Subclasses use fewer
+    bits.
+    """
 
     name = "float32"
     is_rounded = False
@@ -44,11 +51,17 @@ class MomentFormat:
         return [each.to(promoted) for each in stored]
 
     def store(self, moments: Sequence[Tensor], noise: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Rounds each moment with its int32 noise. Only a format that `is_rounded` needs this."""
+        """Returns an optimizer's `moments` stochastically rounded to the tensors that are stored.
+
+        `noise` has int32 random bits for each moment. Only low-precision formats implement this.
+        """
         raise NotImplementedError
 
     def is_stored_for(self, stored: Tensor, weights: Tensor) -> bool:
-        """Whether a tensor has the dtype, the device and the layout that these weights call for."""
+        """Whether the state tensor `stored` has the right dtype, device and strides for `weights`.
+
+        The dtype must be this format's, and the device and the strides must follow the parameter's.
+        """
         if stored.dtype != self.dtype(weights) or stored.device != weights.device:
             return False
         if not (memory.is_plain(stored) and memory.is_plain(weights)):

@@ -21,7 +21,10 @@ _EXPONENT, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 
 
 def unpack(words: Tensor) -> tuple[Tensor, Tensor]:
-    """The two moments in float32. bfloat16 would hold them exactly too."""
+    """Decodes Adam's first and second moments, as float32, from one 16-bit word per element.
+
+    bfloat16 would hold the results exactly too.
+    """
     word = words.view(torch.int16).int()
     code = word >> 6 & 511
     root = _root_bits(code)
@@ -32,7 +35,11 @@ def unpack(words: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pack(first: Tensor, second: Tensor, first_noise: Tensor, second_noise: Tensor) -> Tensor:
-    """Rounds float32 moments stochastically, each with the highest bits of its int32 noise."""
+    """Encodes Adam's float32 moments `first` and `second` in one 16-bit word per element.
+
+    Each is rounded stochastically, with the highest bits of its int32 noise. The words are returned
+    as a bfloat16 tensor.
+    """
     root = second.sqrt()
     fine = _magnitude_bits(root).clamp_min_(_LEAST_ROOT) - _LEAST_ROOT
     position = torch.minimum(fine, (fine >> 3) + _KNEE * (_ONE_CODE - _ONE_CODE // 8))

@@ -53,7 +53,10 @@ def _limit_on(limit: Scalar, device: torch.device) -> Scalar:
 
 
 def counting_device(weights: Tensor) -> torch.device:
-    """The device of a step count and the record. Accelerators other than CUDA may lack float64."""
+    """Returns the device for the step count and the gradient norm of the parameter `weights`.
+
+    It is the parameter's own for CUDA and meta, and else the CPU: other devices may lack float64.
+    """
     return weights.device if weights.device.type in ("cuda", "meta") else backends.CPU
 
 
@@ -63,12 +66,18 @@ def new_record(device: torch.device) -> Tensor:
 
 
 def skip_flag(record: Tensor) -> Tensor:
-    """A view of the float32 that is 1 if the step is skipped."""
+    """Returns a float32 scalar that is 1 if the optimizer step is skipped, and 0 otherwise.
+
+    It is a view of `record`, the tensor that holds the step's gradient norm and decisions.
+    """
     return record.view(torch.float32)[2 * _FLAGS]
 
 
 def unscaling_factor(record: Tensor) -> Tensor:
-    """A view of the float32 that is the reciprocal of the loss scale."""
+    """Returns a float32 scalar that is the reciprocal of the GradScaler's loss scale.
+
+    It is a view of `record`, the tensor that holds the step's gradient norm and decisions.
+    """
     return record.view(torch.float32)[2 * _FLAGS + 1]
 
 
@@ -78,7 +87,11 @@ def host_can_read(tensor: Tensor) -> bool:
 
 
 def decide_(record: Tensor, options: StepOptions) -> None:
-    """Computes the record's norm, gradient factor and skip flag from its sum of squares."""
+    """Decides how an optimizer step scales its gradients, and whether the step is skipped.
+
+    It reads the gradients' sum of squares from the tensor `record`. It writes there their norm, the
+    factor that unscales and clips them as `options` asks, and the skip flag.
+    """
     one = record.new_ones(())
     unscale = one if options.grad_scale is None else one / options.grad_scale.reshape(())
     norm = record[SUM_OF_SQUARES].sqrt() * unscale if options.has_norm else one * 0
@@ -104,7 +117,11 @@ class Squares(NamedTuple):
 
 
 def sums_of_squares(gradients: Mapping[int, Tensor], record: Tensor, are_scaled: bool) -> Squares:
-    """Sums each gradient's squares, in float64 where a loss scale could overflow float32."""
+    """Returns the gradients' indices and sums of squares, on the device of the tensor `record`.
+
+    A loss scale can overflow float32. So a GPU sums in float64 if the gradients `are_scaled`, and
+    the CPU does so if the float32 sums are not finite.
+    """
     device = record.device
     if not host_can_read(record):
         return _sums_of_squares(gradients, device, torch.float64 if are_scaled else torch.float32)
@@ -137,6 +154,9 @@ def _sums_of_squares(
 
 
 def _suits_blas(values: Tensor) -> bool:
-    """True if a dot product can compute the norm: on the CPU, twice as fast and more accurate."""
+    """True for a contiguous float32 CPU tensor, whose norm is best computed by a dot product.
+
+    That is twice as fast as torch's norm, and more accurate.
+    """
     is_float32 = values.is_cpu and values.dtype == torch.float32
     return bool(is_float32 and is_plain(values) and values.is_contiguous())

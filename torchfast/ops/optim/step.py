@@ -43,7 +43,10 @@ class _TorchPart(NamedTuple):
 
 
 class ValidatedStep(NamedTuple):
-    """A step that is ready to be written. It keeps alive the tensors that the kernels will read."""
+    """The checked gradients and settings of an optimizer step that has not changed anything yet.
+
+    It keeps alive the tensors that the kernels will read.
+    """
 
     gradients: list[Any]
     rules: list[Rule]
@@ -55,18 +58,19 @@ class ValidatedStep(NamedTuple):
 
 
 class StepKernels:
-    """Runs an optimizer step as `validate`, `take_norm` and `write`.
+    """Steps a fixed list of parameters, with native kernels where possible and else with torch.
 
-    The native parts hold raw pointers. The caller must check that the tensors have not moved (see
-    change_detection.py), and must increment the weights' version counters.
+    A step calls `validate`, `take_norm` and `write`, in this order. The kernels hold raw pointers,
+    so the caller must check that the tensors have not moved (see change_detection.py), and must
+    increment the weights' version counters.
 
     Args:
         parameters: The parameters, in the order of their groups.
-        rules: The rule of each group. Later steps may have other hyperparameters.
+        rules: The formula and hyperparameters of each group. Later steps may have other values.
         shards: The process groups across which each parameter is sharded.
         all_shards: The distinct shardings of all parameters, in the same order on every rank.
-        record: A tensor from `new_record`.
-        exact: The pure-torch path uses `step_` instead of torch's fused operators.
+        record: A tensor from `new_record`, for the gradient norm and the decision to clip or skip.
+        exact: The pure-torch path uses the reference implementation, not torch's fused operators.
     """
 
     def __init__(
@@ -108,7 +112,10 @@ class StepKernels:
         self._held_for_graphs: list[_TorchPart] = []  # replays go on using their scratch memory
 
     def move_weights(self, addresses: Mapping[int, int]) -> None:
-        """Takes the new addresses of parameters, by their `position`."""
+        """Points the native kernels at parameters whose data has moved to a new address.
+
+        `addresses` maps a parameter's index in the optimizer to that address.
+        """
         for position, address in addresses.items():
             if position in self._segments:
                 table, segment = self._segments[position]
@@ -148,7 +155,10 @@ class StepKernels:
             records.decide_(record, options)
 
     def squares(self) -> dict[int, Tensor]:
-        """Maps each parameter's position to this rank's last sum of its squared gradient."""
+        """Returns the sum of squares of each gradient on this rank, from the last norm computation.
+
+        The keys are the parameters' indices in the optimizer.
+        """
         found: dict[int, Tensor] = {}
         for device, _, positions, table in self.native:
             taken = table.taken
@@ -161,7 +171,10 @@ class StepKernels:
         return {self._parameters[i].position: each for i, each in found.items()}
 
     def write(self, step: ValidatedStep, ema: EmaStep, tables: Tables) -> None:
-        """Counts the step, and writes the weights, the moments and the averages in `tables`."""
+        """Applies the validated optimizer `step` to the weights, the moments and the step counts.
+
+        The same kernels apply the EMA update `ema` to the averages that `tables` lists.
+        """
         # The pure-torch part runs first: the kernels also update the averages of parameters whose
         # gradients they rejected.
         if by_torch := step.by_torch:
@@ -198,8 +211,11 @@ class StepKernels:
         return torch.stack(sums).sum()
 
     def _torch_part(self, rest: list[int], gradients: list[Any], rules: list[Rule]) -> _TorchPart:
-        """Validates and groups the parameters that pure torch steps. The result is cached until the
-        gradients' metadata or the hyperparameters' types change."""
+        """Validates the parameters at the indices `rest`, which no native kernel steps.
+
+        It returns them split into those for torch's fused operators, and those stepped one by one.
+        The result is cached until the gradients' metadata or the hyperparameters' types change.
+        """
         parameters, takes = self._parameters, [rule.has_fused_operator for rule in rules]
         key = rest, _gradient_metadata([gradients[i] for i in rest]), takes
         if self._by_torch is None or self._by_torch.key != key:
@@ -229,9 +245,9 @@ def _sharing_memory(parameters: Sequence[Parameter]) -> set[int]:
 
 
 def _gradient_metadata(gradients: list[Tensor]) -> list[Any]:
-    """The gradient metadata that `_require_steppable` and ForeachStep depend on.
+    """Returns the gradients' types, dtypes, devices, shapes and memory layouts, as a cache key.
 
-    With `map`, the loops run in C.
+    While it stays equal, the gradients need no new validation. With `map`, the loops run in C.
     """
     kinds = list(map(attrgetter("__class__", "layout", "dtype", "device", "shape"), gradients))
     plain = [

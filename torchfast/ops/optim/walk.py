@@ -47,7 +47,11 @@ def can_step_rows(weights: Tensor, gradient: Tensor, rule: Rule) -> bool:
 
 
 def step_(parameter: Parameter, gradient: Tensor, rule: Rule, record: Tensor) -> None:
-    """Computes all new values, and writes them unless the record says to skip the step."""
+    """Applies one step of the optimizer formula `rule` to a parameter and its state, in pure torch.
+
+    The tensor `record` holds the factor that unscales and clips the gradient, and a skip flag. If
+    that is set, no value changes.
+    """
     taken = skip_flag(record) == 0
     is_known = host_can_read(record)
     if is_known and not taken:
@@ -67,7 +71,10 @@ def step_(parameter: Parameter, gradient: Tensor, rule: Rule, record: Tensor) ->
     def stepped(
         weights: Tensor, gradient: Tensor, stored: Sequence[Tensor], rows: _Rows | None = None
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """The new values of all weights or of some rows, and of their stored moments."""
+        """Returns the weights and moments after the optimizer step, in their stored dtypes.
+
+        `stored` has the old moments. If `rows` is given, all tensors hold only those rows.
+        """
         promoted = compute_dtype(weights)
         loaded = parameter.format.load(stored, promoted)
         new = rule.apply(
@@ -105,7 +112,11 @@ def step_(parameter: Parameter, gradient: Tensor, rule: Rule, record: Tensor) ->
 
 
 def _counted(steps: Tensor, needs_noise: bool) -> Tensor:
-    """Adds 1 to the count. From 2^24 on it moves to the next float, if it seeds the noise."""
+    """Returns the float32 step count `steps` plus 1.
+
+    From 2^24 on, adding 1 has no effect. The count then stays, or, if it seeds stochastic rounding
+    (`needs_noise`), advances to the next float.
+    """
     following = steps.nextafter(torch.full_like(steps, _LARGEST)) if needs_noise else steps
     return torch.where(steps < _EXACT_STEPS, steps + 1, following)
 
@@ -117,7 +128,11 @@ def _rounded(
     history: History,
     places: Tensor,
 ) -> tuple[Tensor, Sequence[Tensor]]:
-    """Rounds the new values of the elements at `places` to what the parameter stores."""
+    """Returns new `weights` and `moments` rounded to the dtypes in which `parameter` stores them.
+
+    Rounding to 16 bits is stochastic. Its noise depends on the step count in `history`, and on
+    `places`, the elements' offsets in memory.
+    """
     assert history.steps is not None
     is_exact = history.steps <= _EXACT_STEPS
     seed = torch.where(is_exact, history.steps.int(), history.steps.view(torch.int32))

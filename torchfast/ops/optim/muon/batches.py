@@ -14,7 +14,11 @@ from torchfast.ops.optim.muon.matrices import Matrices
 
 
 class Piece(NamedTuple):
-    """One part of each of some equal matrices, which follow each other in the scratch memory."""
+    """Equally shaped matrices in Muon's scratch memory that are orthogonalised in one batch.
+
+    There are `depth` consecutive matrices from element `offset` on, laid out as `matrices`
+    describes. If each is split, as a fused QKV weight is, the piece has only block number `part`.
+    """
 
     matrices: Matrices
     numbers: list[int]  # of the parameters that they may belong to
@@ -37,7 +41,11 @@ class Piece(NamedTuple):
 
 
 def divide(numbered: list[tuple[int, Matrices]]) -> Iterator[list[Piece]]:
-    """Matrices share a batch if their squares are equal, for as long as the workspace has room."""
+    """Groups the matrices of (parameter index, matrices) pairs into Newton-Schulz batches.
+
+    Matrices share a batch if they agree in their short side, their dtype, and the form and the
+    options of the iteration, for as long as the workspace has room.
+    """
     alike = defaultdict(list)
     for piece in _pieces(numbered):
         options, dtype = piece.matrices.options, piece.matrices.product_dtype
@@ -75,5 +83,8 @@ def _pieces(numbered: list[tuple[int, Matrices]]) -> Iterator[Piece]:
 
 
 def _room(matrices: Matrices) -> int:
-    """The workspace gets half of the scratch memory, and the directions the other half."""
+    """Returns how many elements the Newton-Schulz workspace may have for these matrices.
+
+    It gets half of Muon's `scratch_bytes`, and the updates that are orthogonalised get the rest.
+    """
     return matrices.options.scratch_bytes // 2 // matrices.product_dtype.itemsize

@@ -26,13 +26,16 @@ def all_to_all_calls(
     spread: Spread,
     buffer: Tensor,
 ) -> tuple[list[Call], list[Call]]:
-    """The calls before the products, and those after them.
+    """Returns two lists of calls, which gather Muon's sharded updates and scatter them back.
+
+    The first sends the shards of each update to its owner, the rank that orthogonalises it. The
+    second returns the results into `local`.
 
     Args:
-        local: This rank's shards of all directions.
-        slots: Views of `local`, by owner.
-        wholes: The directions that this rank owns.
-        spread: That of any of the directions.
+        local: This rank's shards of all updates, as one flat tensor.
+        slots: For each rank, the views of `local` that belong to the updates which it owns.
+        wholes: For each update that this rank owns, a tensor for all of it, and its sharding.
+        spread: The sharding of any of the updates, which gives the process group.
         buffer: Scratch memory in the dtype that is sent.
     """
     places = [
@@ -62,7 +65,11 @@ def all_to_all_calls(
 
 
 def _scale_(slots: list[Tensor], scales: Tensor, spread: Spread) -> None:
-    """Scales each direction to float16's range, by a power of two on which all ranks agree."""
+    """Scales each shard of a Muon update in `slots` in place to fit the range of float16.
+
+    The factors, which are written to `scales`, are powers of two on which all ranks in the process
+    group of `spread` agree.
+    """
     zero = scales.new_zeros(())
     largest = torch.stack([each.norm(torch.inf) if each.numel() else zero for each in slots])
     _sharding.all_reduce_(
@@ -76,7 +83,10 @@ def _scale_(slots: list[Tensor], scales: Tensor, spread: Spread) -> None:
 def _all_to_all(
     output: Tensor, input: Tensor, sizes: Sequence[int], own_sizes: Sequence[int], spread: Spread
 ) -> None:
-    """Shards that FSDP2 has offloaded go through the GPU, since NCCL cannot send from the CPU."""
+    """Runs `all_to_all_single` in the group of `spread`, receiving `sizes` and sending `own_sizes`.
+
+    Shards that FSDP2 has offloaded go through the GPU, since NCCL cannot send from the CPU.
+    """
     is_elsewhere = input.device.type != spread.device_type
     received = torch.empty_like(output, device=spread.device_type) if is_elsewhere else output
     sent = input.to(spread.device_type) if is_elsewhere else input

@@ -38,7 +38,7 @@ _FIRST_GROWTH, _LATER_GROWTH = 150, 1700
 
 
 def coefficients_of(options: MatrixOptions) -> list[Triple]:
-    """Those of each step."""
+    """Returns the coefficients (a, b, c) of each step of Muon's Newton-Schulz iteration."""
     given: Any = (
         POLAR_EXPRESS if options.ns_coefficients == "polar_express" else options.ns_coefficients
     )
@@ -46,9 +46,11 @@ def coefficients_of(options: MatrixOptions) -> list[Triple]:
 
 
 def product_dtype(options: MatrixOptions, weights: Tensor) -> torch.dtype:
-    """float16 has three more bits than bfloat16, and the range suffices for a normalised matrix.
+    """Returns the dtype of Muon's Newton-Schulz matrix products for the parameter `weights`.
 
-    It needs float16's subnormal numbers, though, which AMD's MI200 takes for 0 in a product.
+    Unless `options` sets it, it is float64 for float64 weights, float32 on the CPU, and else
+    float16, which has three more bits than bfloat16 and enough range for a normalised matrix. ROCm
+    gets bfloat16, since AMD's MI200 takes the float16 subnormals that are needed for 0.
     """
     if options.product_dtype is not None:
         return options.product_dtype
@@ -60,18 +62,22 @@ def product_dtype(options: MatrixOptions, weights: Tensor) -> torch.dtype:
 
 
 def workspace_elements(rows: int, columns: int) -> int:
-    """What `orthogonalising` needs for each matrix."""
+    """Returns the number of scratch elements that Newton-Schulz needs for one such matrix."""
     return 2 * rows * columns + 4 * min(rows, columns) ** 2
 
 
 def cost(rows: int, columns: int) -> int:
-    """The FLOPs of five steps."""
+    """Returns the FLOPs of five Newton-Schulz steps on one matrix, by the cheaper method."""
     short, long = sorted((rows, columns))
     return short**2 * min(8 * long + 28 * short, 20 * long + 10 * short)
 
 
 def square_of(rows: int, columns: int, dtype: torch.dtype) -> tuple[int, bool]:
-    """The side of R, and whether the Gram form is used. In bfloat16 it would be less exact."""
+    """Returns the side of a matrix's Gram matrix XXᵀ, and whether Newton-Schulz iterates on that.
+
+    The side is the shorter of the two. Iterating on XXᵀ saves work if the other is over 1.5 times
+    as long, but is not done in bfloat16, where it would be less exact.
+    """
     short, long = sorted((rows, columns))
     return short, 2 * long > 3 * short and dtype != torch.bfloat16
 
@@ -83,10 +89,16 @@ def orthogonalising(
     options: MatrixOptions,
     workspace: Tensor,
 ) -> list[Call]:
-    """The calls that replace each matrix of `stacks` by its scale times its orthogonalised form.
+    """Returns the calls that orthogonalise matrices in place by Newton-Schulz, and scale them.
 
-    The stacks may differ in `shapes`, but not in `square_of`. All their squares form one batch. The
-    rows or the columns of a stack take two axes if it is interleaved with others.
+    Args:
+        stacks: Batches of matrices. A stack's rows or columns take two axes if it is interleaved
+            with others.
+        shapes: The (rows, columns) of each stack. All must have the same `square_of`, since their
+            Gram matrices form one batch.
+        scales: The factor of each stack's result.
+        options: Muon's options for the iteration.
+        workspace: Flat scratch memory, in the dtype of the matrix products.
     """
     short, uses_gram_form = square_of(*shapes[0], workspace.dtype)
     counts = list(map(len, stacks))
@@ -140,7 +152,11 @@ def _runs(steps: list[Triple]) -> Iterator[list[Triple]]:
 def _run(
     xs: list[Tensor], results: list[Tensor], squares: list[Tensor], steps: list[Triple]
 ) -> Iterator[Call]:
-    """Some steps from `xs` to `results`. Z is P without aI, beside which 16 bits would lose it."""
+    """Yields the calls that apply Newton-Schulz steps to the matrices `xs`, writing `results`.
+
+    `steps` has each step's (a, b, c), and `squares` four scratch batches of the shape of R = XXᵀ. Z
+    = bR + cR² is kept apart from the term aI, because their sum would lose Z in 16 bits.
+    """
     r, q, z, spare = squares
     counts = list(map(len, xs))
     for x, own in zip(xs, r.split(counts), strict=True):

@@ -20,7 +20,10 @@ LR_FACTORS = {
 
 
 class Matrices(NamedTuple):
-    """A parameter as a stack of `depth` matrices. Equal ones are orthogonalised together."""
+    """How Muon views a parameter: as `depth` matrices of `rows` x `columns`, possibly split.
+
+    Parameters with equal descriptions are orthogonalised together.
+    """
 
     depth: int
     rows: int
@@ -40,7 +43,10 @@ class Matrices(NamedTuple):
         return [(n, self.columns) if by_rows else (self.rows, n) for n in lengths]
 
     def parts_of(self, stack: Tensor) -> tuple[Tensor, ...]:
-        """Views of a tensor of [matrices, rows, columns]."""
+        """Splits a [matrices, rows, columns] tensor into the views that Muon orthogonalises apart.
+
+        Examples are the Q, K and V of a fused weight. Interleaved parts get one more axis.
+        """
         axis = 1 + self.options.split_dim
         if self.repeats > 1:
             stack, axis = stack.unflatten(axis, (self.repeats, -1)), axis + 1
@@ -57,7 +63,11 @@ class Matrices(NamedTuple):
 
 
 def matrices_of(shape: torch.Size, options: MatrixOptions, weights: Tensor, name: str) -> Matrices:
-    """A filter's axes after the first are flattened. It raises if the options do not fit."""
+    """Describes the matrices that Muon orthogonalises in a parameter of the given `shape`.
+
+    By default, a convolution weight's axes after the first are flattened. `weights` gives the dtype
+    and device. If the parameter does not fit `options`, a ValueError cites it by `name`.
+    """
     if len(shape) < 2 or not weights.is_floating_point():
         raise ValueError(
             f"Muon needs real matrices, but {name} is {weights.dtype} of shape {tuple(shape)}. Put "

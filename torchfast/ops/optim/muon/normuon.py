@@ -43,7 +43,11 @@ def new_state(parameter: Any, options: MatrixOptions) -> Tensor:
 
 
 class RowNormalizer:
-    """Rescales the slots of one round. `states` has this rank's state by an item's number."""
+    """Applies NorMuon's normalisation, in place, to the orthogonalised updates of the group `work`.
+
+    Each row is divided by the root of the moving average of its mean square, and each matrix then
+    regains its Frobenius norm. `states` has this rank's moving averages by parameter index.
+    """
 
     def __init__(self, work: Round, states: Mapping[int, Tensor]) -> None:
         self._items = [item for item in work.items if item.number in states]

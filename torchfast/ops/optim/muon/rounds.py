@@ -42,7 +42,11 @@ def item_of(
 
 
 def divide(items: list[Item]) -> Iterator["Round"]:
-    """The costliest parameter goes to the rank with the least work, until that has no more room."""
+    """Groups Muon's parameters into rounds that fit the scratch memory, and assigns them to ranks.
+
+    The costliest remaining parameter goes to the rank with the least work. When that rank has no
+    more room, a new round begins.
+    """
     alike = defaultdict(list)
     for item in sorted(items, key=lambda item: -item.matrices.cost):
         spread, dtype = item.spread, compute_dtype(item.weights)
@@ -64,7 +68,10 @@ def divide(items: list[Item]) -> Iterator["Round"]:
 
 
 def scratch_sizes(rounds: list["Round"]) -> dict[ScratchKey, int]:
-    """The rounds come one after the other, and so share their memory."""
+    """Returns the number of elements of each of Muon's scratch tensors, by device, dtype and use.
+
+    The `rounds`, groups of parameters, run one after the other, so each size is their maximum.
+    """
     sizes: dict[ScratchKey, int] = defaultdict(int)
     for key, size in (need for each in rounds for need in each.needs()):
         sizes[key] = max(sizes[key], size)
@@ -72,14 +79,17 @@ def scratch_sizes(rounds: list["Round"]) -> dict[ScratchKey, int]:
 
 
 class Round:
-    """Knows first how much scratch memory it `needs`, and is then bound to that memory.
+    """A group of Muon's parameters whose updates are in the scratch memory at the same time.
+
+    `owned` lists, for each rank, the parameters that it orthogonalises. `needs` tells how much
+    scratch memory the group takes, and `bind` then sets up its views and calls in that memory.
 
     Attributes:
-        items: Its parameters.
-        slots: By an item's number, a view of the scratch memory in the shape of its weights.
-        before, after: The calls that move the directions to their owners, and back.
-        products: For each batch on this rank, the numbers of its items, and the calls of its
-            iteration.
+        items: The parameters.
+        slots: By parameter index, the view of the scratch memory that holds this rank's update.
+        before, after: The calls that move the updates to the ranks that orthogonalise them, and
+            back.
+        products: For each batch on this rank, its parameter indices and its Newton-Schulz calls.
     """
 
     def __init__(self, owned: list[list[Item]]) -> None:
@@ -145,7 +155,11 @@ class Round:
         return self._device, batch[0].matrices.product_dtype, "workspace"
 
     def _slot(self, item: Item, block: Tensor) -> Tensor:
-        """Channels-last filters keep their layout, as the order of a matrix's columns is free."""
+        """Returns the flat scratch memory `block` viewed in the shape of the parameter `item`.
+
+        An unsharded channels-last convolution weight keeps its strides, since the order of a
+        matrix's columns does not matter to Muon.
+        """
         weights, options = item.weights, item.matrices.options
         layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(weights.ndim)
         is_filter = not (options.stacked or options.split_dim) and options.row_axes == 1

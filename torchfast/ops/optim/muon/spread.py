@@ -29,7 +29,11 @@ def part_in(whole: torch.Tensor, box: Box) -> torch.Tensor:
 
 
 def spread_of(parameter: Any, options: MatrixOptions, name: str) -> Spread | None:
-    """None if this rank does all work on what it holds, as with its own experts of a stack."""
+    """Returns which ranks share Muon's work on a parameter, and which block of it each holds.
+
+    It returns None if this rank works alone, as on its own experts of a stacked weight. For an
+    unsupported DTensor placement, a ValueError cites the parameter by `name`.
+    """
     if not _sharding.is_sharded(parameter):
         is_shared = options.distributed and dist.is_initialized()
         return (
@@ -67,7 +71,11 @@ def spread_of(parameter: Any, options: MatrixOptions, name: str) -> Spread | Non
 
 
 def first_of_row_shards(shape: torch.Size, options: MatrixOptions, ranks: int) -> Spread | None:
-    """What rank 0 would find under FSDP2. It serves for counting memory, and has no group."""
+    """Returns the sharding that Muon would see on rank 0 if FSDP2 split `shape` over `ranks`.
+
+    It serves for counting memory, and has no process group. It is None for a single rank, and for
+    stacked matrices, which are not cut.
+    """
     if ranks == 1 or options.stack_axes(len(shape)):
         return None
     boxes = tuple(_box(shape, [(0, rank, ranks)]) for rank in range(ranks))
@@ -75,7 +83,11 @@ def first_of_row_shards(shape: torch.Size, options: MatrixOptions, ranks: int) -
 
 
 def _is_contiguous(parameter: Any) -> bool:
-    """Whether each strided placement only follows the later ones along its axis."""
+    """Whether the strided placements of the DTensor `parameter` leave each rank one whole block.
+
+    They do if each `split_factor` is the number of shards that the later mesh axes make along the
+    same dimension, as under FSDP2 with tensor parallelism.
+    """
     placements, mesh = parameter.placements, parameter.device_mesh
     for axis, placement in enumerate(placements):
         later = [
@@ -89,7 +101,11 @@ def _is_contiguous(parameter: Any) -> bool:
 
 
 def _box(shape: torch.Size, chunks: list[tuple[int, int, int]]) -> Box:
-    """Each chunk is an axis, an index and a count. As in DTensor, the last ones may be short."""
+    """Returns one slice per axis, which select a rank's shard of a tensor of the given `shape`.
+
+    Each (axis, index, count) of `chunks` in turn cuts that axis into `count` pieces, and keeps
+    number `index`. As in DTensor, the last pieces may be short.
+    """
     box = [slice(0, size) for size in shape]
     for axis, index, count in chunks:
         start, stop = box[axis].start, box[axis].stop
@@ -99,7 +115,10 @@ def _box(shape: torch.Size, chunks: list[tuple[int, int, int]]) -> Box:
 
 
 def _joint_group(ranks: list[int]) -> Any:
-    """One process group over several axes of a mesh. Only its members take part in making it."""
+    """Returns a cached process group of the global `ranks`, which span several axes of a mesh.
+
+    Only those ranks take part in creating it.
+    """
     if len(ranks) == dist.get_world_size():
         return dist.group.WORLD
     groups = _joint_groups.setdefault(dist.group.WORLD, {})

@@ -24,7 +24,7 @@ _ANY_RULE = Sgd(0, 0, False)  # for kernels that only take the norm
 
 
 class _Pass(NamedTuple):
-    """The kernels of some of the parameters."""
+    """The indices of some of the parameters in a Muon step, and the kernels that step them."""
 
     indices: list[int]
     kernels: StepKernels
@@ -46,11 +46,12 @@ class MuonStep(NamedTuple):
 
 
 class MuonKernels:
-    """Has the interface of StepKernels. `wholes` are the parameters, of which `weights` are shards.
+    """Runs the step of an optimizer in which some groups use Muon, with `StepKernels`' interface.
 
-    One StepKernels takes the norm of all gradients, and one steps the groups of other rules. Each
-    round has two more: the first writes the directions into scratch memory, and the second moves
-    the weights.
+    It takes the norm of all gradients, and steps the other groups. Then, for as many Muon
+    parameters at a time as fit the scratch memory, it writes the momentum updates there,
+    orthogonalises them, and moves the weights. `wholes` are the parameters as the optimizer has
+    them, possibly DTensors; the other arguments are those of `StepKernels`.
     """
 
     def __init__(

@@ -49,7 +49,10 @@ class MatrixOptions(NamedTuple):
 
 @dataclass(eq=False)
 class Muon(Rule):
-    """Updates the momentum. Its "weight" is scratch memory, which receives the direction."""
+    """The first half of Muon's step: updates the momentum, and outputs the update to orthogonalise.
+
+    `apply` returns that update in place of a new weight, so its "weight" must be scratch memory.
+    """
 
     name = "muon"
     moments = ("momentum_buffer",)
@@ -77,7 +80,10 @@ class Muon(Rule):
 
 @dataclass(eq=False)
 class MuonUpdate(Rule):
-    """Decays and moves the weights. Its "gradient" is the orthogonalised direction."""
+    """The second half of Muon's step: applies weight decay, and subtracts `lr` times the update.
+
+    The orthogonalised update is passed to `apply` as the gradient.
+    """
 
     name = "muon_update"
 

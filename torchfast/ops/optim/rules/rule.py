@@ -20,7 +20,10 @@ class History(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The operands of one of torch's fused operators."""
+    """The lists of weights, gradients and state for one call of a fused optimizer of torch.
+
+    `skip`, if given, is passed to it as `found_inf`.
+    """
 
     weights: list[Tensor]
     gradients: list[Tensor]
@@ -55,27 +58,39 @@ class Rule:
     def apply(
         self, weight: Tensor, gradient: Tensor, moments: Sequence[Tensor], history: History
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """Returns the new weight and the new moments. All tensors are float32, or all float64."""
+        """Returns a parameter's weight and moments after one step of this optimizer formula.
+
+        `history` has the step count. Weight, gradient and moments are all float32, or all float64.
+        """
         raise NotImplementedError
 
     @property
     def kind(self) -> object:
-        """A key for the rule's structure. The optimizer's cache is rebuilt when it changes."""
+        """A key for the non-numeric structure of this optimizer formula, by default its class.
+
+        The optimizer rebuilds its cached kernels when the key changes.
+        """
         return type(self)
 
     @property
     def needs_started_flag(self) -> bool:
-        """Whether the first gradient is treated differently: see `History.started`."""
+        """Whether each parameter needs a flag that tells if it has had a gradient before.
+
+        It does if the first gradient is treated differently, as by SGD with dampening.
+        """
         return False
 
     @property
     def steps_only_rows(self) -> bool:
-        """Whether a sparse gradient changes only its rows, and those whose moments are not 0."""
+        """Whether a step with a sparse gradient can leave most rows of the weight untouched.
+
+        If so, it changes only the gradient's rows, and the rows whose moments are not 0.
+        """
         return self.takes_sparse_gradients and is_zero(self.weight_decay)
 
     @property
     def has_fused_operator(self) -> bool:
-        """Whether `apply_fused` can take these hyperparameters."""
+        """Whether one of torch's fused optimizer operators supports these hyperparameters."""
         return False
 
     def apply_fused(self, batch: Batch) -> None:
@@ -107,7 +122,10 @@ class Rule:
 
 
 def moved(value: Tensor, device: torch.device) -> Scalar:
-    """A one-element tensor in the form that the kernels on `device` read."""
+    """Returns a one-element hyperparameter tensor as a float32 or float64 scalar on `device`.
+
+    A CPU tensor becomes a Python float if `device` is not the CPU.
+    """
     if value.is_cpu and device.type != "cpu":
         return float(value)
     dtype = value.dtype if value.dtype is torch.float32 else torch.float64
@@ -120,14 +138,17 @@ def is_zero(value: Scalar) -> bool:
 
 
 def times(coefficient: Scalar, values: Tensor) -> Tensor:
-    """The product, with the coefficient first rounded to the dtype of the values."""
+    """Returns `coefficient * values`, with the coefficient first cast to the values' dtype."""
     return (
         coefficient.to(values.dtype) if isinstance(coefficient, Tensor) else coefficient
     ) * values
 
 
 def with_coupled_decay(gradient: Tensor, weight: Tensor, decay: Scalar) -> Tensor:
-    """Weight decay as a part of the gradient. A decay of 0 leaves an infinite weight alone."""
+    """Returns `gradient + decay * weight`, which is weight decay as an L2 penalty.
+
+    A decay of 0 returns the gradient unchanged, even where the weight is infinite.
+    """
     if isinstance(decay, Tensor):
         return torch.where(decay != 0, gradient + times(decay, weight), gradient)
     return gradient if decay == 0 else gradient + times(decay, weight)
@@ -139,5 +160,8 @@ def with_decoupled_decay(weight: Tensor, fraction: Scalar) -> Tensor:
 
 
 def spared_from_decay(decayed: Tensor, weight: Tensor, direction: Tensor) -> Tensor:
-    """Cautious weight decay (Chen et al., 2025) spares a weight that the step moves away from 0."""
+    """Returns `decayed`, but the undecayed `weight` where the step moves that away from 0.
+
+    The step subtracts `direction`. This is cautious weight decay (Chen et al., 2025).
+    """
     return torch.where(weight * direction < 0, weight, decayed)

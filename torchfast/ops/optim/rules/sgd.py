@@ -66,7 +66,10 @@ class MomentumSgd(Rule):
 
     @property
     def has_fused_operator(self) -> bool:
-        """False with dampening: torch's operator cannot read the `started` flag on the device."""
+        """Whether torch's fused SGD applies: no dampening, and no tensor option but `lr`.
+
+        Dampening spares the first gradient, and that operator cannot read a flag for it on the GPU.
+        """
         return self.has_only_numbers_but_lr() and not self.needs_started_flag
 
     def apply_fused(self, batch: Batch) -> None:
