@@ -128,7 +128,8 @@ def main():
     )
 
     image = torch.randn(1, options.width, 14, 14)
-    merged, _ = torchfast.fuse_model(model.eval(), image, reparameterize=True)
+    model.eval()
+    merged, _ = torchfast.fuse_model(model, image, reparameterize=True)
     with torch.inference_mode():
         calls = [lambda: model(image), lambda: merged(image)]
         rows["MobileOne inference, time", "ms"] = milliseconds(calls, options.rounds)

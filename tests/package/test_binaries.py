@@ -35,7 +35,7 @@ def test_the_cuda_module_imports_and_reports_errors_without_a_device(tmp_path, h
         from torchfast.ops import _cuda, internals
         host = types.SimpleNamespace(guard=contextlib.nullcontext)
         try:
-            _cuda.Device(internals.torch_interface(), 0, host).plan_ema([], 1, False)
+            _cuda.Device(internals.torch_interface(), 0, host).ema_table([], 1, False)
         except RuntimeError as error:
             print(error, torch.cuda.is_initialized())
         """,

@@ -296,7 +296,7 @@ class ModelEMA(nn.Module):
         loader: Iterable[Any],
         index: int = 0,
         *,
-        forward: Callable[[nn.Module, Any], Any] = statistics.call_on_batch,
+        forward: Callable[[nn.Module, Any], Any] | None = None,
     ) -> None:
         """Recomputes the BatchNorm statistics of an average from data. The live model is not used.
 
@@ -310,7 +310,7 @@ class ModelEMA(nn.Module):
         """
         with self._engine.lock:
             self._engine.refuse_while_applied()
-            statistics.recompute_(self.emas[index], loader, forward)
+            statistics.recompute_(self.emas[index], loader, forward or statistics.call_on_batch)
 
     def update_attr(
         self,

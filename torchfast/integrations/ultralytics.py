@@ -48,7 +48,8 @@ def _set_up(trainer: Any, fuse: bool) -> None:
     if fuse:
         side, channels = trainer.args.imgsz, trainer.data.get("channels", 3)
         images = torch.zeros(2, channels, side, side, device=trainer.device)
-        fuse_for_training_(trainer.model.train(), images)
+        trainer.model.train()
+        fuse_for_training_(trainer.model, images)
     is_fused = False
     if kind := _REPLACEMENTS.get(type(stock := trainer.optimizer)):
         # A trainer with a step of its own keeps it: it clips, and calls the EMA's `update`.
