@@ -16,12 +16,15 @@ def steady_peak(make_step, device="cpu"):
     if torch.device(device).type == "cuda":
         return _steady_peak_on_cuda(make_step, device)
 
-    gc.collect()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        (step := make_step())(), step()
-        gc.collect()
-        with record_function("steady step"):
-            step()
+    gc.freeze()  # older garbage is then not freed during the measurement
+    try:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            (step := make_step())(), step()
+            gc.collect()
+            with record_function("steady step"):
+                step()
+    finally:
+        gc.unfreeze()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     start = next(event.start_ns() for event in events if event.name() == "steady step")
     changes = [event for event in events if event.name() == "[memory]"]

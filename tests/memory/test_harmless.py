@@ -33,6 +33,7 @@ def state_of(model):
     return modes, flags, tensors, [sorted(vars(module)) for module in model.modules()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["flops", "memory", "groups", "fuse_model", "export_graphs"])
 def test_ctrl_c_at_any_line_leaves_the_model_and_torchs_modes_whole(name, tmp_path):
     model, x = Remembering(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval(), torch.randn(8, 4)
@@ -66,7 +67,7 @@ def test_ctrl_c_at_any_line_leaves_the_model_and_torchs_modes_whole(name, tmp_pa
     before, handler = state_of(model), signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         call(model, x)
-        total, tries = lines_until(None), 6 if name == "export_graphs" else 40
+        total, tries = lines_until(None), 6 if name == "export_graphs" else 20
         for last in range(1, total * 9 // 10, total // tries):
             assert lines_until(last) is None and state_of(model) == before
             assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -160,6 +160,7 @@ def test_a_detector_is_counted_from_a_real_run(kind):
     assert report.method == "real" and report.peak == pytest.approx(real, rel=0.05)
 
 
+@pytest.mark.slow
 def test_largest_batch_takes_lists_of_images_and_a_function_that_makes_keyword_arguments():
     run = {"optimizer": sgd(model := detector("FasterRCNN")), "budget": 2**24}
     named = lambda count: dict(zip(("images", "targets"), samples(count), strict=True))  # noqa: E731

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from optimizers import Pair, everything_in, parameters
-from support import same_bits
+from support import run_python, same_bits
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -159,16 +159,23 @@ def test_a_gradient_whose_storage_has_shrunk_is_refused(device, size):
 
 @torchfast.use_backend("native")
 def test_a_steady_step_with_an_ema_stays_short_to_read():
-    run, entered = Counting("cpu"), set()
-    run.optimizer.step()
-    run.optimizer.param_groups[0]["lr"] = 0.5
-    sys.setprofile(lambda frame, event, _: event == "call" and entered.add(frame.f_code))
-    try:
-        run.optimizer.step()
-    finally:
+    """In a process of its own, since the EMAs of other tests have global step hooks."""
+    output = run_python("""
+        import sys, torch, torchfast
+        model, entered = torch.nn.Linear(2, 2), set()
+        optimizer = torchfast.optim.AdamW(model.parameters(), max_grad_norm=1)
+        ema = torchfast.ModelEMA(model).attach(optimizer)
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] = 0.5
+        sys.setprofile(lambda frame, event, _: event == "call" and entered.add(frame.f_code))
+        optimizer.step()
         sys.setprofile(None)
-    own = [code for code in entered if code.co_filename.startswith(torchfast.__path__[0])]
-    assert len(own) <= 35 and len({code.co_filename for code in own}) <= 14
+        own = [code for code in entered if code.co_filename.startswith(torchfast.__path__[0])]
+        print(len(own), len({code.co_filename for code in own}))
+    """)
+    functions, files = map(int, output.split())
+    assert functions <= 35 and files <= 14, output
 
 
 @pytest.mark.parametrize("betas", [[0.0, 0.0], np.zeros(2), torch.zeros(2)])

@@ -16,6 +16,7 @@ SEGMENTATION = [
 ]
 
 
+@pytest.mark.slow
 def test_the_digits_example_learns_and_folds():
     pytest.importorskip("sklearn")
     output = run_python(f"""
@@ -42,6 +43,7 @@ def test_the_demo_prints_one_table_with_the_memory_that_is_saved():
     assert figures("MiB")[2] > 1.5
 
 
+@pytest.mark.slow
 def test_the_language_model_learns_with_muon():
     output = run_python(f"""
         import runpy, sys

@@ -57,6 +57,7 @@ slow = pytest.mark.slow
         pytest.param("data_parallel", "orphan", -9, "", marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_trouble_ends_the_run_with_its_cause_and_no_process(
     tmp_path, trainer, trouble, status, message
 ):

@@ -14,7 +14,13 @@ from torchfast.common._caches import caches_restored
 from torchfast.common._contents import all_tensors
 from torchfast.common._copying import without_sharding
 from torchfast.common._reach import tensors_in
-from torchfast.common._running import Example, collector_paused, protected_run, state_restored
+from torchfast.common._running import (
+    Example,
+    collector_paused,
+    deliver_signals,
+    protected_run,
+    state_restored,
+)
 from torchfast.common._wrappers import wrapped_child
 from torchfast.dry_run.internals import import_compiler
 from torchfast.dry_run.meta_kernels import CPU
@@ -52,6 +58,7 @@ def best_run(
         raise ValueError(
             f"the model must run on the values of its weights and inputs, but {obstacle}.{problem}"
         )
+    deliver_signals()  # a delayed signal holds a frame, and so the tensors in it
     if dry.has_leaked() | real.has_leaked():
         warnings.warn(
             "something outside the model has kept a tensor of a dry run, which has no values; "

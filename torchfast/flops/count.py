@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torchfast.common import _text
 from torchfast.common._contents import all_tensors, require_initialised
 from torchfast.common._reach import owner_of, tensors_in
-from torchfast.common._running import Example, protected_run, state_restored
+from torchfast.common._running import Example, deliver_signals, protected_run, state_restored
 from torchfast.common._wrappers import named_modules
 from torchfast.dry_run.base import is_integral
 from torchfast.dry_run.meta_kernels import to_meta
@@ -114,6 +114,7 @@ def count_flops(
         totals = None
     report = _report(totals or count(None), names, "shapes" if totals else "real")
 
+    deliver_signals()  # a delayed signal holds a frame, and so the tensors in it
     if shapes.has_leaked():
         warnings.warn(
             "something outside the model has kept a tensor of the count, which has no "
