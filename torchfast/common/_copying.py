@@ -135,9 +135,10 @@ def _copy_with_memo(
 
 
 def _finished_tensors(memo: dict[Any, Any]) -> dict[Any, Any]:
-    """The tensors that a failed deepcopy has finished, which a second attempt can reuse.
+    """Returns the entries of a failed deepcopy's `memo` that a second attempt can reuse.
 
-    The memo's entry "torch" holds the copied storages, through which views stay views.
+    These are the copies of plain tensors and Parameters without Python attributes, and also the
+    entry "torch", in which torch keeps the copied storages so that views still share memory.
     """
     return {
         key: value

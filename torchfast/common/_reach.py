@@ -117,7 +117,10 @@ def owner_of(function: Any, arguments: Any = ()) -> nn.Module:
     holder = nn.Module()
     for distance, name, value in reachable([("function", function), ("argument", arguments)]):
         if isinstance(value, Optimizer) and distance == 1:
-            raise ValueError(f"the function uses the optimizer {name}; leave the step out of it")
+            raise ValueError(
+                f"the function uses the optimizer {name}; leave the step out of it, and run only "
+                "the model and the loss there"
+            )
         if isinstance(value, nn.Module):
             key = str(name).replace(".", "_")
             holder._modules[key + f"_{len(holder._modules)}" * (key in holder._modules)] = value

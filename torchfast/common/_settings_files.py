@@ -115,6 +115,7 @@ def _require_small(events: Iterable[Any]) -> None:
             total += sizes.get(event.anchor, 1)
         if total > _MOST_YAML_VALUES or len(open_collections) > _MOST_LEVELS:
             raise ValueError(
-                f"with its aliases expanded it has more than {_MOST_YAML_VALUES:,} values or "
-                f"{_MOST_LEVELS} levels, which are the limits"
+                "with its aliases expanded (each *name replaced by its value), the YAML exceeds "
+                f"the limit of {_MOST_YAML_VALUES:,} values or that of {_MOST_LEVELS} levels of "
+                "nesting"
             )

@@ -111,7 +111,10 @@ class Loader:
             images = self._floats(images, device).sub_(mean).div_(deviation)
             yield images, None if masks is None else self._labels(masks, device)
             if self._next is not next_epoch and done < len(batches):
-                raise RuntimeError("the loader was restarted during a pass; make a second loader")
+                raise RuntimeError(
+                    "the loader was restarted during a pass, and cannot serve two loops at once; "
+                    "make a second loader"
+                )
 
     def _floats(self, images: Tensor, device: torch.device) -> Tensor:
         images = images.to(device, non_blocking=images.is_pinned()).permute(0, 3, 1, 2)

@@ -79,7 +79,8 @@ class StandIns(dict[Tensor, Tensor]):
             return transform_subclass(tensor, lambda _, inner: self._data(inner, is_parameter))
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise ValueError(
-                f"only dense tensors can be followed, not {tensor.layout} {tensor.dtype}"
+                f"only dense tensors can be followed in a count, not {tensor.layout} "
+                f"{tensor.dtype}; sparse, nested and quantized tensors are not supported"
             )
         is_small = tensor.numel() <= MOST_KNOWN_FLOATS * (16 if is_integral(tensor) else 1)
         is_copied = is_copied or (is_small and not is_parameter) or tensor.is_inference()

@@ -33,7 +33,10 @@ def require_fit(copy: nn.Module, live: dict[str, Slot], rules: TensorRules) -> N
         memory.require_readable(live[name].tensor, name)
         memory.require_readable(slot.tensor, f"the average of {name}")
         if slot.owner in owners:
-            raise ValueError(f"the module of {name} is part of both the model and the average")
+            raise ValueError(
+                f"the module of {name} is part of both the model and the average, but the average "
+                "needs its own copy of it"
+            )
 
 
 def conform(

@@ -160,7 +160,10 @@ class Engine:
             keep_alive = cache.check(model, self._averages, may_move)
         if cache is None or keep_alive is None:
             if is_capturing:
-                raise RuntimeError("the model has changed; take one step before the capture")
+                raise RuntimeError(
+                    "the model has changed, and the EMA cannot adapt to it while a CUDA graph is "
+                    "captured; take one step before the capture"
+                )
             cache = self._rebuild_cache(model, keep_alive := ModelSnapshot())
         if self.unloaded:
             copy_from_model_(self.unloaded, model, self._averages, self.rules)

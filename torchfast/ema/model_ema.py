@@ -318,9 +318,10 @@ class ModelEMA(nn.Module):
         include: Collection[str] = (),
         exclude: Collection[str] = ("process_group", "reducer"),
     ) -> None:
-        """Copies plain Python attributes, such as class names, onto the averages.
+        """Copies plain Python attributes, such as a list of labels, onto the averaged models.
 
-        Of submodules it copies those that hold only numbers and strings, such as a temperature.
+        From the model's submodules, it copies only the attributes that are numbers, strings, scalar
+        tensors or containers of numbers and strings, such as a temperature.
 
         Args:
             model: The model whose public attributes are copied.

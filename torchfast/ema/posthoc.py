@@ -62,7 +62,10 @@ def save_snapshot(ema: ModelEMA, directory: _files.PathLike) -> None:
             "as in ModelEMA(model, [PowerFunction(0.05), PowerFunction(0.10)])"
         )
     if length < 1:
-        raise ValueError(f"after {state.updates} updates the averaging has not begun")
+        raise ValueError(
+            f"after {state.updates} updates the averaging has not begun (start={timing.start}, "
+            f"every={timing.every}); save the snapshot later"
+        )
     is_sharded = any(map(_sharding.is_sharded, state.averages[0].values()))
     folder, is_writing = Path(directory).expanduser().resolve(), not is_sharded or not _ranks.rank()
     if folder not in (folders := _folders_in_use.setdefault(ema, set())):

@@ -20,7 +20,10 @@ def pairs_of(average: nn.Module, model: nn.Module, rules: TensorRules) -> list[t
     require_fit(average, live, rules)
     for name in rules.followed(live):
         if memory.overlaps_itself(live[name].tensor):
-            raise ValueError(f"{name} is expanded, and cannot be written; clone it or ignore it")
+            raise ValueError(
+                f"{name} is expanded (its elements share memory), and cannot be written; clone it, "
+                'or give it the policy "ignore"'
+            )
     return [(slot, slots[name].tensor) for name, slot in rules.followed(live).items()]
 
 

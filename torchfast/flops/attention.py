@@ -59,7 +59,10 @@ def _shape_of_scores(
 ) -> tuple[int, ...]:
     (rows, width), columns = query.shape[-2:], value.shape[-2]
     if key.shape[-2:] != (columns, width):
-        raise ValueError(f"attention got a key of shape {tuple(key.shape)}, which does not fit")
+        raise ValueError(
+            f"attention got a key of shape {tuple(key.shape)}, which does not fit: it must end in "
+            f"({columns}, {width}), the value's length and the query's last dimension"
+        )
     batches = [(*t.shape[:-3], 1) if enable_gqa else t.shape[:-2] for t in (key, value)]
     batch = query.shape[:-2]
     if batches != [batch, batch]:

@@ -69,7 +69,10 @@ def _stack(kind: str, input: Tensor, *args: Any) -> CallCost:
 def _cell(kind: str, input: Tensor, hidden: Any, *weights: Tensor | None) -> CallCost:
     state, present, batch = operands(hidden), operands(*weights), len(input)
     if input.shape[1] != present[0].shape[1] or len(state[0]) != batch:
-        raise ValueError(f"the {kind} cell got an input of shape {tuple(input.shape)}")
+        raise ValueError(
+            f"the {kind} cell got an input of shape {tuple(input.shape)}, but its hidden state and "
+            f"weights need ({len(state[0])}, {present[0].shape[1]})"
+        )
     config = Config(input.shape[1], state[0].shape[1], bias=int(len(present) > 2))
     backward = _layer_backward(present, batch, batch, input.requires_grad, state)
     return CallCost(*cost(CELLS[kind], config, batch), backward, [part.shape for part in state])

@@ -82,7 +82,10 @@ def _integers(name: str, values: Integers, flags: bool = False) -> Tensor:
         if array.size and array.dtype.kind not in "iub":
             raise TypeError(f"{name} must be integers that fit int64, not {array.dtype}")
         if array.size and array.dtype.kind == "u" and array.max() >= 2**63:
-            raise OverflowError(f"{name} must fit int64, but has {array.max()}")
+            raise OverflowError(
+                f"{name} must fit int64, but contains the value {array.max()}, which is above "
+                "2**63 - 1"
+            )
         values = torch.from_numpy(
             np.require(array, bool if array.dtype == bool else np.int64, ["C", "W"])
         )
@@ -200,7 +203,10 @@ class RNNFlopMeter:
             _checks.integer("each sequence length", int(lengths.min()))
         if lengths.device not in self._totals:
             if backends.capturing(lengths.device):  # each replay would start again from zero
-                raise RuntimeError("call add() once before the capture, then reset()")
+                raise RuntimeError(
+                    f"the first add() on {lengths.device} cannot be captured in a CUDA graph; call "
+                    "add() once before the capture, then reset()"
+                )
             with torch.inference_mode(False):
                 self._totals[lengths.device] = lengths.new_zeros(2)
         library.add_tokens_(self._totals[lengths.device], lengths)

@@ -80,7 +80,10 @@ class EMACallback(Callback):
         if index == -1:
             return optimizers
         if not -len(optimizers) <= index < len(optimizers):
-            raise ValueError(f"optimizer_index is {index}, of {len(optimizers)} optimizers")
+            raise ValueError(
+                f"optimizer_index is {index}, of {len(optimizers)} optimizers, and so out of "
+                "range; indices start at 0, and -1 means all"
+            )
         return [optimizers[index]]
 
     def on_train_batch_start(
@@ -205,7 +208,10 @@ class MFUCallback(Callback):
     ) -> None:
         def count() -> FlopReport:
             if not pl_module.automatic_optimization:
-                raise ValueError("with manual optimization, a count would step the optimizer")
+                raise ValueError(
+                    "with manual optimization, a count of FLOPs would step the optimizer, since "
+                    "it runs training_step"
+                )
             step = pl_module.training_step
             args = (batch, batch_idx)[: len(inspect.signature(step).parameters)]
             with (

@@ -54,7 +54,9 @@ def use_optimizer(
             "Trainer neither `optimizers` nor `optimizer_cls_and_kwargs`"
         )
     if any(isinstance(options.get(name), torch.Tensor) for name in _ARGUMENTS):
-        raise TypeError(f"the Trainer keeps {', '.join(_ARGUMENTS)} as numbers, and not as tensors")
+        raise TypeError(
+            f"the Trainer keeps {', '.join(_ARGUMENTS)} as numbers, and not as tensors; pass floats"
+        )
     names = ("adamw", "muon", "split", "interleaved") if issubclass(kind, Muon) else ()
     if grouping := {name: options.pop(name) for name in names if name in options}:
         trainer_muon.groups_for(trainer, grouping)

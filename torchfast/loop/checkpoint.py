@@ -62,7 +62,8 @@ def load_checkpoint(
     for name, part in parts.items():
         if not _has_state(part):
             raise TypeError(
-                f"{name} has no state to restore; read plain values from the returned dict"
+                f"{name} has no state to restore with load_state_dict; leave it out, and read "
+                "plain values from the returned dict"
             )
         if name not in saved["states"]:
             raise ValueError(f"{path} has no {name}, only {_text.some(saved['states'])}")

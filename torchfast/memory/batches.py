@@ -95,7 +95,10 @@ def _batch_size(example: Example) -> tuple[int, bool]:
             return len(value), True
         if length := next((len(each) for each in tensors_in(value) if each.ndim), 0):
             return length, False
-    raise ValueError("the example has no tensor with a batch")
+    raise ValueError(
+        "the example has no tensor with a batch dimension; give one whose first dimension is the "
+        "batch size"
+    )
 
 
 def _is_image(value: Any) -> bool:

@@ -61,7 +61,11 @@ def param_dtypes(units: Mapping[nn.Module, Precision]) -> dict[Tensor, torch.dty
 
 
 def blocks_in(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of lists and Sequentials that have parameters."""
+    """Yields the blocks in `module`: the members of its ModuleLists and Sequentials, at any depth.
+
+    A member without parameters is left out. A member that is itself a ModuleList or Sequential is
+    replaced by its own members; no other member is searched for further blocks.
+    """
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
         if is_list and not isinstance(child, nn.ModuleList | nn.Sequential):

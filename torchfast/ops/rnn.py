@@ -65,7 +65,10 @@ def raise_faults(faults: int) -> None:
             "or for an LSTM below hidden_size"
         )
     if faults & _OVERFLOW:
-        raise OverflowError("a count does not fit int64; rnn_flops counts one case of any size")
+        raise OverflowError(
+            "a FLOP count does not fit int64; use rnn_flops, which takes one case at a time but "
+            "returns counts of any size"
+        )
 
 
 def cost_array(cell: Cell, config: Config, lengths: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,10 @@ from torchfast.optim.formats import FormatName
 def adam_rule(group: Mapping[str, Any], is_cautious: bool) -> rules.Rule:
     beta1, beta2 = group["betas"]
     if is_cautious and (group.get("differentiable") or not group["decoupled_weight_decay"]):
-        raise ValueError("cautious_weight_decay needs a decoupled decay, and differentiable=False")
+        raise ValueError(
+            "cautious_weight_decay needs a decoupled decay (AdamW, or "
+            "decoupled_weight_decay=True), and differentiable=False"
+        )
     return (rules.AmsGrad if group.get("amsgrad") else rules.Adam)(
         lr=group["lr"],
         weight_decay=group["weight_decay"],

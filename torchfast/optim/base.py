@@ -113,7 +113,8 @@ class FusedOptimizer(FusingOptimizer):
         if any(shared.is_on(shared.read(self, name)) for name in shared.NAMES):
             if self.defaults.get("differentiable"):
                 raise ValueError(
-                    "differentiable=True takes neither max_grad_norm nor a rule for skipping"
+                    "differentiable=True takes neither max_grad_norm nor a rule for skipping "
+                    "steps (skip_nonfinite, skip_grad_norm)"
                 )
             if self._stepper.sees_only_a_shard:
                 raise ValueError(shared.ONLY_A_SHARD)

@@ -136,7 +136,10 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         if isinstance(param_group, dict) and (
             keys := {"use_muon", "use_fallback"} & {*param_group}
         ):
-            raise ValueError(f'a group has {min(keys)}; write "rule": "muon" or "adamw" instead')
+            raise ValueError(
+                f"a parameter group has {min(keys)}, a key that this Muon does not read; write "
+                '"rule": "muon" or "adamw" instead'
+            )
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         if isinstance(rule := self._rule(group), rules.Muon):

@@ -28,7 +28,8 @@ def in_own_order(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
             a for a, b in zip(names, own_names, strict=False) if a != b and a in own_names
         ]:
             raise ValueError(
-                f"the state has other parameters, and {_text.some(moved)} in another place"
+                f"the state has other parameters than the optimizer, and {_text.some(moved)} in "
+                "another place, so they can be matched neither by name nor by position"
             )
         return saved
 

@@ -192,7 +192,10 @@ def _rules_of(optimizer: Optimizer, groups: list[dict[str, Any]], rule_of: RuleO
     """
     sizes = [[len(group["params"]) for group in each] for each in (groups, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
-        raise ValueError(f"the state's groups have {sizes[0]} parameters, not {sizes[1]}")
+        raise ValueError(
+            f"the state's groups have {sizes[0]} parameters, not {sizes[1]} as the optimizer's "
+            "param_groups do"
+        )
     try:
         return [rule_of({**_LATER_OPTIONS, **group}) for group in groups]
     except KeyError as error:

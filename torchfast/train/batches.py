@@ -103,7 +103,11 @@ class Feed:
             rank,
             ranks,
         ):
-            raise ValueError("the DistributedSampler does not fit these workers; leave it out")
+            raise ValueError(
+                f"the DistributedSampler does not fit these workers: it has rank={sampler.rank} "
+                f"and num_replicas={sampler.num_replicas}, but this worker reads the data as rank "
+                f"{rank} of {ranks}; leave it out of the DataLoader"
+            )
         self.is_own = callable(data) or is_sampled or isinstance(data, Loader)
         self._data, self._rank, self._ranks, self._seed = data, rank, ranks, seed
         self._begun: Iterator[Batch] | None = None

@@ -158,10 +158,16 @@ class Checkpoints:
             if not is_verified:
                 raise ValueError(f"{folder / folders.CHECKSUMS} is missing")
         if saved["layout"] != self._layout:
-            raise ValueError(f"{folder} is of {saved['layout']}, not {self._layout}")
+            raise ValueError(
+                f"the checkpoint {folder} is of {saved['layout']}, not {self._layout}; resume with "
+                "the settings that it was saved with"
+            )
         saved = self._from_format_1(saved) if saved["format"] == 1 else saved
         if saved["groups"] != self._groups:
-            raise ValueError(f"{folder} is of another model or optimizer")
+            raise ValueError(
+                f"the checkpoint {folder} is of another model or optimizer: the names or the order "
+                "of the parameters in its param_groups differ from this run's"
+            )
         return saved
 
     def _from_format_1(self, old: dict[str, Any]) -> dict[str, Any]:

@@ -95,7 +95,10 @@ class Criterion:
 
     def _weighted(self, losses: Tensor, weights: Any) -> Tensor:
         if not losses.ndim:
-            raise ValueError('weights need a loss for each sample, as with reduction="none"')
+            raise ValueError(
+                "sample weights need a loss for each sample, but the loss returned a scalar; use "
+                'reduction="none"'
+            )
         each = losses.reshape(len(losses), -1).mean(1)
         weights = None if weights is None else torch.as_tensor(weights).reshape(len(each))
         return self._counter.weighted(each, weights) if self._counter else each * weights

@@ -161,17 +161,27 @@ class TrainerDesc(Config):
             if getattr(self, name):
                 raise ValueError(f"{name} has no meaning with infer")
         if self.precision == "fp16" and any(name.endswith(".grad") for name in self.check_nan):
-            raise ValueError("check_nan takes no gradients with fp16, where some steps overflow")
+            raise ValueError(
+                "check_nan takes no gradients with fp16, where some steps overflow and the "
+                "GradScaler skips them; remove the names that end in .grad"
+            )
         if self.infer and self.epochs > 1:
             raise ValueError("infer makes one pass, so epochs must be 1")
         if (self.resume or self.checkpoint_period) and not self.checkpoint_dir:
             raise ValueError("resume and checkpoint_period need a checkpoint_dir")
         if self.trainer == "host_tables" and (self.workers or 1) > 1:
-            raise ValueError("host_tables runs in one worker; sharded_tables takes several")
+            raise ValueError(
+                f"host_tables runs in one worker, but workers={self.workers}; set workers=1, or "
+                'use trainer="sharded_tables", which takes several and divides the embeddings '
+                "between them"
+            )
         if self.devices and (
             self.devices[0].lower() != "cpu" or self.workers not in (None, len(self.devices))
         ):
-            raise ValueError("devices must name one device for each worker, and cpu first")
+            raise ValueError(
+                "devices must name one device for each worker, and cpu first, but "
+                f"devices={list(self.devices)} and workers={self.workers}"
+            )
 
 
 def _device_name(device: Any) -> Any:

@@ -90,7 +90,10 @@ def fit(
                 f"the description asks for {wanted} workers, but {_ranks.world_size()} are running"
             )
         if desc.trainer in ("hogwild", "host_tables") and _ranks.world_size() > 1:
-            raise ValueError(f"{desc.trainer} cannot join the workers of torchrun; run it without")
+            raise ValueError(
+                f"{desc.trainer} cannot join the workers of torchrun ({_ranks.world_size()} are "
+                "running); start the script with python, without torchrun"
+            )
         return _run(desc, job.copied(), desc.threads, None)
 
 

@@ -52,9 +52,15 @@ class Job(NamedTuple):
         if getattr(self.loss, "reduction", None) == "sum":
             raise ValueError('the loss must be a mean; use reduction="mean" or "none"')
         if self.counters is not None and not desc.counters:
-            raise ValueError("counters are given, but the description has none")
+            raise ValueError(
+                "counters are given to fit, but the description has none; set "
+                "TrainerDesc.counters, or leave the argument out"
+            )
         if desc.infer and desc.counters and desc.counters.cvm and self.counters is None:
-            raise ValueError("with cvm the model needs the counts; give fit the run's counters")
+            raise ValueError(
+                "with cvm the model needs the counts of lookups and clicks from training; give "
+                "fit the run's counters, as in fit(..., counters=result.counters)"
+            )
         if desc.infer:
             if self.validation is not None or self.scheduler:
                 raise ValueError("validation and scheduler have no meaning with infer")
@@ -88,8 +94,9 @@ class Job(NamedTuple):
         is_divided = any(group.get("distributed") for group in outer.param_groups)
         if is_divided and desc.trainer not in ("data_parallel", "fully_sharded"):
             raise ValueError(
-                f"distributed=True needs equal workers, unlike those of {desc.trainer}; "
-                "use data_parallel or fully_sharded"
+                "the optimizer's distributed=True needs equal workers, which step the same "
+                f"parameters together, unlike those of {desc.trainer}; use data_parallel or "
+                "fully_sharded"
             )
         originals = [*self.model.modules(), *self.model.parameters(), outer, *wrapped]
         followers = [getattr(hook, "__self__", hook) for hook in hooks_of(outer)]

@@ -70,17 +70,19 @@ class Dump(Config):
 class Counters(Config):
     """The options of `TrainerDesc.counters`, which counts the use of each embedding table row.
 
-    A row's lookups ("shows") and clicks go into `Result.counters`. A sample's clicks are its
-    "click" value, or else its target. Every rank holds all the counts. `fit(counters=)` starts from
-    earlier counts, which inference with `cvm` requires.
+    It is meant for models that predict clicks. Each row has two counts: "shows", how often it was
+    looked up, and "clicks", the sum of the batch's "click" values (or else targets) over those
+    lookups. Every rank holds all the counts, and `Result.counters` returns them. Pass them to
+    `fit(counters=)` to continue from them; inference with `cvm` requires that.
 
     Args:
-        tables: The names of the tables.
-        cvm: Puts `ln(shows + 1)` and `ln(clicks + 1) - ln(shows + 1)` before each row, which
-            becomes 2 wider.
-        rare_below: For each of a sample's rows that was shown s times, fewer than this T, its
-            weight becomes `max(weight, ln(e + rare_ratio * (T - s) / T))`.
-        rare_ratio: The factor in that formula.
+        tables: The names of the embedding modules to count.
+        cvm: Short for "continuous value model": gives the model the counts as two more features.
+            Each looked-up vector is 2 longer, and starts with `ln(shows + 1)` and
+            `ln(clicks + 1) - ln(shows + 1)`.
+        rare_below: A row with fewer shows than this is rare. The loss of a sample that uses it gets
+            a weight of at least `ln(e + rare_ratio * (1 - shows / rare_below))`.
+        rare_ratio: How strongly rare rows raise that weight. Give both options or neither.
     """
 
     tables: tuple[str, ...]
@@ -94,7 +96,10 @@ class Counters(Config):
         if not self.tables:
             raise ValueError("counters need the names of their tables")
         if (self.rare_below is None) != (self.rare_ratio is None):
-            raise ValueError("instance weights need both rare_below and rare_ratio")
+            raise ValueError(
+                "instance weights need both rare_below and rare_ratio, which raise the loss of "
+                "samples with rare ids; give both or neither"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,7 +45,10 @@ class Loop:
             self._stateful[f"{len(self._stateful)} {type(part).__name__}"] = part
         if parts.checkpoints and (saved := parts.checkpoints.load()):
             if (found := list(saved["states"])) != (own := list(self._stateful)):
-                raise ValueError(f"the checkpoint has the states {found}, but this run {own}")
+                raise ValueError(
+                    f"the checkpoint has the states {found}, but this run {own}; resume with the "
+                    "same hooks, scheduler and precision"
+                )
             self._at = Position(**saved["position"])
             self._at.loss_sum, self._at.samples = float(self._at.loss_sum), int(self._at.samples)
             for name, part in self._stateful.items():

@@ -147,8 +147,12 @@ class Search:
 
     `merges` holds the groups, which do not overlap, and `refused` the sums of linear branches that
     cannot be merged, each with the reason. `reason_to_skip` returns the caller's own reason against
-    a merge, or None. `finds_all` is for `reparameterize="all"`; without it the set of merges must
-    never change, so that saved `state_dict`s load.
+    a merge, or None.
+
+    `finds_all` is for `reparameterize="all"`. It also merges explicit padding, sums and means of a
+    `torch.stack`, matmuls with a constant weight, weights that are recomputed on each call (as in
+    LoRA), and per-channel scales before a layer or after a Linear. Without it, every version of
+    torchfast must find the same merges, so that a `state_dict` saved by one loads in another.
     """
 
     def __init__(

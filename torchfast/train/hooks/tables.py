@@ -38,7 +38,10 @@ class CounterHook(Hook):
         self._options = Counters(**options)
         tables = tables_of(model, self._options.tables)
         if self._options.cvm and any(isinstance(t, nn.EmbeddingBag) for t in tables.values()):
-            raise ValueError("cvm needs an nn.Embedding; pool its rows in the model")
+            raise ValueError(
+                "cvm needs an nn.Embedding, not an nn.EmbeddingBag, since it adds lookup and "
+                "click counts to each row; use an nn.Embedding, and pool its rows in the model"
+            )
         self.counts = {
             name: torch.zeros(t.num_embeddings, 2, dtype=torch.int64, device="cpu")
             for name, t in tables.items()
@@ -59,7 +62,8 @@ class CounterHook(Hook):
         if self._size and table.training:
             if len(output) != self._size:
                 raise ValueError(
-                    f"{name} looks up {len(output)} rows of ids for {self._size} samples"
+                    f"{name} looks up {len(output)} rows of ids for {self._size} samples; counters "
+                    "need the first dimension of an embedding's output to be the batch"
                 )
             places = torch.arange(rows.numel(), device="cpu")
             if (offsets := given.get("offsets")) is None:
@@ -120,7 +124,10 @@ class CounterHook(Hook):
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         if {k: v.shape for k, v in state.items()} != {k: v.shape for k, v in self.counts.items()}:
-            raise ValueError("the saved counters are of other tables")
+            raise ValueError(
+                "the saved counters are of other tables: their names or sizes differ from those "
+                f"of the counted embeddings, {list(self.counts)}"
+            )
         for name, counts in self.counts.items():
             counts.copy_(state[name])
 

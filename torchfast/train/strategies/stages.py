@@ -28,7 +28,10 @@ def split(model: nn.Module, costs: dict[str, int], count: int) -> list[list[str]
     }
     cuts = sorted(starts - {i for own in places.values() for i in range(own[0] + 1, own[-1] + 1)})
     if len(cuts) < count - 1:
-        raise ValueError(f"the model can be cut into {len(cuts) + 1} stages at most, not {count}")
+        raise ValueError(
+            f"the model can be cut into {len(cuts) + 1} stages at most, not {count}, since each "
+            "stage needs parameters or buffers that no other stage shares; use fewer workers"
+        )
     before = [0, *accumulate(costs.get(name, 0) + 1 for name in names)]
 
     @cache

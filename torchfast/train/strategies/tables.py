@@ -126,7 +126,10 @@ class _ShardGuard:
         self.name, self.shard, self.dtype, self.device = name, shard, shard.dtype, shard.device
 
     def _refuse(self, *_: Any) -> Any:
-        raise ValueError(f"the model reads {self.name}, which is sharded; look its rows up instead")
+        raise ValueError(
+            f"the model reads {self.name}, which is sharded between the workers; look its rows up "
+            "instead, by calling the embedding module"
+        )
 
     __getattr__ = __getitem__ = __add__ = __mul__ = _refuse
 
