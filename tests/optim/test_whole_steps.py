@@ -73,7 +73,8 @@ def test_ctrl_c_at_any_point_leaves_the_weights_the_counts_and_the_ema_in_step(d
         for number in itertools.count():
             run.optimizer.step(), run.optimizer.step()  # so that the next one is a steady step
             before = run.steps()
-            with torch.enable_grad():  # a signal inside torch's own `no_grad` can leave that on
+            # A signal inside torch's own `no_grad` or `record_function` can leave a mode on.
+            with torch.enable_grad(), torch._C._EnableTorchFunction():
                 if not signal_at_call(number, run.optimizer.step):
                     break
             outcomes.add(run.steps() - before)

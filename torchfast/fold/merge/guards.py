@@ -40,11 +40,13 @@ def add_(block: nn.Module, frozen: Frozen) -> None:
     code: fx.Graph = vars(block)["forward"].func.__self__.graph
     paths = {module: path for path, module in block.named_modules()}
     owner, *inputs = (node for node in code.nodes if node.op == "placeholder")
-    # Unpickling traces the graph again, which works only if builtins are passed as arguments.
     with code.inserting_before(owner.next):
-        get, length, values, outcomes = map(
-            code.placeholder, ("getattr_", "len_", "values_", "outcomes_")
-        )
+        values, outcomes = map(code.placeholder, ("values_", "outcomes_"))
+
+    def call_builtin(function: Any, *args: Any) -> fx.Node:
+        node = code.call_function(function, args)
+        node.meta["is_wrapped"] = True  # unpickling traces the graph again, and must keep the call
+        return node
 
     @functools.cache
     def node_at(path: str) -> fx.Node:
@@ -56,7 +58,7 @@ def add_(block: nn.Module, frozen: Frozen) -> None:
         return code.call_function(getattr, (node_at(path), "_modules"))
 
     def attribute(node: fx.Node, name: str, default: str | bool = _MISSING) -> fx.Node:
-        return code.call_method("__call__", (get, node, name, default))
+        return call_builtin(getattr, node, name, default)
 
     conditions, expected = [], {}
     with code.inserting_before((inputs or [outcomes])[-1].next):
@@ -65,7 +67,7 @@ def add_(block: nn.Module, frozen: Frozen) -> None:
             conditions.append(attribute(node_at(paths[module]), _MARK, False))
         for module, name in frozen.reads:
             if module in paths and name == "_modules":  # its children were counted or iterated
-                count = code.call_method("__call__", (length, children_at(paths[module])))
+                count = call_builtin(len, children_at(paths[module]))
                 conditions.append(code.call_function(operator.eq, (count, len(module._modules))))
             elif module in paths and name not in _OF_EVERY_MODULE:
                 for keys, value in _constants(module, name):
@@ -80,7 +82,7 @@ def add_(block: nn.Module, frozen: Frozen) -> None:
             code.call_function(operator.getitem, (outcomes, holds))
     # A graph has no `if`. Looking False up in this dict calls the function that raises.
     refusal = defaultdict(raising_function(_message(block, expected)), {True: None})
-    block.forward = bind(code, block, getattr, len, copy.deepcopy(expected), refusal)
+    block.forward = bind(code, block, copy.deepcopy(expected), refusal)
 
 
 def _message(block: nn.Module, expected: dict[str, Any]) -> str:
