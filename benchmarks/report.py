@@ -90,9 +90,10 @@ def rows(results, digits=3):
 
 def setting(results):
     machine, setup = results["machine_info"], results["machine_info"]["torchfast"]
+    isa = setup["isa"].upper().replace("AVX512", "AVX-512")
     return (
         f"{setup.get('gpu') or machine['cpu']['brand_raw']}, {setup['threads']} threads, "
-        f"{setup['isa'].upper()}, torch {setup['torch']}, Python {machine['python_version']}. "
+        f"{isa}, torch {setup['torch']}, Python {machine['python_version']}. "
         f"`Tensor.copy_` moves {setup['copy'] / 1e9:.0f} GB/s there."
     )
 

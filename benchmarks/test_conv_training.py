@@ -8,7 +8,7 @@ from conv_training import MODELS, pair, with_tiny_tensors
 def test_forward_and_backward(race, name):
     (plain, fused), (must, aim) = pair(name), MODELS[name][2]
     work = f"`fuse_for_training_`, {name}, 16 x 224 x 224"
-    race(work, fused, {"the plain model": plain}, must=must, aim=aim, rounds=5)
+    race(work, fused, {"the plain model": plain}, must=must, aim=aim, rounds=15)
 
 
 @pytest.mark.parametrize("name", ["MobileNetV2", "ResNet-50", "ResNet-50, frozen statistics"])

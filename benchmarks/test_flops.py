@@ -19,11 +19,17 @@ def test_a_million_rnn_configurations(race):
     def count():
         return torchfast.rnn_flops_array("LSTM", *sizes, **options)
 
-    def twin():
+    def reference():
         with torchfast.use_backend("torch"):
             return count()
 
-    race("a million RNN configurations", count, {"the torch twin": twin}, must=3, aim=10)
+    race(
+        "a million RNN configurations",
+        count,
+        {"the reference implementation": reference},
+        must=3,
+        aim=10,
+    )
 
 
 def race_count(race, name, model, x, **options):

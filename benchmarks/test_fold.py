@@ -64,9 +64,19 @@ def branched(name):
 def test_reparameterized_inference(race, name):
     model, x, merged = branched(name)
     own = timm.utils.reparameterize_model(model)
-    baselines = {"timm's `reparameterize_model`": lambda: own(x), "unfolded": lambda: model(x)}
+    baselines = {"timm's `reparameterize_model`": lambda: own(x)}
     with torch.inference_mode():
         race(f"reparameterized {name}, one image", lambda: merged(x), baselines, must=0.91, aim=1)
+
+
+# A race of its own, since the unfolded model empties the cache for whichever model runs next.
+@pytest.mark.parametrize("name", BRANCHED)
+def test_gain_of_reparameterizing(race, name):
+    model, x, merged = branched(name)
+    with torch.inference_mode():
+        race(
+            f"reparameterized {name}, one image", lambda: merged(x), {"unfolded": lambda: model(x)}
+        )
 
 
 @pytest.mark.parametrize("name", BRANCHED)

@@ -29,5 +29,5 @@ def training(name, is_ours):
 def test_a_whole_step(race, benchmark, name):
     ours, theirs = (steady_peak(lambda each=each: training(name, each)) for each in (True, False))
     work = f"whole training step, {name}, 16 x 224 x 224"
-    race(work, training(name, True), {BASELINE: training(name, False)}, rounds=5)
+    race(work, training(name, True), {BASELINE: training(name, False)}, rounds=15)
     benchmark.extra_info["less_memory"] = theirs / ours
