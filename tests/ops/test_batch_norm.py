@@ -8,6 +8,7 @@ from support import same_bits
 from torch.nn import functional as F
 
 import torchfast
+from torchfast.ops import backends
 from torchfast.ops import batch_norm as op
 from torchfast.ops.loader import load_cpu
 
@@ -99,11 +100,14 @@ def test_activations_over_their_whole_range(device, activation):
         [torch.linspace(-12, 12, 4801), torch.logspace(-30, 10, 81), -torch.logspace(-30, 10, 81)]
     )
     x, call = values.view(-1, 1).to(device), op.BatchNormAct(op.Normalisation(), device)
-    exact = x.double().requires_grad_()
+    # The reference calls torch's activations, whose float32 error depends on the processor.
+    exact = x.to(torch.float64 if backends.kernels(device) else x.dtype, copy=True).requires_grad_()
     (expected := ACTIVATIONS[activation](exact)).sum().backward()
-    torch.testing.assert_close(call.forward(x, activation).double(), expected, atol=5e-7, rtol=1e-6)
+    torch.testing.assert_close(
+        call.forward(x, activation).to(exact), expected, atol=5e-7, rtol=1e-6
+    )
     slope = call.backward(torch.ones_like(x), x, activation, [True, False, False])[0]
-    torch.testing.assert_close(slope.double(), exact.grad, atol=2e-6, rtol=0)
+    torch.testing.assert_close(slope.to(exact), exact.grad, atol=2e-6, rtol=0)
     assert call.forward(x * torch.nan, activation).isnan().all()
 
 
