@@ -127,7 +127,7 @@ def test_a_damaged_tag_means_upright(kind, damage):
 def test_converted_shards_line_up_for_any_reader(tmp_path, masks, suffix):
     streaming = pytest.importorskip("streaming")
     write(tmp_path, masks, suffix=suffix)
-    options = ["--mask-orientation", "stored"] * (masks == "stored")
+    options = ["--mask-orientation", masks] * (masks != "tagged")
     assert main(["data", "convert", str(tmp_path), f"{tmp_path}/out", *options]) == 0
     for setting in (None, "upright", "stored"):
         assert_upright(local=tmp_path / "out", mask_orientation=setting)
