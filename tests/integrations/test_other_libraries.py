@@ -195,10 +195,11 @@ def test_qlora_trains_resumes_runs_and_merges(tmp_path, bits):
     expected_live = logits(trained([]))
     trained([averaging(trainable_only=True)])
     model = trained([callback := averaging(trainable_only=True)], f"{tmp_path}/checkpoint-2")
+    # With AVX-512 BF16, bitsandbytes repacks 4-bit weights in eval mode, which peft then misreads.
+    merged = callback.ema.independent_copy().merge_and_unload()
     found = logits(callback.ema.ema)
     with callback.ema.applied():
         assert torch.equal(logits(model), found)
-    merged = callback.ema.independent_copy().merge_and_unload()
     assert (logits(merged) - found).norm() < 0.2 * found.norm()  # it is quantised again
     assert torch.equal(logits(model), expected_live) and callback.ema.updates == 4
 
