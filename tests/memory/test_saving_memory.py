@@ -116,6 +116,17 @@ def test_the_layers_of_bitsandbytes_on_meta_count_as_the_loaded_ones_store(bits)
     assert {each.method for each in reports} == {"shapes"} and loaded(x).isfinite().all()
 
 
+def test_a_count_of_4_bit_inference_on_cuda_does_not_depend_on_this_processor():
+    model = layers(pytest.importorskip("bitsandbytes").nn.LinearNF4).to("cpu").eval()
+    peaks = set()
+    for has_bfloat16 in (False, True):
+        for layer in model:
+            layer.support_avx512bf16_for_cpu = has_bfloat16
+        peaks.add(count_memory(model, torch.randn(1, 512), device="cuda").peak)
+        assert all(layer.support_avx512bf16_for_cpu is has_bfloat16 for layer in model)
+    assert len(peaks) == 1
+
+
 def test_what_is_not_followed_is_named():
     model, x = layers(), torch.randn(2, 512)
     assert "Not followed" not in str(count_memory(model, x, optimizer=sgd(model)))

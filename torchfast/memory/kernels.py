@@ -53,3 +53,13 @@ def allow_fast_attention(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) in (nn.MultiheadAttention, nn.TransformerEncoderLayer):
             vars(module)["forward"] = without_function_modes(module.forward)
+
+
+def forbid_repacking_for_the_cpu(model: nn.Module) -> None:
+    """Makes bitsandbytes' 4-bit layers run as on a GPU, until the model's attributes are restored.
+
+    On a CPU with AVX-512 BF16 they would repack their weights in eval mode, for another kernel.
+    """
+    for module in model.modules():
+        if "support_avx512bf16_for_cpu" in vars(module):
+            vars(module)["support_avx512bf16_for_cpu"] = False

@@ -26,7 +26,11 @@ from torchfast.dry_run.stand_ins import StandIns, packed_parameters, stored_tens
 from torchfast.dry_run.undo import Undo, gradients_kept
 from torchfast.ema import ModelEMA
 from torchfast.memory import internals, optimizers
-from torchfast.memory.kernels import CudaFunctions, allow_fast_attention
+from torchfast.memory.kernels import (
+    CudaFunctions,
+    allow_fast_attention,
+    forbid_repacking_for_the_cpu,
+)
 from torchfast.memory.sharding import Precision, Sharding, param_dtypes, shard_of, units_of
 from torchfast.memory.timeline import Timeline
 
@@ -131,6 +135,8 @@ class _Pass:
         step, timeline = self._step, self._timeline
         if step.device == "cpu":
             allow_fast_attention(step.owner)
+        else:
+            forbid_repacking_for_the_cpu(step.owner)
         timeline.scopes.watch(step.owner, step.names)
         self._add_what_is_always_there()
         with timeline:
